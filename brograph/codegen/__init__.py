@@ -1,0 +1,1 @@
+"""Turns fused groups into kernel specs, LLVM IR and object code."""

@@ -1,0 +1,1 @@
+"""The graph: dtypes, symbolic lengths, nodes, primitives and passes. Imports nothing else of brograph."""

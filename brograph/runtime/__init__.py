@@ -1,0 +1,1 @@
+"""Loads and runs compiled code. Never imports the code generator."""
