@@ -1,0 +1,116 @@
+"""The memory behind a realized tensor, and what has been derived from it."""
+
+import mmap
+import weakref
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from brograph.ir.dtypes import DType
+from brograph.ir.node import Array
+
+ALIGNMENT = 64
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: DType) -> Array:
+    """An uninitialised array whose vectors do not straddle cache lines."""
+    size = dtype.itemsize
+    for length in shape:
+        size *= length
+    memory = np.empty(size + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.__array_interface__["data"][0] % ALIGNMENT)
+
+
+class Panels(NamedTuple):
+    """The layout of a matrix that is the right side of a product: `[panel][depth][width]`, padded with zeros.
+
+    The matrix is `(depth, columns)`, or `(columns, depth)` if `transposed`.
+    """
+
+    width: int
+    transposed: bool
+
+    def pack(self, matrix: Array) -> Array:
+        source = matrix.T if self.transposed else matrix
+        depth, columns = source.shape
+        packed = aligned_empty((-(-columns // self.width), depth, self.width), matrix.dtype)
+        for panel, start in zip(packed, range(0, columns, self.width), strict=True):
+            part = source[:, start : start + self.width]
+            panel[:, : part.shape[1]] = part
+            panel[:, part.shape[1] :] = 0
+        return packed
+
+    def unpack(self, packed: Array, shape: tuple[int, ...]) -> Array:
+        matrix = aligned_empty(shape, packed.dtype)
+        target = matrix.T if self.transposed else matrix
+        for number, panel in enumerate(packed):
+            part = target[:, number * self.width : (number + 1) * self.width]
+            part[...] = panel[:, : part.shape[1]]
+        return matrix
+
+
+class Buffer:
+    """An array that never changes, in row-major order, packed for products, or both.
+
+    Packing lets go of the row-major form, so that a weight is held once. If that form is wanted again it is rebuilt,
+    and from then on kept.
+    """
+
+    __slots__ = ("__weakref__", "_array", "_released", "derived", "dtype", "packed", "reusable", "shape")
+
+    def __init__(self, array: Array, reusable: bool = False) -> None:
+        self._array: Array | None = array
+        self._released: weakref.ref[Array] | None = None
+        self.shape: tuple[int, ...] = array.shape
+        self.dtype: DType = array.dtype
+        # Given by the user rather than computed, so probably a weight, and worth preparing for many products.
+        self.reusable = reusable
+        self.packed: dict[Panels, Array] = {}
+        # Constants folded from this one (and perhaps others), kept for as long as it lives.
+        self.derived: dict[Hashable, Any] = {}
+
+    @property
+    def array(self) -> Array:
+        """The row-major form: contiguous, and not to be written."""
+        array = self._array
+        if array is None:
+            array = self._array = self.peek()
+        return array
+
+    def peek(self) -> Array:
+        """The row-major form, without keeping it if it has to be rebuilt."""
+        array = self._array
+        if array is None and self._released is not None:
+            array = self._released()
+        if array is None:
+            layout, packed = next(iter(self.packed.items()))
+            array = layout.unpack(packed, self.shape)
+        return array
+
+    def in_layout(self, layout: Panels | None) -> Array:
+        if layout is None:
+            return self.array
+        if layout not in self.packed:
+            array = self.peek()
+            self.packed[layout] = layout.pack(array)
+            if self._released is None:
+                self._released, self._array = weakref.ref(array), None
+                _evict_if_mapped(array)
+        return self.packed[layout]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Buffer, (self.peek(), self.reusable)
+
+
+def _evict_if_mapped(array: Array) -> None:
+    """Returns the pages of a read-only file mapping to the system, which reads them again if they are needed."""
+    owner: Any = array
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    if not isinstance(owner, mmap.mmap) or not array.nbytes:
+        return
+    whole = np.frombuffer(owner, np.uint8)
+    if not whole.flags.writeable:
+        start = array.__array_interface__["data"][0] - whole.__array_interface__["data"][0]
+        owner.madvise(mmap.MADV_DONTNEED, start - start % mmap.PAGESIZE, array.nbytes + start % mmap.PAGESIZE)

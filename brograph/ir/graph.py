@@ -1,0 +1,87 @@
+"""A whole graph, and the walks over it. No walk recurses."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+
+from brograph.ir.errors import CompilerError
+from brograph.ir.node import Node, blaming, type_text
+from brograph.ir.requirements import Requirement, collecting
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """A pure function from `input` nodes to outputs."""
+
+    inputs: tuple[Node, ...]
+    outputs: tuple[Node, ...]
+    requirements: tuple[Requirement, ...] = ()
+    # Output position -> position of the input whose buffer it may take over: a state's new and old value.
+    updates: Mapping[int, int] = field(default_factory=dict)
+
+    @functools.cached_property
+    def nodes(self) -> list[Node]:
+        """The inputs, and then all that the outputs depend on, each after its operands."""
+        return in_order(self.inputs + self.outputs)
+
+    @functools.cached_property
+    def users(self) -> dict[Node, list[Node]]:
+        users: dict[Node, list[Node]] = {node: [] for node in self.nodes}
+        for node in self.nodes:
+            for operand in node.operands:
+                users[operand].append(node)
+        return users
+
+    def rewritten(self, rule: Callable[[Node], Node]) -> "Graph":
+        """Applies `rule` once to each node, whose operands have been rewritten already. Dead nodes drop out."""
+        new: dict[Node, Node] = {}
+        # What a rewrite needs of lengths follows from what the original needed.
+        with collecting():
+            for node in self.nodes:
+                with blaming(node.source):
+                    result = rule(node.with_operands(tuple([new[operand] for operand in node.operands])))
+                if result.shape != node.shape or result.dtype != node.dtype:
+                    raise CompilerError(f"a rewrite turned {node} into {result}")
+                new[node] = result
+        outputs = tuple(new[node] for node in self.outputs)
+        return self if outputs == self.outputs else replace(self, outputs=outputs)
+
+
+def in_order(roots: Iterable[Node]) -> list[Node]:
+    """`roots` and all that they depend on, each after its operands."""
+    order: list[Node] = []
+    placed: dict[Node, bool] = {}
+    stack = list(roots)[::-1]
+    while stack:
+        node = stack[-1]
+        state = placed.get(node)
+        if state is None:
+            placed[node] = False
+            stack.extend([operand for operand in reversed(node.operands) if operand not in placed])
+            continue
+        stack.pop()
+        if not state:
+            placed[node] = True
+            order.append(node)
+    return order
+
+
+def verify(graph: Graph) -> None:
+    """Raises `CompilerError` unless every node has the type that its primitive's rule gives it."""
+    declared = set(graph.inputs)
+    if len(declared) != len(graph.inputs) or any(node.name != "input" for node in declared):
+        raise CompilerError("a graph's inputs must be distinct input nodes")
+    for node in graph.nodes:
+        if node.name == "input" and node not in declared:
+            raise CompilerError(f"{node} is not among the graph's inputs")
+        try:
+            with collecting():
+                shape, dtype = node.primitive.infer(node.attributes, *node.operands)
+        except (TypeError, ValueError) as error:
+            raise CompilerError(f"{node} is ill-formed: {error}") from None
+        if (shape, dtype) != (node.shape, node.dtype):
+            raise CompilerError(f"{node} should be {type_text(shape, dtype)}")
+    for output, source in graph.updates.items():
+        new, old = graph.outputs[output], graph.inputs[source]
+        if (new.shape, new.dtype) != (old.shape, old.dtype):
+            raise CompilerError(f"{new} cannot update {old}")

@@ -1,0 +1,226 @@
+"""The node, and the record that holds a primitive's rules."""
+
+import contextlib
+import enum
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from brograph.ir import dtypes
+from brograph.ir.dtypes import DType
+from brograph.ir.lengths import Length, Shape, Sym, product
+
+Array: TypeAlias = np.ndarray[Any, Any]
+Scalar: TypeAlias = bool | int | float | Sym
+Operand: TypeAlias = "Node | Scalar"
+Source: TypeAlias = tuple[str, int]
+
+
+class Kind(enum.Enum):
+    """How a primitive takes part in fusion."""
+
+    LEAF = "a buffer that comes from outside"
+    GENERATED = "computed from its position alone"
+    ELEMENTWISE = "computed from the same position of operands of its own shape"
+    VIEW = "reads its operands at other positions"
+    REDUCTION = "combines along axes, which stay with length 1"
+    UPDATE = "its first operand with some elements replaced, which is done in place"
+    KERNEL = "has a kernel template of its own"
+    COMPOSITE = "stands for other primitives, and is replaced by them before fusion"
+    EAGER = "runs its NumPy reference"
+
+
+class NoAttributes(NamedTuple):
+    pass
+
+
+class Float(float):
+    """A float attribute. It compares by bits, so that -0.0 is not 0.0 and NaN is itself."""
+
+    __slots__ = ()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, float) and self.hex() == other.hex()
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self.hex())
+
+
+@dataclass(frozen=True, eq=False)
+class Primitive:
+    """Everything that the compiler knows about one operation. Calling it makes a node."""
+
+    name: str
+    kind: Kind
+    # (attributes, *operand nodes) -> (shape, dtype). Raises if the operands do not fit.
+    infer: Callable[..., tuple[Shape, DType]]
+    # (attributes with their lengths bound, *arrays) -> array. A composite without one runs its decomposition.
+    reference: Callable[..., Any] | None
+    attributes: type[Any] = NoAttributes
+    # (draw) -> example nodes, where draw(shape, dtype="float32", low=-2, high=2) makes an operand.
+    samples: Callable[[Any], Sequence["Node"]] | None = None
+    # (attributes, *operand nodes) -> the same value from other primitives.
+    decompose: Callable[..., "Node"] | None = None
+    # Roughly the vector instructions for one element. Fusion recomputes only what is cheap.
+    cost: int = 1
+
+    def __post_init__(self) -> None:
+        PRIMITIVES[self.name] = self
+
+    def __call__(self, *operands: "Node", **attributes: Any) -> "Node":
+        return self.make(operands, self.attributes(**attributes) if attributes else _NO_ATTRIBUTES)
+
+    def make(self, operands: tuple["Node", ...], attributes: Any, source: Source | None = None) -> "Node":
+        shape, dtype = self.infer(attributes, *operands)
+        return Node(self, operands, attributes, shape, dtype, source or _blamed.get() or _user_line())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _primitive_named, (self.name,)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+PRIMITIVES: dict[str, Primitive] = {}
+_NO_ATTRIBUTES = NoAttributes()
+
+
+def _primitive_named(name: str) -> Primitive:
+    return PRIMITIVES[name]
+
+
+def _operator(name: str, swapped: bool = False) -> Callable[["Node", Operand], "Node"]:
+    return lambda self, other: elementwise(name, other, self) if swapped else elementwise(name, self, other)
+
+
+class Node:
+    """One value in a graph. Nodes are immutable, and equal only to themselves.
+
+    The operators are for writing decompositions and ops. They take scalars and stretch axes of length 1, but neither
+    promote dtypes nor add axes to anything but a 0-d node.
+    """
+
+    __slots__ = ("attributes", "dtype", "operands", "primitive", "shape", "source")
+
+    def __init__(
+        self,
+        primitive: Primitive,
+        operands: tuple["Node", ...],
+        attributes: Any,
+        shape: Shape,
+        dtype: DType,
+        source: Source | None,
+    ) -> None:
+        self.primitive = primitive
+        self.operands = operands
+        self.attributes = attributes
+        self.shape = shape
+        self.dtype = dtype
+        self.source = source
+
+    @property
+    def name(self) -> str:
+        return self.primitive.name
+
+    @property
+    def kind(self) -> Kind:
+        return self.primitive.kind
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Length:
+        return product(self.shape)
+
+    def with_operands(self, operands: tuple["Node", ...]) -> "Node":
+        """The same operation on other operands of the same types."""
+        if operands == self.operands:
+            return self
+        return Node(self.primitive, operands, self.attributes, self.shape, self.dtype, self.source)
+
+    def __repr__(self) -> str:
+        return f"<{self.name} {type_text(self.shape, self.dtype)}>"
+
+    __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", swapped=True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", swapped=True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", swapped=True)
+    __floordiv__, __mod__ = _operator("floor_divide"), _operator("remainder")
+    __and__, __or__, __xor__ = _operator("bitwise_and"), _operator("bitwise_or"), _operator("bitwise_xor")
+    __lshift__, __rshift__ = _operator("shift_left"), _operator("shift_right")
+    __lt__, __gt__ = _operator("less"), _operator("less", swapped=True)
+    __le__, __ge__ = _operator("less_equal"), _operator("less_equal", swapped=True)
+
+    def __neg__(self) -> "Node":
+        return PRIMITIVES["negative"](self)
+
+    def __invert__(self) -> "Node":
+        return PRIMITIVES["bitwise_not"](self)
+
+
+def type_text(shape: Sequence[Any], dtype: DType) -> str:
+    return f"{dtypes.NAME[dtype]}[{', '.join(map(str, shape))}]"
+
+
+def full(value: Scalar, shape: Shape, dtype: DType) -> Node:
+    """`value`, converted to `dtype`, at every position."""
+    if isinstance(value, Sym):
+        length = PRIMITIVES["full"](value=value, shape=shape, dtype=dtypes.int64)
+        return length if dtype == dtypes.int64 else PRIMITIVES["convert"](length, dtype=dtype)
+    held = Float(value) if dtype in dtypes.FLOATS else bool(value) if dtype == dtypes.bool_ else int(value)
+    return PRIMITIVES["full"](value=held, shape=shape, dtype=dtype)
+
+
+def stretch(node: Node, shape: Shape) -> Node:
+    """`node`, which is 0-d or of the same rank, with its axes of length 1 repeated to fill `shape`."""
+    if node.shape == shape:
+        return node
+    if not node.shape:
+        node = PRIMITIVES["reshape"](node, shape=(1,) * len(shape))
+    return node if node.shape == shape else PRIMITIVES["broadcast"](node, shape=shape)
+
+
+def elementwise(name: str, *operands: Operand, **attributes: Any) -> Node:
+    """Applies an elementwise primitive. A scalar takes the dtype of the last operand that is a node."""
+    nodes = [operand for operand in operands if isinstance(operand, Node)]
+    shape, dtype = nodes[0].shape, nodes[-1].dtype
+    for node in nodes[1:]:
+        if not shape:
+            shape = node.shape
+        elif node.shape and node.shape != shape:
+            shape = tuple(new if old == 1 else old for old, new in zip(shape, node.shape, strict=True))
+    return PRIMITIVES[name](
+        *[stretch(each, shape) if isinstance(each, Node) else full(each, shape, dtype) for each in operands],
+        **attributes,
+    )
+
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_blamed: ContextVar[Source | None] = ContextVar("source", default=None)
+
+
+@contextlib.contextmanager
+def blaming(source: Source | None) -> Iterator[None]:
+    """Gives the nodes made inside the block the source line of the one that they replace."""
+    token = _blamed.set(source or ("", 0))
+    try:
+        yield
+    finally:
+        _blamed.reset(token)
+
+
+def _user_line() -> Source | None:
+    frame: Any = sys._getframe(2)
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    return None if frame is None else (frame.f_code.co_filename, frame.f_lineno)

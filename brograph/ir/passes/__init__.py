@@ -1,0 +1,1 @@
+"""The passes, a file for each. `pipeline` has their order."""

@@ -1,0 +1,5 @@
+"""The primitives, a file for each family. Importing this package fills `node.PRIMITIVES`."""
+
+from brograph.ir.primitives import composites, custom, elementwise, leaves, products, reductions, updates, views
+
+__all__ = ["composites", "custom", "elementwise", "leaves", "products", "reductions", "updates", "views"]

@@ -1,0 +1,77 @@
+"""Primitives that give their first operand with some elements changed."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from brograph.ir import dtypes
+from brograph.ir.dtypes import DType
+from brograph.ir.lengths import Shape
+from brograph.ir.node import Array, Kind, Node, Primitive
+from brograph.ir.primitives.elementwise import ORDERED
+from brograph.ir.primitives.rules import expect, expect_dtype
+from brograph.ir.primitives.views import Window, clamp_positions, expect_equal_but_for
+
+_COMBINE = {"add": np.add, "maximum": np.maximum, "minimum": np.minimum}
+
+
+class Scatter(NamedTuple):
+    axis: int
+    # "set", where the last of several writes to one position wins, or the primitive that combines them in order.
+    combine: str
+
+
+def _scatter_type(attributes: Scatter, x: Node, positions: Node, source: Node) -> tuple[Shape, DType]:
+    expect(attributes.combine == "set" or attributes.combine in _COMBINE, "scatter", "unknown way to combine", x)
+    expect_dtype("scatter", dtypes.ALL if attributes.combine == "set" else ORDERED, x, source)
+    expect_dtype("scatter", [dtypes.int64], positions)
+    expect(positions.shape == source.shape, "scatter", "needs one position for each value", positions, source)
+    expect_equal_but_for("scatter", attributes.axis, x, source)
+    return x.shape, x.dtype
+
+
+def _scatter(attributes: Scatter, x: Array, positions: Array, source: Array) -> Array:
+    result = x.copy()
+    if x.size:
+        index = list(np.indices(positions.shape, sparse=True))
+        index[attributes.axis] = clamp_positions(positions, x.shape[attributes.axis])
+        if attributes.combine == "set":
+            result[tuple(index)] = np.ascontiguousarray(source)
+        else:
+            _COMBINE[attributes.combine].at(result, tuple(index), source)
+    return result
+
+
+def _update_slice_type(attributes: Window, x: Node, source: Node) -> tuple[Shape, DType]:
+    expect_dtype("update_slice", dtypes.ALL, x, source)
+    expect(source.shape == attributes.shape, "update_slice", f"the source must be {attributes.shape}", source)
+    attributes.require_inside("update_slice", x)
+    return x.shape, x.dtype
+
+
+def _update_slice(attributes: Window, x: Array, source: Array) -> Array:
+    result = x.copy()
+    result[attributes.slices()] = source
+    return result
+
+
+# The inverse of `gather`, and like it in need of a `check` on its positions.
+scatter = Primitive(
+    "scatter",
+    Kind.UPDATE,
+    _scatter_type,
+    _scatter,
+    Scatter,
+    lambda draw: [
+        scatter(draw((5, 19)), draw((5, 19), "int64", 0, 4), draw((5, 19)), axis=axis, combine=combine)
+        for axis, combine in ((0, "add"), (1, "add"), (0, "set"), (1, "maximum"))
+    ],
+)
+update_slice = Primitive(
+    "update_slice",
+    Kind.UPDATE,
+    _update_slice_type,
+    _update_slice,
+    Window,
+    lambda draw: [update_slice(draw((5, 40)), draw((2, 19)), starts=(1, 2), steps=(1, 2), shape=(2, 19))],
+)

@@ -1,0 +1,169 @@
+"""Primitives that only move elements. Inside a kernel they are index maps; `ir.indexing` has those."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from brograph.ir import dtypes
+from brograph.ir.dtypes import DType
+from brograph.ir.lengths import Length, Shape, product, total
+from brograph.ir.node import Array, Kind, Node, Primitive
+from brograph.ir.primitives.rules import expect, expect_dtype
+from brograph.ir.requirements import require_at_most, require_equal
+
+
+class ToShape(NamedTuple):
+    shape: Shape
+
+
+class Permutation(NamedTuple):
+    axes: tuple[int, ...]
+
+
+class Window(NamedTuple):
+    """Position `i` of an axis is position `start + i * step` of the whole."""
+
+    starts: Shape
+    steps: tuple[int, ...]
+    shape: Shape
+
+    def slices(self) -> tuple[Any, ...]:
+        """The same as a NumPy index, once the lengths are bound."""
+        bounds: Any = zip(self.starts, self.steps, self.shape, strict=True)
+        return (
+            *(
+                slice(start, None if start + count * step < 0 else start + count * step, step) if count else slice(0, 0)
+                for start, step, count in bounds
+            ),
+            ...,
+        )
+
+    def require_inside(self, name: str, whole: Node) -> None:
+        expect(len(self.starts) == len(self.steps) == len(self.shape) == whole.ndim, name, "ranks must agree", whole)
+        for start, step, count, length in zip(self.starts, self.steps, self.shape, whole.shape, strict=True):
+            message = f"{name}: {count} elements from {start} in steps of {step} do not fit an axis of length {length}"
+            require_at_most(0, count, message)
+            if count != 0:
+                # Written so that both also hold when a symbolic count turns out to be 0 at the edge of the axis.
+                last = start + (count - 1) * step
+                require_at_most(0, start if step > 0 else last, message)
+                require_at_most((last if step > 0 else start) + 1, length, message)
+
+
+class Axis(NamedTuple):
+    axis: int
+
+
+def replace_axis(shape: Shape, axis: int, length: Length) -> Shape:
+    return (*shape[:axis], length, *shape[axis + 1 :])
+
+
+def _reshape_type(attributes: ToShape, x: Node) -> tuple[Shape, DType]:
+    if x.size != product(attributes.shape):
+        require_equal(x.size, product(attributes.shape), f"reshape: cannot turn {x.shape} into {attributes.shape}")
+    return attributes.shape, x.dtype
+
+
+def _permute_type(attributes: Permutation, x: Node) -> tuple[Shape, DType]:
+    expect(sorted(attributes.axes) == list(range(x.ndim)), "permute", f"{attributes.axes} must list each axis once", x)
+    return tuple(x.shape[axis] for axis in attributes.axes), x.dtype
+
+
+def _broadcast_type(attributes: ToShape, x: Node) -> tuple[Shape, DType]:
+    shape = attributes.shape
+    if x.ndim != len(shape) or any(old != 1 and old != new for old, new in zip(x.shape, shape, strict=True)):
+        expect(False, "broadcast", f"only axes of length 1 stretch to {shape}", x)
+    return shape, x.dtype
+
+
+def _slice_type(attributes: Window, x: Node) -> tuple[Shape, DType]:
+    attributes.require_inside("slice", x)
+    return attributes.shape, x.dtype
+
+
+def expect_equal_but_for(name: str, axis: int, first: Node, *others: Node) -> None:
+    expect(0 <= axis < first.ndim, name, f"needs an axis {axis}", first)
+    for other in others:
+        same = other.ndim == first.ndim and replace_axis(other.shape, axis, 0) == replace_axis(first.shape, axis, 0)
+        expect(same, name, f"shapes may differ only on axis {axis}", first, other)
+
+
+def _concat_type(attributes: Axis, *pieces: Node) -> tuple[Shape, DType]:
+    expect_dtype("concat", dtypes.ALL, *pieces)
+    expect_equal_but_for("concat", attributes.axis, *pieces)
+    length = total(piece.shape[attributes.axis] for piece in pieces)
+    return replace_axis(pieces[0].shape, attributes.axis, length), pieces[0].dtype
+
+
+def _gather_type(attributes: Axis, table: Node, positions: Node) -> tuple[Shape, DType]:
+    expect_dtype("gather", [dtypes.int64], positions)
+    expect_equal_but_for("gather", attributes.axis, table, positions)
+    return positions.shape, table.dtype
+
+
+def clamp_positions(positions: Array, length: int) -> Array:
+    return np.where((positions < 0) | (positions >= length), length - 1, positions)
+
+
+def _gather(attributes: Axis, table: Array, positions: Array) -> Array:
+    length = table.shape[attributes.axis]
+    if not length:
+        return np.zeros(positions.shape, table.dtype)
+    return np.take_along_axis(table, clamp_positions(positions, length), attributes.axis)
+
+
+reshape = Primitive(
+    "reshape",
+    Kind.VIEW,
+    _reshape_type,
+    lambda a, x: x.reshape(a.shape),
+    ToShape,
+    lambda draw: [reshape(permute(draw((6, 35)), axes=(1, 0)), shape=(10, 21))],
+    cost=0,
+)
+permute = Primitive(
+    "permute",
+    Kind.VIEW,
+    _permute_type,
+    lambda a, x: x.transpose(a.axes),
+    Permutation,
+    lambda draw: [permute(draw((3, 19, 5)), axes=(2, 0, 1))],
+    cost=0,
+)
+broadcast = Primitive(
+    "broadcast",
+    Kind.VIEW,
+    _broadcast_type,
+    lambda a, x: np.broadcast_to(x, a.shape),
+    ToShape,
+    lambda draw: [broadcast(draw((1, 3, 1)), shape=(2, 3, 19))],
+    cost=0,
+)
+slice_ = Primitive(
+    "slice",
+    Kind.VIEW,
+    _slice_type,
+    lambda a, x: x[a.slices()],
+    Window,
+    lambda draw: [slice_(draw((5, 40)), starts=(1, 38), steps=(2, -2), shape=(2, 20))],
+    cost=0,
+)
+concat = Primitive(
+    "concat",
+    Kind.VIEW,
+    _concat_type,
+    lambda a, *pieces: np.concatenate(pieces, a.axis),
+    Axis,
+    lambda draw: [concat(*(draw((3, n + 1)) for n in range(count)), axis=1) for count in (3, 9)],
+    cost=2,
+)
+# NumPy's take_along_axis. A position outside the axis reads its last element; ops put a `check` in front.
+gather = Primitive(
+    "gather",
+    Kind.VIEW,
+    _gather_type,
+    _gather,
+    Axis,
+    lambda draw: [gather(draw((5, 19)), draw((5, 19), "int64", 0, 4), axis=axis) for axis in (0, 1)],
+    cost=4,
+)
