@@ -1,0 +1,44 @@
+"""Runs a whole graph through NumPy: no passes and no LLVM."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from brograph.ir.buffer import Buffer
+from brograph.ir.graph import Graph
+from brograph.ir.interpret import interpret
+from brograph.ir.node import Array
+from brograph.runtime.counters import counters
+from brograph.runtime.executable import PartialUpdate
+
+
+@dataclass(frozen=True, eq=False)
+class Interpreted:
+    """An `Executable`, and once it has symbols a `Bound`."""
+
+    graph: Graph
+    weights: Sequence[Buffer]
+    symbols: Mapping[str, int] = field(default_factory=dict)
+
+    def bind(self, symbols: Mapping[str, int]) -> "Interpreted":
+        for requirement in self.graph.requirements:
+            requirement.check(symbols)
+        return replace(self, symbols=dict(symbols))
+
+    def with_weights(self, weights: Sequence[Buffer]) -> "Interpreted":
+        return replace(self, weights=weights)
+
+    def run(self, arrays: Sequence[Array], threads: int) -> list[Array]:
+        given, weights = iter(arrays), iter(self.weights)
+        inputs = [next(weights).peek() if node.attributes.weight else next(given) for node in self.graph.inputs]
+        values, count = interpret(self.graph, inputs, self.symbols)
+        counters.eager_ops += count
+        outputs = [np.array(value, order="C") for value in values]
+        try:
+            for output, source in self.graph.updates.items():
+                inputs[source][...] = outputs[output]
+                outputs[output] = inputs[source]
+        except BaseException as error:
+            raise PartialUpdate from error
+        return outputs
