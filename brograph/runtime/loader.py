@@ -1,0 +1,78 @@
+"""Links object code into the process, through LLVM's ORC."""
+
+import ctypes
+import functools
+import itertools
+import os
+import weakref
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
+
+# An LLJIT remembers every library that it has linked, even once the code is gone. So each serves this many and is then
+# left to be freed with the last of them.
+_LIBRARIES_PER_JIT = 32
+
+_numbers = itertools.count()
+
+
+class LinkError(RuntimeError):
+    """An object is damaged, or a symbol is missing or defined twice."""
+
+
+class Library:
+    """Code in memory. Its addresses are valid only for as long as this object lives."""
+
+    def __init__(self, jit: Any, tracker: Any) -> None:
+        self._tracker = tracker
+        # The finalizer holds both, so that a garbage cycle cannot free the JIT before the code that is in it.
+        self._finalizer = weakref.finalize(self, _unload, jit, tracker)
+        self._finalizer.atexit = False  # Daemon threads may still be running the code.
+        self._jit = jit
+
+    def __getitem__(self, symbol: str) -> int:
+        return self._tracker[symbol]
+
+    def keep_forever(self) -> None:
+        """Leaves the code loaded even while the interpreter shuts down."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+
+
+def load(objects: Sequence[bytes], symbols: Sequence[str], imports: Mapping[str, int] = MappingProxyType({})) -> Library:
+    """Links `objects`, which may refer to each other, to `imports`, to libc and to libm, and looks up `symbols`."""
+    builder = _llvm().JITLibraryBuilder()
+    for code in objects:
+        builder.add_object_img(code)
+    for name, address in imports.items():
+        builder.import_symbol(name, address)
+    for name in symbols:
+        builder.export_symbol(name)
+    builder.add_current_process()
+    number = next(_numbers)
+    jit = _jit(number // _LIBRARIES_PER_JIT)
+    try:
+        return Library(jit, builder.link(jit, f"library{number}"))
+    except RuntimeError as error:
+        raise LinkError(f"cannot link compiled code: {error}") from None
+
+
+def _unload(jit: Any, tracker: Any) -> None:
+    tracker.close()
+
+
+@functools.lru_cache(maxsize=1)
+def _jit(generation: int) -> Any:
+    return _llvm().create_lljit_compiler(use_jit_link=True)
+
+
+@functools.cache
+def _llvm() -> Any:
+    """llvmlite, which is slow to import and which eager mode does without."""
+    import llvmlite.binding as llvm
+
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    # llvmlite has one lock around all of LLVM. A fork waits for it, or the child could find it held for ever.
+    lock = llvm.ffi.lib._lock._lock
+    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+    return llvm

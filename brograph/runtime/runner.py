@@ -1,0 +1,242 @@
+"""Runs a table of kernel calls in one native call. `templates/runner.ll.j2` is the other side of these structs."""
+
+import contextlib
+import ctypes
+import struct
+from array import array
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+
+from brograph.runtime.loader import load
+from brograph.runtime.pool import MAX_THREADS, Pool
+
+# The bases of an argument. Its word is `offset`, `arena + offset` or `data of arrays[base - FIRST_ARRAY] + offset`.
+LITERAL, ARENA, FIRST_ARRAY = 0, 1, 2
+
+ALIGNMENT = 64
+MIN_SCRATCH_BYTES = 4096
+
+_WORD_BYTES = 8
+_PAGE_BYTES = 4096
+# Asking NumPy for a data pointer costs more than a whole run, so the native side reads it: it is the first field of an
+# ndarray after the object header. The items of a tuple are likewise a ready-made C array of those objects.
+_DATA_OFFSET = object.__basicsize__
+_ITEMS_OFFSET = tuple.__basicsize__
+_pack_request = struct.Struct("8q").pack
+
+
+class KernelFault(Exception):
+    """Check number `check` of step number `step` refused `value`."""
+
+    def __init__(self, step: int, check: int, value: int) -> None:
+        super().__init__(step, check, value)
+        self.step, self.check, self.value = step, check, value
+
+    def __str__(self) -> str:
+        return f"check {self.check} of step {self.step} failed on the value {self.value}"
+
+
+class Step(NamedTuple):
+    """Calls `i64 kernel(ptr words, i64 task, ptr scratch)` at `address` for each task, in any order, on any thread."""
+
+    address: int
+    tasks: int
+    flush_subnormals: bool
+    arguments: Sequence[tuple[int, int]]
+
+
+class Table:
+    """Steps in the form that the native runner reads. Threads may share one. It does not keep its kernels loaded."""
+
+    __slots__ = ("address", "arena_bytes", "array_count", "scratch_bytes", "step_count", "words")
+
+    def __init__(self, steps: Sequence[Step], arena_bytes: int, scratch_bytes: int) -> None:
+        kernel_bytes = _round_up(max(scratch_bytes, MIN_SCRATCH_BYTES), ALIGNMENT)
+        words = [len(steps), kernel_bytes]
+        most_arguments, highest_base = 0, ARENA
+        for address, tasks, flush_subnormals, arguments in steps:
+            words += (address, tasks, int(flush_subnormals), len(arguments))
+            if arguments:
+                words += chain.from_iterable(arguments)
+                most_arguments = max(most_arguments, len(arguments))
+                highest_base = max(highest_base, *words[-2 * len(arguments) :: 2])
+        try:
+            self.words = array("q", words)
+        except OverflowError:
+            self.words = array("q", [word - 2**64 if 2**63 <= word < 2**64 else word for word in words])
+        self.address = self.words.buffer_info()[0]
+        self.step_count = len(steps)
+        self.array_count = highest_base + 1 - FIRST_ARRAY
+        self.arena_bytes = arena_bytes
+        # Each thread resolves a step's arguments behind the kernel's part of its scratch, where any number fit.
+        self.scratch_bytes = kernel_bytes + _round_up(most_arguments * _WORD_BYTES, ALIGNMENT)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        raise TypeError("a Table holds addresses, so it cannot be copied or pickled")
+
+
+def references(arrays: Sequence[np.ndarray]) -> bytes:
+    """The `constants` of a run: arrays that are the same on each call. The caller keeps them alive."""
+    for item in arrays:
+        if not isinstance(item, np.ndarray):
+            raise TypeError(f"a kernel's constant must be a NumPy array, not {type(item).__name__}")
+    return array("Q", map(id, arrays)).tobytes()
+
+
+class _WorkspaceRecord(ctypes.Structure):
+    _fields_ = tuple(
+        (name, ctypes.c_int64)
+        for name in (
+            *("arena", "scratch", "scratch_stride"),
+            *("fault_step", "fault_check", "fault_value", "fault_task", "fault_lock"),
+        )
+    )
+
+
+class Workspace:
+    """The memory that one run works in: an arena, scratch for each thread, and the record of a fault."""
+
+    __slots__ = ("_record", "_scratch", "address", "arena", "arena_bytes", "scratch_bytes", "threads")
+
+    def __init__(self) -> None:
+        self._record = _WorkspaceRecord()
+        self.address = ctypes.addressof(self._record)
+        self.arena = self._scratch = _aligned(0)
+        self._record.arena = self.arena.ctypes.data
+        self.arena_bytes = self.scratch_bytes = self.threads = 0
+
+    @property
+    def nbytes(self) -> int:
+        return self.arena.nbytes + self._scratch.nbytes
+
+    def reserve(self, arena_bytes: int, scratch_bytes: int, threads: int) -> None:
+        """Grows whatever is too small. The arena keeps its contents unless it grows."""
+        if arena_bytes > self.arena_bytes:
+            # Lengths that creep upwards would otherwise pay for fresh pages on every call. Spare ones are not touched.
+            size = max(arena_bytes, self.arena_bytes + self.arena_bytes // 4)
+            self.arena_bytes = 0
+            self.arena = _aligned(size)
+            self._record.arena = self.arena.ctypes.data
+            self.arena_bytes = size
+        threads = min(max(threads, self.threads, 1), MAX_THREADS)
+        if scratch_bytes > self.scratch_bytes or threads > self.threads:
+            # Whole pages, because prefetchers run on to the end of one and would take a neighbour's lines.
+            stride = _round_up(max(scratch_bytes, self.scratch_bytes, MIN_SCRATCH_BYTES), _PAGE_BYTES)
+            self.threads = self.scratch_bytes = 0
+            self._scratch = _aligned(threads * stride)
+            self._record.scratch, self._record.scratch_stride = self._scratch.ctypes.data, stride
+            self.threads, self.scratch_bytes = threads, stride
+
+    def fault(self) -> KernelFault:
+        return KernelFault(self._record.fault_step, self._record.fault_check, self._record.fault_value)
+
+
+# The last one used is the next one lent, so it is still in the CPU's caches. Popping and appending are atomic: there is
+# no lock for a signal handler or a forked child to find held.
+_idle: list[Workspace] = []
+
+
+def release_workspaces(larger_than: int = 0) -> None:
+    """Frees the idle workspaces that hold more than `larger_than` bytes."""
+    kept = []
+    with contextlib.suppress(IndexError):
+        while True:
+            workspace = _idle.pop()
+            if workspace.nbytes <= larger_than:
+                kept.append(workspace)
+    _idle.extend(reversed(kept))
+
+
+class Runner:
+    """The native runner and its threads. A process needs one, and any thread may call it."""
+
+    def __init__(self, object_code: bytes) -> None:
+        library = load([object_code], ["brograph_run", "brograph_pool_create"])
+        library.keep_forever()  # Workers run this code until the process ends.
+        self._pool = Pool(library["brograph_pool_create"])
+        # With no argument types, ctypes passes bytes as a pointer by its shortest path.
+        self._run = ctypes.CFUNCTYPE(ctypes.c_int64)(library["brograph_run"])
+
+    def run(
+        self,
+        table: Table,
+        arrays: Sequence[np.ndarray],
+        threads: int,
+        constants: bytes = b"",
+        workspace: Workspace | None = None,
+        _timings: int = 0,
+    ) -> None:
+        """Runs every step on up to `threads` threads, with the GIL released, or raises `KernelFault`.
+
+        `arrays` must be NumPy arrays that suit the kernels: nothing here checks. `constants`, from `references`, are
+        numbered after them.
+        """
+        arrays = tuple(arrays)
+        count = len(arrays)
+        if count < table.array_count and count + len(constants) // _WORD_BYTES < table.array_count:
+            raise ValueError(f"the table needs {table.array_count} arrays, not {count + len(constants) // _WORD_BYTES}")
+        if workspace is None:
+            try:
+                space = _idle.pop()
+            except IndexError:
+                space = Workspace()
+        elif table.arena_bytes > workspace.arena_bytes:
+            raise ValueError(f"the table needs an arena of {table.arena_bytes} bytes, not {workspace.arena_bytes}")
+        else:
+            space = workspace
+        try:
+            if (
+                table.arena_bytes > space.arena_bytes
+                or table.scratch_bytes > space.scratch_bytes
+                or threads > space.threads
+            ):
+                space.reserve(table.arena_bytes, table.scratch_bytes, threads)
+            items = id(arrays) + _ITEMS_OFFSET
+            request = _pack_request(
+                self._pool.address, table.address, space.address, threads, _timings, _DATA_OFFSET, items, count
+            )
+            if self._run(request + constants):
+                raise space.fault()
+        finally:
+            if workspace is None:
+                _idle.append(space)
+
+    def profile(
+        self,
+        table: Table,
+        arrays: Sequence[np.ndarray],
+        threads: int,
+        constants: bytes = b"",
+        workspace: Workspace | None = None,
+    ) -> list[int]:
+        """As `run`, and returns the nanoseconds that each step took."""
+        timings = array("q", [0]) * table.step_count
+        self.run(table, arrays, threads, constants, workspace, timings.buffer_info()[0])
+        return timings.tolist()
+
+    @contextlib.contextmanager
+    def workspace(self, arena_bytes: int, scratch_bytes: int, threads: int) -> Iterator[Workspace]:
+        """Lends a workspace whose arena, of at least `arena_bytes`, lasts from one run to the next."""
+        try:
+            space = _idle.pop()
+        except IndexError:
+            space = Workspace()
+        try:
+            space.reserve(arena_bytes, scratch_bytes, threads)
+            yield space
+        finally:
+            _idle.append(space)
+
+
+def _aligned(size: int) -> np.ndarray:
+    """Bytes that start on a page. NumPy asks for huge pages when there are many."""
+    block = np.empty(size + _PAGE_BYTES, np.uint8)
+    start = -block.ctypes.data % _PAGE_BYTES
+    return block[start:][:size]
+
+
+def _round_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
