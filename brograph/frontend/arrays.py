@@ -1,0 +1,55 @@
+"""Brings outside data into the form that buffers and kernels need."""
+
+from typing import Any
+
+import numpy as np
+
+from brograph.ir import dtypes
+from brograph.ir.buffer import aligned_empty
+from brograph.ir.dtypes import DType
+from brograph.ir.node import Array
+from brograph.ir.primitives.elementwise import ToDType, convert
+
+# NumPy's C_CONTIGUOUS and ALIGNED flags, which can be tested together in `array.flags.num`.
+DENSE = 0x0001 | 0x0100
+
+
+def to_array(obj: Any, dtype: DType | None = None, copy: bool = False) -> Array:
+    """`obj` as a contiguous, aligned array of a supported dtype. Unless `copy`, it shares memory where it can."""
+    source = _read(obj)
+    held = source.dtype if source.dtype in dtypes.ALL else dtypes.as_dtype(source.dtype)
+    if _is_python_data(obj):
+        if dtype is None:
+            dtype = dtypes.float32 if held == dtypes.float64 else held
+        elif dtype in dtypes.INTEGERS:
+            # Read again, so that a number that does not fit raises and a large one does not pass through a float.
+            source, held = np.asarray(obj, dtype), dtype
+    if dtype is not None and dtype != held:
+        assert convert.reference is not None
+        with np.errstate(all="ignore"):
+            source, held = np.asarray(convert.reference(ToDType(dtype), source.astype(held, copy=False))), dtype
+    elif not copy and source.dtype == held and source.flags.num & DENSE == DENSE:
+        # A view, because the owner can change an array's shape and dtype in place.
+        return source.view()
+    return aligned_copy(source, held)
+
+
+def aligned_copy(source: Array, dtype: DType) -> Array:
+    array = aligned_empty(source.shape, dtype)
+    array[...] = source
+    return array
+
+
+def _read(obj: Any) -> Array:
+    if isinstance(obj, np.ndarray) or not hasattr(obj, "__dlpack__"):
+        return np.asarray(obj)
+    return np.from_dlpack(obj)
+
+
+def _is_python_data(obj: Any) -> bool:
+    """Whether `obj` is a Python number or nested lists of numbers, which have no dtype of their own to keep."""
+    if isinstance(obj, np.generic):
+        return False
+    while isinstance(obj, list | tuple) and obj:
+        obj = obj[0]
+    return isinstance(obj, int | float | np.generic | list | tuple | range)

@@ -1,0 +1,94 @@
+"""Copies what some tensors depend on into a `Graph` that holds no values."""
+
+import os
+import threading
+from collections.abc import Container, Iterable, Sequence
+from typing import Any
+
+from brograph.ir import lengths
+from brograph.ir.buffer import Buffer
+from brograph.ir.graph import Graph, in_order
+from brograph.ir.node import Kind, Node, type_text
+from brograph.ir.primitives.elementwise import convert
+from brograph.ir.primitives.leaves import Input, constant, input_
+from brograph.ir.primitives.products import matmul
+
+# Realizing turns a tensor's node into a constant, in place. Whoever does that, or walks such nodes, holds this lock.
+nodes_lock = threading.RLock()
+os.register_at_fork(before=nodes_lock.acquire, after_in_parent=nodes_lock.release, after_in_child=nodes_lock.release)
+
+
+class TracerError(TypeError):
+    """A value depends on an argument, state or symbolic length of a trace that it is not part of."""
+
+
+def capture(
+    outputs: Sequence[Node], inputs: Sequence[Node] = (), weights: Container[Buffer] | None = None
+) -> tuple[Graph, list[Buffer]]:
+    """The graph from `inputs` to `outputs`, and the buffers that it reads, each of which becomes a further input.
+
+    Those among `weights`, or by default all of them, are marked as weights. The graph shares no node with any tensor,
+    so realizing one later does not change it.
+    """
+    names: set[str] = set()
+    symbols = {name for node in inputs for length in node.shape for name in lengths.symbols_of(length)}
+
+    def new_input(name: str, like: Node, weight: bool) -> Node:
+        attributes = Input(unique_name(name, names), like.shape, like.dtype, weight)
+        return Node(input_, (), attributes, like.shape, like.dtype, like.source)
+
+    copies = {node: new_input(node.attributes.name, node, node.attributes.weight) for node in inputs}
+    captured: dict[Buffer, Node] = {}
+    with nodes_lock:
+        for node in in_order(outputs):
+            if node.primitive is constant:
+                buffer = node.attributes.buffer
+                if buffer not in captured:
+                    captured[buffer] = new_input(f"constant{len(captured)}", node, weights is None or buffer in weights)
+                copies[node] = captured[buffer]
+            elif node.primitive is not input_:
+                if node.attributes:
+                    _require_known(node.attributes, symbols)
+                operands = tuple([copies[operand] for operand in node.operands])
+                copies[node] = Node(node.primitive, operands, node.attributes, node.shape, node.dtype, node.source)
+            elif node not in copies:
+                raise _foreign(f"the traced value {node.attributes.name!r} ({type_text(node.shape, node.dtype)})")
+    graph = Graph((*(copies[node] for node in inputs), *captured.values()), tuple(copies[node] for node in outputs))
+    return graph, list(captured)
+
+
+def product_weights(nodes: Sequence[Node]) -> set[Buffer]:
+    """The user's buffers that are the right side of a product, and so worth packing. `nodes` are in order."""
+    right_sides: set[Node] = set()
+    for node in reversed(nodes):
+        if node.primitive is matmul:
+            right_sides.add(node.operands[1])
+        elif node in right_sides and (node.kind is Kind.VIEW or node.primitive is convert):
+            right_sides.update(node.operands)
+    buffers = (node.attributes.buffer for node in right_sides if node.primitive is constant)
+    return {buffer for buffer in buffers if buffer.reusable}
+
+
+def unique_name(name: str, taken: set[str]) -> str:
+    """`name`, with a number after it if it is taken. The result is added to `taken`."""
+    result, number = name, 0
+    while result in taken:
+        number += 1
+        result = f"{name}_{number}"
+    taken.add(result)
+    return result
+
+
+def _require_known(values: Iterable[Any], symbols: set[str]) -> None:
+    for value in values:
+        if isinstance(value, tuple):
+            _require_known(value, symbols)
+        elif isinstance(value, lengths.Sym) and not lengths.symbols_of(value) <= symbols:
+            raise _foreign(f"the symbolic length {value}")
+
+
+def _foreign(what: str) -> TracerError:
+    return TracerError(
+        f"this tensor depends on {what}, which has no value here. While jit or compile traces a function, its tensors "
+        "cannot be read or realized, and they cannot be used after it: return the tensor, or assign it to a State"
+    )

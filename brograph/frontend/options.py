@@ -1,0 +1,139 @@
+"""The options: set for a block by `options`, and for the process by `BROGRAPH_<NAME>` variables."""
+
+import contextlib
+import functools
+import numbers
+import os
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from brograph.codegen.target import parse_target
+from brograph.runtime.cpus import available_cpus
+
+T = TypeVar("T")
+
+# The dict behind `os.environ`, whose own `get` takes as long as a small compiled call when the variable is absent.
+_environment: dict[Any, Any] = os.environ._data  # type: ignore[attr-defined]
+_WORDS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
+
+
+class Option(Generic[T]):
+    """`check` validates a value, `parse` turns a variable's text into one, and `default` is called once if needed."""
+
+    def __init__(
+        self, name: str, check: Callable[[Any], T], parse: Callable[[str], Any], default: Callable[[], T]
+    ) -> None:
+        self.name, self.check, self.parse, self.default = name, check, parse, default
+        self.chosen: ContextVar[T | None] = ContextVar(name, default=None)
+        self._variable = f"BROGRAPH_{name.upper()}"
+        self._key = os.environ.encodekey(self._variable)
+        self._for_process = functools.lru_cache(maxsize=8)(self._interpret)
+        # A child is often pinned to other CPUs than its parent.
+        os.register_at_fork(after_in_child=self._for_process.cache_clear)
+
+    def get(self) -> T:
+        value = self.chosen.get()
+        return self._for_process(_environment.get(self._key)) if value is None else value
+
+    def _interpret(self, raw: bytes | None) -> T:
+        if not raw:
+            return self.default()
+        try:
+            return self.check(self.parse(os.fsdecode(raw)))
+        except ValueError as error:
+            raise ValueError(f"{self._variable}: {error}") from None
+
+
+def _count(value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
+        raise ValueError(f"must be a whole number of at least 1, but got {value!r}")
+    return int(value)
+
+
+def _parse_count(text: str) -> int | str:
+    return int(text) if text.strip().isdecimal() else text
+
+
+def _switch(value: Any) -> bool:
+    if value not in (True, False):
+        raise ValueError(f"must be true or false (1 or 0), but got {value!r}")
+    return bool(value)
+
+
+def _parse_switch(text: str) -> bool | str:
+    return _WORDS.get(text.strip().lower(), text)
+
+
+def _target(value: Any) -> str:
+    if not isinstance(value, str):
+        raise ValueError(f"must be a name such as 'x86-64-v3', but got {value!r}")
+    # The host is looked up only when compiling, so that eager mode works on any CPU.
+    return value if value == "host" else parse_target(value).name
+
+
+def _folder(value: Any) -> Path:
+    if not isinstance(value, str | os.PathLike) or value == "":
+        raise ValueError(f"must be a path, but got {value!r}")
+    return Path(value).expanduser().absolute()
+
+
+def _user_cache() -> Path:
+    import platformdirs
+
+    return platformdirs.user_cache_path("brograph")
+
+
+THREADS = Option("threads", _count, _parse_count, available_cpus)
+EAGER = Option("eager", _switch, _parse_switch, lambda: False)
+TARGET = Option("target", _target, str, lambda: "host")
+CACHE_DIR = Option("cache_dir", _folder, str, _user_cache)
+INT8_ACTIVATIONS = Option("int8_activations", _switch, _parse_switch, lambda: False)
+
+_BY_NAME: dict[str, Option[Any]] = {each.name: each for each in (THREADS, EAGER, TARGET, CACHE_DIR, INT8_ACTIVATIONS)}
+
+
+class Options(NamedTuple):
+    threads: int
+    eager: bool
+    target: str
+    cache_dir: Path
+    int8_activations: bool
+
+
+def current() -> Options:
+    """A snapshot of the options in force. Code that runs on every call reads one alone, as in `THREADS.get()`."""
+    return Options(**{name: option.get() for name, option in _BY_NAME.items()})
+
+
+def options(**settings: Any) -> contextlib.AbstractContextManager[None]:
+    """Sets options for a `with` block, in this thread or task only.
+
+    - `threads`: how many threads a call may use. By default, the CPUs that this process may use.
+    - `eager`: run every op through its NumPy reference, with no passes and no LLVM.
+    - `target`: the CPU to compile for, such as `"x86-64-v3"` or `"x86-64-v4+avx512vnni"`. By default, `"host"`.
+    - `cache_dir`: where compiled kernels are kept. By default, the user's cache folder.
+    - `int8_activations`: let a product with a quantised weight round its activations to 8 bits.
+
+    The variable `BROGRAPH_<NAME>` sets an option for the whole process.
+    """
+    checked = {}
+    for name, value in settings.items():
+        if name not in _BY_NAME:
+            raise TypeError(f"options: unknown option {name!r}: use {', '.join(_BY_NAME)}")
+        try:
+            checked[name] = _BY_NAME[name].check(value)
+        except ValueError as error:
+            raise ValueError(f"options: {name}: {error}") from None
+    return _choosing(checked)
+
+
+@contextlib.contextmanager
+def _choosing(settings: dict[str, Any]) -> Iterator[None]:
+    tokens = [_BY_NAME[name].chosen.set(value) for name, value in settings.items()]
+    try:
+        yield
+    finally:
+        for token in tokens:
+            token.var.reset(token)
