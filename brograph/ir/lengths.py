@@ -195,13 +195,14 @@ def symbols_of(value: Length) -> set[str]:
     return {atom.name for atom in atoms_of(value) if atom.kind == "symbol"}
 
 
-_APPLY: dict[str, Callable[[Any, Any], Any]] = {
+# How each kind of compound atom is made from its operands.
+APPLY: dict[str, Callable[[Any, Any], Any]] = {
     "//": lambda dividend, divisor: dividend // divisor if divisor != 0 else 0,
     "%": lambda dividend, divisor: dividend % divisor if divisor != 0 else 0,
     "min": minimum,
     "max": maximum,
 }
-_APPLY_TO_INTS = {**_APPLY, "min": min, "max": max}
+_APPLY_TO_INTS = {**APPLY, "min": min, "max": max}
 
 
 def evaluate(value: Length, values: Mapping[str, int]) -> int:
@@ -224,8 +225,8 @@ def substitute(value: Length, values: Mapping[str, Length]) -> Length:
     """`value` with some of its symbols or indices replaced, and simplified anew."""
 
     def replaced(atom: Atom) -> Length:
-        if atom.kind in _APPLY:
-            return _APPLY[atom.kind](*(substitute(operand, values) for operand in atom.operands))
+        if atom.kind in APPLY:
+            return APPLY[atom.kind](*(substitute(operand, values) for operand in atom.operands))
         return values[atom.name] if atom.name in values else of_atom(atom)
 
     if isinstance(value, int):

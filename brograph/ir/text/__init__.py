@@ -1,0 +1,23 @@
+"""A graph as text: what dumps show, what artifacts hold, and what passes are tested on.
+
+    %x = input() : float32[rows, 8]
+    %total = input(weight=True) : float32[1, 8]
+    %0 = reduce(%x, combine="add", axes=(0,)) : float32[1, 8] @ "model.py":12
+    %1 = add(%total, %0) : float32[1, 8]
+    require rows <= 512, "too many rows"
+    update %total with output 0
+    return %1
+
+A line defines a node from earlier ones. Its attributes are the fields of its primitive's record, less those that have
+their default and those that the line gives anyway: `shape` and `dtype`, and an input's `name`. The type may be left out
+where the operands decide it. `@` gives the source line, and `#` starts a comment. Inputs count in the order written.
+
+A value is a number, a JSON string, a dtype, `True`, `False`, `None`, a tuple, or a length such as `min(2*seq - 1, 64)`.
+A length whose name is not a plain word is written `dim("its name")`. Anything else, such as the function of a custom
+op, prints as `<its type>` and cannot be read back.
+"""
+
+from brograph.ir.text.parser import parse_graph
+from brograph.ir.text.printer import name_nodes, print_graph, print_node
+
+__all__ = ["name_nodes", "parse_graph", "print_graph", "print_node"]

@@ -1,0 +1,185 @@
+"""Reads a graph from text, checking every node against its primitive's rules."""
+
+import inspect
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from brograph.ir.dtypes import DType
+from brograph.ir.errors import FormatError
+from brograph.ir.graph import Graph
+from brograph.ir.lengths import Shape, Sym
+from brograph.ir.node import PRIMITIVES, Node, Primitive, Source
+from brograph.ir.primitives import custom, leaves
+from brograph.ir.requirements import Requirement, collecting
+from brograph.ir.text.attributes import make_attributes
+from brograph.ir.text.values import Reader, print_type
+
+_NAME = re.compile(r"%[\w.]+", re.ASCII)
+_NAMES = rf"{_NAME.pattern}(?:\s*,\s*{_NAME.pattern})*"
+_DEFINITION = re.compile(rf"({_NAME.pattern})\s*=\s*(\w+)\s*\(\s*(?:({_NAMES})\s*(?:,|(?=\))))?(.*)", re.ASCII)
+_REQUIRE = re.compile(r"require\b(.*)")
+_UPDATE = re.compile(rf"update\s+({_NAME.pattern})\s+with\s+output\s+(\d+)\s*(?:#.*)?", re.ASCII)
+_RETURN = re.compile(rf"return(?:\s+({_NAMES}))?\s*(?:#.*)?", re.ASCII)
+_LABEL = re.compile(r'\s*label=("(?:[^"\\]|\\.)*")')
+
+_UNREADABLE = {
+    custom.custom: "a custom op is a Python function, which text cannot hold",
+    custom.result: "a result belongs to a custom op, which text cannot hold",
+    leaves.constant: "a constant is a buffer, which text cannot hold: make it an input",
+}
+
+
+def parse_graph(text: str, origin: str = "<text>", bound: Mapping[str, int] | None = None) -> Graph:
+    """The graph that `text` describes, or a `FormatError` that names `origin`, the line and the cause.
+
+    The symbolic lengths named in `bound` are replaced by their values. The graph has exactly the requirements listed.
+    """
+    parser = _Parser(bound or {})
+    # Those that the type rules raise again are listed already, or follow from the ones that are.
+    with collecting():
+        for number, line in enumerate(text.split("\n"), 1):
+            try:
+                parser.read(line.strip())
+            except (ValueError, TypeError, OverflowError) as error:
+                raise FormatError(f"{origin}, line {number}: {error}") from None
+            except RecursionError:
+                raise FormatError(f"{origin}, line {number}: a length is nested too deeply") from None
+    if parser.graph is None:
+        raise FormatError(f"{origin}, line {number}: the text ends without a 'return' line")
+    return parser.graph
+
+
+class _Details(NamedTuple):
+    """What a definition says after its operands."""
+
+    attributes: Any
+    type: tuple[Shape, DType] | None
+    source: Source | None
+
+
+class _Parser:
+    def __init__(self, bound: Mapping[str, int]) -> None:
+        self.graph: Graph | None = None
+        self._bound = bound
+        self._nodes: dict[str, Node] = {}
+        self._inputs: dict[Node, int] = {}
+        self._requirements: list[Requirement] = []
+        self._updates: dict[int, int] = {}
+        # The layers of a model repeat, so most lines end as an earlier one did.
+        self._details: dict[tuple[Primitive, str], _Details] = {}
+
+    def read(self, line: str) -> None:
+        if not line or line[0] == "#":
+            return
+        if self.graph is not None:
+            raise ValueError("nothing may follow the 'return' line")
+        if match := _DEFINITION.fullmatch(line):
+            self._define(*match.groups(""))
+        elif match := _REQUIRE.fullmatch(line):
+            self._require(Reader(match[1], self._bound))
+        elif match := _UPDATE.fullmatch(line):
+            self._update(match[1], int(match[2]))
+        elif match := _RETURN.fullmatch(line):
+            self._finish(self._look_up(match[1] or ""))
+        else:
+            raise ValueError(f"expected '%name = primitive(...)', 'require', 'update' or 'return', not {line[:40]!r}")
+
+    def _look_up(self, names: str) -> tuple[Node, ...]:
+        try:
+            return tuple([self._nodes[name] for name in _NAME.findall(names)])
+        except KeyError as error:
+            raise ValueError(f"{error.args[0]} has not been defined") from None
+
+    def _define(self, name: str, primitive_name: str, operand_names: str, rest: str) -> None:
+        if name in self._nodes:
+            raise ValueError(f"{name} is defined twice")
+        primitive = PRIMITIVES.get(primitive_name)
+        if primitive is None:
+            raise ValueError(f"there is no primitive '{primitive_name}'")
+        if primitive in _UNREADABLE:
+            label = _LABEL.match(rest)
+            raise ValueError(f"cannot read {label[1] if label else name}: {_UNREADABLE[primitive]}")
+        operands = self._look_up(operand_names)
+        if primitive is leaves.input_:
+            details = _read_details(primitive, Reader(rest, self._bound), name=name[1:])
+        elif (primitive, rest) in self._details:
+            details = self._details[primitive, rest]
+        else:
+            details = self._details[primitive, rest] = _read_details(primitive, Reader(rest, self._bound))
+        shape, dtype = _infer(primitive, details.attributes, operands)
+        if details.type is not None and details.type != (shape, dtype):
+            raise ValueError(f"{name} is {print_type(shape, dtype)}, not {print_type(*details.type)}")
+        if any(isinstance(length, int) and length < 0 for length in shape):
+            raise ValueError(f"{name} has a negative length: {print_type(shape, dtype)}")
+        node = self._nodes[name] = Node(primitive, operands, details.attributes, shape, dtype, details.source)
+        if primitive is leaves.input_:
+            self._inputs[node] = len(self._inputs)
+
+    def _require(self, reader: Reader) -> None:
+        small = reader.length()
+        reader.expect("<=")
+        large = reader.length()
+        reader.expect(",")
+        message = reader.string()
+        reader.expect("")
+        if isinstance(small, Sym) or isinstance(large, Sym):
+            self._requirements.append(Requirement(small, large, message))
+        elif small > large:
+            raise ValueError(f"{message} ({small} is more than {large})")
+
+    def _update(self, name: str, output: int) -> None:
+        (node,) = self._look_up(name)
+        if node not in self._inputs:
+            raise ValueError(f"only an input can be updated, and {name} is not one")
+        if output in self._updates:
+            raise ValueError(f"output {output} updates two inputs")
+        self._updates[output] = self._inputs[node]
+
+    def _finish(self, outputs: tuple[Node, ...]) -> None:
+        inputs = tuple(self._inputs)
+        if len(set(self._updates.values())) < len(self._updates):
+            raise ValueError("an input is updated twice")
+        for output, source in self._updates.items():
+            if output >= len(outputs):
+                raise ValueError(f"an update names output {output}, but only {len(outputs)} are returned")
+            new, old = outputs[output], inputs[source]
+            if (new.shape, new.dtype) != (old.shape, old.dtype):
+                raise ValueError(f"output {output}, {new}, cannot update {old}")
+        self.graph = Graph(inputs, outputs, tuple(self._requirements), self._updates)
+
+
+def _read_details(primitive: Primitive, reader: Reader, **implied: Any) -> _Details:
+    given: dict[str, Any] = {}
+
+    def read_attribute() -> None:
+        field = reader.word()
+        reader.expect("=")
+        if field in given:
+            raise ValueError(f"the attribute '{field}' is given twice")
+        given[field] = reader.value()
+
+    reader.items(read_attribute, ")")
+    declared = source = None
+    if reader.skip(":"):
+        declared = implied["shape"], implied["dtype"] = reader.type()
+    if reader.skip("@"):
+        file = reader.string()
+        reader.expect(":")
+        source = file, reader.integer()
+    reader.expect("")
+    return _Details(make_attributes(primitive, given, implied), declared, source)
+
+
+def _infer(primitive: Primitive, attributes: Any, operands: tuple[Node, ...]) -> tuple[Shape, DType]:
+    try:
+        return primitive.infer(attributes, *operands)
+    except (TypeError, ValueError, LookupError) as error:
+        # A rule explains itself under its primitive's name. Anything else is a case that ops never let reach it.
+        if str(error).startswith(f"{primitive}:"):
+            raise
+        try:
+            inspect.signature(primitive.infer).bind(attributes, *operands)
+        except TypeError:
+            raise ValueError(f"{primitive}: does not take {len(operands)} operands") from None
+        raise ValueError(f"{primitive}: does not take ({', '.join(map(repr, operands))}): {error}") from None
