@@ -38,7 +38,9 @@ class Library:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
 
-def load(objects: Sequence[bytes], symbols: Sequence[str], imports: Mapping[str, int] = MappingProxyType({})) -> Library:
+def load(
+    objects: Sequence[bytes], symbols: Sequence[str], imports: Mapping[str, int] = MappingProxyType({})
+) -> Library:
     """Links `objects`, which may refer to each other, to `imports`, to libc and to libm, and looks up `symbols`."""
     builder = _llvm().JITLibraryBuilder()
     for code in objects:
