@@ -1,7 +1,7 @@
 """A whole graph, and the walks over it. No walk recurses."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from brograph.ir.errors import CompilerError
@@ -34,17 +34,28 @@ class Graph:
 
     def rewritten(self, rule: Callable[[Node], Node]) -> "Graph":
         """Applies `rule` once to each node, whose operands have been rewritten already. Dead nodes drop out."""
+        return self.rebuilt(lambda node, new: rule(node.with_operands(tuple([new[each] for each in node.operands]))))
+
+    def rebuilt(self, rule: Callable[[Node, Mapping[Node, Node]], Node]) -> "Graph":
+        """As `rewritten`, for a rule that takes the original node and what the earlier ones have become."""
         new: dict[Node, Node] = {}
         # What a rewrite needs of lengths follows from what the original needed.
         with collecting():
             for node in self.nodes:
                 with blaming(node.source):
-                    result = rule(node.with_operands(tuple([new[operand] for operand in node.operands])))
+                    result = rule(node, new)
                 if result.shape != node.shape or result.dtype != node.dtype:
                     raise CompilerError(f"a rewrite turned {node} into {result}")
                 new[node] = result
         outputs = tuple(new[node] for node in self.outputs)
         return self if outputs == self.outputs else replace(self, outputs=outputs)
+
+    @functools.cached_property
+    def structure(self) -> Hashable:
+        """Equal for graphs that compute the same in the same way, wherever they were written."""
+        number = {node: position for position, node in enumerate(self.nodes)}
+        nodes = tuple([(node.name, node.attributes, *[number[each] for each in node.operands]) for node in self.nodes])
+        return nodes, tuple(number[node] for node in self.outputs), self.requirements, tuple(self.updates.items())
 
 
 def in_order(roots: Iterable[Node]) -> list[Node]:
@@ -82,6 +93,8 @@ def verify(graph: Graph) -> None:
         if (shape, dtype) != (node.shape, node.dtype):
             raise CompilerError(f"{node} should be {type_text(shape, dtype)}")
     for output, source in graph.updates.items():
+        if output not in range(len(graph.outputs)) or source not in range(len(graph.inputs)):
+            raise CompilerError(f"an update is out of range: there is no output {output} or no input {source}")
         new, old = graph.outputs[output], graph.inputs[source]
         if (new.shape, new.dtype) != (old.shape, old.dtype):
             raise CompilerError(f"{new} cannot update {old}")

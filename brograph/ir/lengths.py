@@ -227,7 +227,9 @@ def substitute(value: Length, values: Mapping[str, Length]) -> Length:
     def replaced(atom: Atom) -> Length:
         if atom.kind in APPLY:
             return APPLY[atom.kind](*(substitute(operand, values) for operand in atom.operands))
-        return values[atom.name] if atom.name in values else of_atom(atom)
+        if atom.name in values:
+            return values[atom.name]
+        return index(atom.name, substitute(atom.operands[0], values)) if atom.kind == "index" else of_atom(atom)
 
     if isinstance(value, int):
         return value
