@@ -1,0 +1,94 @@
+"""Replacing a file atomically."""
+
+import errno
+import os
+import stat
+
+import pytest
+
+from brograph.runtime.files import replacing
+
+
+@pytest.fixture
+def old(tmp_path):
+    path = tmp_path / "out.bin"
+    path.write_bytes(b"old")
+    return path
+
+
+def write(path, content=b"new"):
+    with replacing(path) as draft:
+        draft.write_bytes(content)
+
+
+def test_readers_see_the_old_file_until_the_end_and_keep_it_after(old):
+    with open(old, "rb") as reader:
+        with replacing(old) as draft:
+            draft.write_bytes(b"new")
+            assert old.read_bytes() == b"old"
+        assert (reader.read(), old.read_bytes()) == (b"old", b"new")
+    assert os.listdir(old.parent) == [old.name]
+
+
+@pytest.mark.parametrize("failure", [KeyboardInterrupt(), ValueError("bad"), OSError(errno.ENOSPC, "full")])
+def test_a_failure_leaves_the_old_file_and_no_draft(old, failure):
+    with pytest.raises(type(failure)), replacing(old) as draft:
+        draft.write_bytes(b"ne")
+        raise failure
+    assert old.read_bytes() == b"old"
+    assert os.listdir(old.parent) == [old.name]
+
+
+def test_a_disk_found_full_only_when_syncing(old, monkeypatch):
+    def no_space(descriptor):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "fsync", no_space)
+    with pytest.raises(OSError, match=r"No space left.*out\.bin"):
+        write(old)
+    assert old.read_bytes() == b"old"
+
+
+def test_a_symlink_stays_and_its_target_is_replaced(old, tmp_path):
+    for target in (old, tmp_path / "absent"):
+        link = tmp_path / f"link to {target.name}"
+        link.symlink_to(target.name)
+        write(link)
+        assert link.is_symlink()
+        assert target.read_bytes() == b"new"
+
+
+def test_permissions_are_kept_or_follow_the_umask(old, tmp_path):
+    old.chmod(0o604)
+    previous = os.umask(0o027)
+    try:
+        write(old)
+        write(tmp_path / ("n" * 255))
+    finally:
+        os.umask(previous)
+    assert [stat.S_IMODE(path.stat().st_mode) for path in (old, tmp_path / ("n" * 255))] == [0o604, 0o640]
+
+
+def test_a_file_that_may_not_be_written_is_refused(old, monkeypatch):
+    # Root may write anything, so a mode would not do.
+    monkeypatch.setattr(os, "access", lambda path, mode: False)
+    with pytest.raises(PermissionError, match=r"out\.bin"):
+        write(old)
+    assert old.read_bytes() == b"old"
+
+
+def test_errors_name_the_path_that_was_given(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    for path, message in [
+        (tmp_path / "absent" / "x", "No such file"),
+        (tmp_path, "Is a directory"),
+        (tmp_path / "pipe", "Not a regular file"),
+    ]:
+        with pytest.raises(OSError, match=message) as caught:
+            write(path)
+        assert caught.value.filename == str(path)
+
+
+def test_an_error_about_another_file_keeps_its_name(old):
+    with pytest.raises(FileNotFoundError, match="absent"), replacing(old):
+        (old.parent / "absent").read_bytes()
