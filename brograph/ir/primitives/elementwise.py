@@ -60,7 +60,8 @@ def _power(base: Array, exponent: Array) -> Array:
 
 
 def _gelu(x: Array) -> Array:
-    return np.where(x == -np.inf, -0.0, x * np.asarray(np.frompyfunc(math.erfc, 1, 1)(-x / math.sqrt(2)), float) / 2)
+    probability = np.asarray(np.frompyfunc(math.erfc, 1, 1)(-x / math.sqrt(2)), float) / 2
+    return np.where(x == -np.inf, -0.0, x * probability)
 
 
 add = _define("add", 2, NUMBERS, np.add)
@@ -92,7 +93,7 @@ shift_left = _define("shift_left", 2, INTEGERS, np.left_shift)
 shift_right = _define("shift_right", 2, INTEGERS, np.right_shift)
 
 exp = _define("exp", 1, WIDE_FLOATS, _in_float64(np.exp), cost=12)
-# For softmax: defined for x <= 0 only, and free to give 0 where the result would be subnormal.
+# For softmax: defined for x <= 0 only, and free to give 0 where the result would be below 2e-38.
 exp_nonpositive = _define("exp_nonpositive", 1, WIDE_FLOATS, _in_float64(np.exp), cost=10)
 expm1 = _define("expm1", 1, WIDE_FLOATS, _in_float64(np.expm1), cost=20)
 log = _define("log", 1, WIDE_FLOATS, _in_float64(np.log), cost=20)
