@@ -1,13 +1,9 @@
 """Compiles single elementwise operations into loops over arrays, and runs them."""
 
 import ctypes
-import functools
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-import llvmlite.binding as llvm
 import numpy as np
 
 from brograph.codegen.instructions import Instructions
@@ -16,11 +12,10 @@ from brograph.codegen.target import Target, parse_target
 from brograph.codegen.types import Type
 from brograph.ir import dtypes
 from brograph.ir.dtypes import DType
+from brograph.runtime.loader import load
 
 TARGETS = [parse_target(name) for name in ("x86-64-v2", "x86-64-v3", "x86-64-v4", "aarch64")]
 RUNNABLE_TARGETS = [target for target in TARGETS if target.runs_here()]
-
-_library_numbers = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -29,10 +24,13 @@ class Case:
     operands: tuple[DType, ...]
     result: DType
     lanes: int
+    # One more operand, of the last one's dtype, written into the code.
+    constant: float | None = None
 
     @property
     def symbol(self) -> str:
-        return "_".join([self.operation, *(dtypes.NAME[d] for d in (*self.operands, self.result)), str(self.lanes)])
+        parts = [self.operation, *(dtypes.NAME[dtype] for dtype in (*self.operands, self.result)), str(self.lanes)]
+        return "_".join(parts if self.constant is None else [*parts, str(self.constant).replace("-", "minus")])
 
 
 def module_text(cases: Sequence[Case], target: Target) -> str:
@@ -50,6 +48,8 @@ def _loop(case: Case, instructions: Instructions) -> str:
         lines.append(f"{name}.ptr = getelementptr {type.stored.element}, ptr %in{k}, i64 %at")
         lines.append(f"{name}.stored = load {type.stored}, ptr {name}.ptr, align 1")
         lines.append(f"{name} = {'bitcast' if type == type.stored else 'trunc'} {type.stored} {name}.stored to {type}")
+    if case.constant is not None:
+        operands.append((type, type.constant(case.constant)))
     type = Type(case.result, case.lanes)
     lines += [
         instructions.emit("%y", case.operation, type, operands),
@@ -66,22 +66,11 @@ def _loop(case: Case, instructions: Instructions) -> str:
     return "\n".join(lines)
 
 
-@functools.cache
-def _jit() -> Any:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler()
-
-
 class Compiled:
     """Some cases, loaded into this process."""
 
     def __init__(self, cases: Sequence[Case], target: Target) -> None:
-        builder = llvm.JITLibraryBuilder().add_object_img(object_code(module_text(cases, target), target))
-        builder.add_current_process()
-        for case in cases:
-            builder.export_symbol(case.symbol)
-        self._library = builder.link(_jit(), f"cases{next(_library_numbers)}")
+        self._library = load([object_code(module_text(cases, target), target)], [case.symbol for case in cases])
 
     def run(self, case: Case, *operands: np.ndarray) -> np.ndarray:
         count = len(operands[0])
@@ -91,3 +80,32 @@ class Compiled:
         signature = ctypes.CFUNCTYPE(None, ctypes.c_int64, *[ctypes.c_void_p] * len(arrays))
         signature(self._library[case.symbol])(padded, *(array.ctypes.data for array in arrays))
         return arrays[0][:count]
+
+
+def same_bits(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Where two arrays are the same, counting all NaNs as one."""
+    assert first.dtype == second.dtype
+    with np.errstate(invalid="ignore"):
+        both_nan = (first != first) & (second != second)
+    return (first.view(f"u{first.itemsize}") == second.view(f"u{first.itemsize}")) | both_nan
+
+
+def ulp_error(found: np.ndarray, exact: np.ndarray) -> np.ndarray:
+    """How far `found` is from the float64 `exact`, in units of the last place of `exact` as `found`'s dtype.
+
+    A wrong NaN, infinity or sign, even of zero, is infinitely far.
+    """
+    info = np.finfo(found.dtype)
+    with np.errstate(all="ignore"):
+        exponent = np.frexp(np.clip(np.abs(exact), float(info.smallest_normal), float(info.max)))[1]
+        error = np.abs(found - exact) / np.ldexp(1.0, exponent - 1 - info.nmant)
+        error[np.isnan(error) | (np.signbit(found) != np.signbit(exact))] = np.inf
+        return np.where(same_bits(found, exact.astype(found.dtype)) & ~np.isfinite(found), 0, error)
+
+
+def require(holds: np.ndarray, case: Case, *columns: np.ndarray) -> None:
+    """Fails with the first few rows of `columns` where something does not hold."""
+    rows = np.flatnonzero(~holds)
+    assert not len(rows), (
+        f"{case.symbol} is wrong {len(rows)} times, as in {[[c[r] for c in columns] for r in rows[:5]]}"
+    )

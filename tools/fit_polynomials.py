@@ -4,6 +4,7 @@ Run it from anywhere with no arguments. It prints each fit's largest error in ex
 bounds the error of the generated code, rounding included.
 """
 
+import itertools
 import math
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
@@ -109,7 +110,7 @@ def error_functions() -> Iterator[Fit]:
     yield Fit("erf_far", "log(erfc(1 + r)) for r <= 3", *polynomial(a - 1, np.log(erfc(a)), erfc(a), 5))
 
 
-def gelu_ratio(limit: float = 5.5, above: int = 4, below: int = 5) -> Iterator[Fit]:
+def gelu_ratio(limit: float = 5.25, above: int = 4, below: int = 6) -> Iterator[Fit]:
     """P(normal > a) as (limit - a) * p(a) / q(a), which is exactly 0 at the limit."""
     a = nodes(0, limit)
     tail, first = normal_tail(a), 0.5 / limit
@@ -118,11 +119,14 @@ def gelu_ratio(limit: float = 5.5, above: int = 4, below: int = 5) -> Iterator[F
     # p - tail * q is linear in the coefficients; dividing it by the last round's q makes it the true error.
     basis = np.hstack([numerator[:, 1:], -tail[:, None] * denominator[:, 1:]])
     wanted, q = tail - first * numerator[:, 0], np.ones_like(a)
+    # GELU multiplies the error by a.
+    weight = np.maximum(a, 1)
+    basis, wanted = basis * weight[:, None], wanted * weight
     for _ in range(12):
         q = denominator @ np.r_[1, minimax(basis / q[:, None], wanted / q)[above:]]
     found = rounded_minimax(basis / q[:, None], wanted / q)
     top, bottom = [first, *found[:above]], [1.0, *found[above:]]
-    error = float(np.abs(numerator @ top / (denominator @ bottom) - tail).max())
+    error = float(np.abs((numerator @ top / (denominator @ bottom) - tail) * weight).max())
     meaning = "P(normal > a) = (limit - a) * numerator(a) / denominator(a)"
     yield Fit("gelu_ratio", meaning, {"limit": limit, "numerator": top, "denominator": bottom}, error)
 
@@ -130,12 +134,15 @@ def gelu_ratio(limit: float = 5.5, above: int = 4, below: int = 5) -> Iterator[F
 def table(
     function: Function, edges: Sequence[float], degree: int, start: Sequence[float], end: float, relative: bool
 ) -> tuple[list[list[float]], float]:
-    """A polynomial between each two edges, the first beginning with `start`, and the constant `end` after them."""
+    """A polynomial between each two edges, the first beginning with `start`, and the constant `end` after them.
+
+    For a small `relative` error, each is in the distance from its lower edge, so that its terms do not cancel.
+    """
     pieces, errors = [], []
-    for low, high in zip(edges[:-1], edges[1:], strict=True):
+    for low, high in itertools.pairwise(edges):
         a = nodes(low, high, 100)
-        weight = 1 / function(a) if relative else np.ones_like(a)
-        piece, error = polynomial(a, function(a), weight, degree, start if low == 0 else ())
+        x, weight = (a - low, 1 / function(a)) if relative else (a, np.ones_like(a))
+        piece, error = polynomial(x, function(a), weight, degree, start if low == 0 else ())
         pieces.append(piece)
         errors.append(error)
     pieces.append([end] + [0.0] * degree)
@@ -156,9 +163,10 @@ def saturating_table(name: str, function: Function, slope: float, offset: float,
     bits = (first + np.arange(INTERVALS, dtype=np.int32)) << shift
     edges = (bits.view(np.float32) - offset).tolist()
     pieces, error = table(function, edges, 4, [0.0, slope], 1.0, relative=True)
-    rows = np.roll(np.transpose(pieces), first % INTERVALS, axis=1).tolist()
-    value = {"offset": offset, "shift": shift, "limit": edges[-1], "rows": rows}
-    return Fit(f"{name}_table", f"{name}(a), in interval (bits(a + offset) >> shift) % 32", value, error)
+    origins, *rows = np.roll([edges, *np.transpose(pieces)], first % INTERVALS, axis=1).tolist()
+    value = {"offset": offset, "shift": shift, "limit": edges[-1], "origins": origins, "rows": rows}
+    meaning = f"{name}(a) in a - origin, in interval (bits(a + offset) >> shift) % 32"
+    return Fit(f"{name}_table", meaning, value, error)
 
 
 def spelled(value: Any, double: bool) -> str:

@@ -21,7 +21,7 @@ Operand: TypeAlias = str | int | float
 
 _FLOAT32 = frozenset({dtypes.float32})
 _FLOAT64 = frozenset({dtypes.float64})
-# Each template, with the dtypes that it serves and its routines. They are small so that Jinja compiles only what is used.
+# Each template, with the dtypes that it serves and its routines. They are small, so Jinja compiles only what is used.
 _TEMPLATES: tuple[tuple[str, frozenset[DType], tuple[str, ...]], ...] = (
     ("math_select", dtypes.WIDE_FLOATS, ("larger", "maximum", "minimum")),
     ("math_exp", _FLOAT32, ("exp", "exp_nonpositive", "expm1", "sigmoid", "tanh")),
@@ -145,19 +145,23 @@ class Speller:
         return f"call i1 @llvm.vector.reduce.or.{self.mask.type.suffix}({self.mask} {condition})"
 
     def extreme(self, name: str, first: Operand, second: Operand) -> str:
-        """The float `maximum` or `minimum`, which is NaN if either operand is."""
+        """The float `maximum` or `minimum`, which is NaN if either operand is.
+
+        As in NumPy, AArch64 puts -0.0 below 0.0, and x86 gives the second of two zeros.
+        """
         if self.target_has("neon"):
             return self.intrinsic(name, first, second)
         # On x86 only the first operand needs a test for NaN, which LLVM drops if that one is a constant.
-        if not self(second).startswith("%"):
+        if not self(second).startswith("%") and self(second) not in (self(0.0), self(-0.0)):
             first, second = second, first
         return self.call(name, first, second)
 
     def at_least(self, value: str, bound: float) -> str:
-        return self.extreme("maximum", value, bound)
+        """One instruction, which keeps a NaN. Of two zeros it may give either."""
+        return self.extreme("maximum", bound, value)
 
     def at_most(self, value: str, bound: float) -> str:
-        return self.extreme("minimum", value, bound)
+        return self.extreme("minimum", bound, value)
 
     def call(self, name: str, *operands: Operand, gives: "Speller | None" = None) -> str:
         """A call of the routine `name`, whose result has this type unless it `gives` another."""
