@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from brograph.ir import lengths
@@ -23,12 +23,15 @@ class TracerError(TypeError):
 
 
 def capture(
-    outputs: Sequence[Node], inputs: Sequence[Node] = (), weights: Container[Buffer] | None = None
+    outputs: Sequence[Node],
+    inputs: Sequence[Node] = (),
+    weight_inputs: Sequence[Node] = (),
+    is_weight: Callable[[Buffer], bool] = lambda _: True,
 ) -> tuple[Graph, list[Buffer]]:
-    """The graph from `inputs` to `outputs`, and the buffers that it reads, each of which becomes a further input.
+    """The graph of `outputs`, and the buffers of its constants.
 
-    Those among `weights`, or by default all of them, are marked as weights. The graph shares no node with any tensor,
-    so realizing one later does not change it.
+    Its inputs are `inputs`, `weight_inputs`, and then one for each buffer. It shares no node with any tensor, so
+    realizing one later does not change it.
     """
     names: set[str] = set()
     symbols = {name for node in inputs for length in node.shape for name in lengths.symbols_of(length)}
@@ -37,14 +40,16 @@ def capture(
         attributes = Input(unique_name(name, names), like.shape, like.dtype, weight)
         return Node(input_, (), attributes, like.shape, like.dtype, like.source)
 
-    copies = {node: new_input(node.attributes.name, node, node.attributes.weight) for node in inputs}
+    copies = {node: new_input(node.attributes.name, node, False) for node in inputs}
+    copies |= {node: new_input(node.attributes.name, node, True) for node in weight_inputs}
+    declared = tuple(copies.values())
     captured: dict[Buffer, Node] = {}
     with nodes_lock:
         for node in in_order(outputs):
             if node.primitive is constant:
                 buffer = node.attributes.buffer
                 if buffer not in captured:
-                    captured[buffer] = new_input(f"constant{len(captured)}", node, weights is None or buffer in weights)
+                    captured[buffer] = new_input(f"constant{len(captured)}", node, is_weight(buffer))
                 copies[node] = captured[buffer]
             elif node.primitive is not input_:
                 if node.attributes:
@@ -53,7 +58,7 @@ def capture(
                 copies[node] = Node(node.primitive, operands, node.attributes, node.shape, node.dtype, node.source)
             elif node not in copies:
                 raise _foreign(f"the traced value {node.attributes.name!r} ({type_text(node.shape, node.dtype)})")
-    graph = Graph((*(copies[node] for node in inputs), *captured.values()), tuple(copies[node] for node in outputs))
+    graph = Graph((*declared, *captured.values()), tuple(copies[node] for node in outputs))
     return graph, list(captured)
 
 

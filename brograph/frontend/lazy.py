@@ -29,7 +29,7 @@ def pending_graph(roots: Sequence[Node]) -> tuple[Graph, list[Buffer], list[Node
     with nodes_lock:
         nodes = in_order(roots)
         targets = list(dict.fromkeys([*roots, *(node for node in nodes if node in _kept)] if _kept else roots))
-        return (*capture(targets, weights=product_weights(nodes)), targets)
+        return (*capture(targets, is_weight=product_weights(nodes).__contains__), targets)
 
 
 def settle(nodes: Iterable[Node]) -> None:

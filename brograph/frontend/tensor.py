@@ -71,7 +71,7 @@ class Tensor:
             settle([value])
             value = value.attributes.buffer.peek()
         view = value.view()
-        view.setflags(False)
+        view.setflags(False)  # type: ignore[call-arg]  # As `write=False` it takes twice as long.
         return view
 
     def item(self) -> Any:
@@ -237,6 +237,17 @@ def asarray(obj: Any, *, dtype: Any = None, copy: bool = True) -> Tensor:
     except (TypeError, ValueError, OverflowError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
         raise kind(f"asarray: cannot convert this {type(obj).__name__}: {error}") from None
+
+
+def scalar_dtype(value: Any, wanted: DType) -> DType | None:
+    """`wanted`, if `value` is a scalar that can adopt it. None for anything else."""
+    if isinstance(value, bool | np.bool_):
+        return wanted
+    if isinstance(value, np.integer) and wanted in dtypes.INTEGERS:
+        return wanted if value.astype(wanted) == value else None
+    if isinstance(value, int | np.integer | Dim):
+        return None if wanted == dtypes.bool_ else wanted
+    return wanted if isinstance(value, float | np.floating) and wanted in dtypes.FLOATS else None
 
 
 def realize(*tensors: Tree) -> Tree:

@@ -1,0 +1,29 @@
+"""Looking inside: the counters, and the IR at each stage."""
+
+import dataclasses
+
+from brograph.frontend import trees
+from brograph.frontend.lazy import pending_graph
+from brograph.frontend.program import Program
+from brograph.frontend.tensor import Tensor
+from brograph.frontend.trees import Tree
+from brograph.runtime.counters import Counters, counters
+
+
+def stats() -> Counters:
+    """A snapshot of the process's `traces`, `kernels_compiled`, `cache_hits`, `kernel_launches` and `eager_ops`."""
+    return dataclasses.replace(counters)
+
+
+def dump(tensor_or_program: Tree, stage: str = "graph") -> str:
+    """The IR of a program, or of what realizing a tensor or a tree of them would compute. Nothing is run."""
+    from brograph.frontend.stages import stage_text
+
+    if isinstance(tensor_or_program, Program):
+        return stage_text(tensor_or_program._runnable.traced.graph, stage)
+    leaves = trees.leaves(tensor_or_program)
+    for leaf in leaves:
+        if not isinstance(leaf, Tensor):
+            raise TypeError(f"dump: takes a Program, a tensor or a tree of tensors, but got {type(leaf).__name__}")
+    graph, _, _ = pending_graph([leaf._node for leaf in leaves])
+    return stage_text(graph, stage)

@@ -1,0 +1,158 @@
+"""The only mutable thing, and the rules that let a compiled call write it in place."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from brograph.frontend.arrays import aligned_copy
+from brograph.frontend.lazy import keep_when_computed
+from brograph.frontend.tensor import Tensor, asarray, realize, scalar_dtype
+from brograph.frontend.tracing import active_trace
+from brograph.ir.buffer import aligned_empty
+from brograph.ir.dtypes import DType
+from brograph.ir.node import Array, Node, type_text
+from brograph.runtime.executable import PartialUpdate
+
+
+class State:
+    """A variable that holds a tensor: a parameter, an optimiser's moment, a cache or a counter.
+
+    Read and assign `value`. Under `jit` and `compile`, the states that a function touches are found by tracing and are
+    updated in place. A tensor or a NumPy view that was read earlier keeps its old value.
+    """
+
+    __slots__ = ("__weakref__", "_absence", "_dtype", "_lock", "_shape", "_shared", "_tensor", "name")
+
+    # None while a call writes it and after such a call has failed, and then `_absence` says which.
+    _tensor: Tensor | None
+    # Whether anything else may hold `_tensor`. If not, it is a bare array, which the next call may overwrite.
+    _shared: bool
+
+    def __init__(self, tensor: Any, *, name: str | None = None) -> None:
+        if active_trace() is not None:
+            raise RuntimeError("State: cannot be made while a function is traced: make it outside the function")
+        if name is not None and not isinstance(name, str):
+            raise TypeError(f"State: the name must be a string, but got {name!r}")
+        tensor = asarray(tensor)
+        self.name = name
+        self._shape, self._dtype = tensor._value.shape, tensor.dtype
+        self._lock = threading.RLock()
+        self._absence = ""
+        self._assign(tensor)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._dtype
+
+    @property
+    def value(self) -> Tensor:
+        trace = active_trace()
+        if trace is not None:
+            return Tensor(trace.read(self))
+        with self._lock:
+            return self._share()
+
+    @value.setter
+    def value(self, value: Any) -> None:
+        tensor = asarray(value, dtype=scalar_dtype(value, self.dtype))
+        if tensor.dtype != self.dtype or tensor._value.shape != self.shape:
+            error = TypeError if tensor.dtype != self.dtype else ValueError
+            given = type_text(tensor.shape, tensor.dtype)
+            raise error(f"{self!r}: an assignment must keep the shape and dtype, but got {given}")
+        trace = active_trace()
+        if trace is not None:
+            trace.write(self, tensor._node)
+            return
+        with self._lock:
+            self._assign(tensor)
+
+    def _assign(self, tensor: Tensor) -> None:
+        if isinstance(tensor._value, Node):
+            keep_when_computed(tensor._value, tensor)
+        self._tensor, self._shared = tensor, True
+
+    def _current(self) -> Tensor:
+        if self._tensor is None:
+            raise RuntimeError(f"{self!r} has no value, because {self._absence}")
+        return self._tensor
+
+    def _share(self) -> Tensor:
+        self._shared = True
+        return self._current()
+
+    def _writable(self, keep_contents: bool) -> Array:
+        if self._tensor is not None and not self._shared:
+            assert not isinstance(self._tensor._value, Node)
+            return self._tensor._value
+        if keep_contents:
+            return aligned_copy(self._current().numpy(), self.dtype)
+        return aligned_empty(self.shape, self.dtype)
+
+    def __repr__(self) -> str:
+        name = "" if self.name is None else f", name={self.name!r}"
+        return f"State({type_text(self.shape, self.dtype)}{name})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restored, (self.value, self.name)
+
+
+def _restored(tensor: Tensor, name: str | None) -> State:
+    return State(tensor, name=name)
+
+
+@contextlib.contextmanager
+def _locked(states: Iterable[State]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        # Always in one order, so that two calls cannot each wait for the other.
+        for state in sorted(states, key=id):
+            stack.enter_context(state._lock)
+        yield
+
+
+def read_together(states: Sequence[State]) -> list[Tensor]:
+    """The values at one moment between calls, even while tracing. No call will overwrite them."""
+    with _locked(states):
+        return [state._share() for state in states]
+
+
+def assign_together(states: Sequence[State], tensors: Sequence[Tensor]) -> None:
+    with _locked(states):
+        for state, tensor in zip(states, tensors, strict=True):
+            state.value = tensor
+
+
+def update_in_place(
+    states: Sequence[State], keep_contents: Sequence[bool], run: Callable[[list[Array]], list[Array]]
+) -> list[Array]:
+    """Lets `run` overwrite an array for each state, and makes those the new values. Returns what `run` does."""
+    with _locked(states):
+        pairs = list(zip(states, keep_contents, strict=True))
+        if assigned := [state._current() for state, keep in pairs if keep and state._shared]:
+            realize(assigned)
+        before = [(state._tensor, state._absence) for state in states]
+        arrays = [state._writable(keep) for state, keep in pairs]
+        try:
+            _empty(states, "the call that is running writes it")
+            results = run(arrays)
+        except PartialUpdate as partial:
+            failure = partial.__cause__ or partial
+        except BaseException:
+            for state, previous in zip(states, before, strict=True):
+                state._tensor, state._absence = previous
+            raise
+        else:
+            for state, array in zip(states, arrays, strict=True):
+                state._tensor, state._shared = Tensor(array), False
+            return results
+        _empty(states, f"a call failed while writing it ({failure!r}): assign it a value")
+    raise failure
+
+
+def _empty(states: Sequence[State], reason: str) -> None:
+    for state in states:
+        state._tensor, state._absence = None, reason
