@@ -12,14 +12,13 @@ from elementwise_harness import RUNNABLE_TARGETS, TARGETS, Case, Compiled, modul
 from brograph.codegen.llvm import object_code
 from brograph.ir import dtypes
 from brograph.ir.errors import CompilerError
-from brograph.ir.node import PRIMITIVES, Float, Kind, full
+from brograph.ir.node import PRIMITIVES, Float, Primitive, full
 from brograph.ir.primitives import elementwise
 
 # Kernels deal with these themselves.
 NOT_INSTRUCTIONS = {"copy", "check"}
-OPERATIONS = [
-    name for name, each in PRIMITIVES.items() if each.kind == Kind.ELEMENTWISE and name not in NOT_INSTRUCTIONS
-]
+DEFINED = [each.name for each in vars(elementwise).values() if isinstance(each, Primitive)]
+OPERATIONS = [name for name in DEFINED if name not in NOT_INSTRUCTIONS]
 INEXACT = {"power", "exp", "exp_nonpositive", "expm1", "log", "log1p", "tanh", "erf", "sigmoid", "gelu"}
 INEXACT |= {"sin", "cos", "tan", "atan2"}
 

@@ -8,7 +8,8 @@ import pytest
 from elementwise_harness import RUNNABLE_TARGETS, Case, Compiled, require, same_bits, ulp_error
 
 from brograph.ir.dtypes import float32
-from brograph.ir.node import PRIMITIVES, NoAttributes
+from brograph.ir.node import NoAttributes
+from brograph.ir.primitives import elementwise
 
 # Users are promised the bounds of 4.
 ULP_BOUNDS = {"exp": 4, "log": 4, "tanh": 4, "erf": 4, "sigmoid": 4, "sin": 4, "cos": 4, "expm1": 2, "log1p": 2}
@@ -41,7 +42,7 @@ def run(name, target, *operands):
 
 
 def reference(name, *operands):
-    return PRIMITIVES[name].reference(NoAttributes(), *(operand.astype(np.float64) for operand in operands))
+    return getattr(elementwise, name).reference(NoAttributes(), *(operand.astype(np.float64) for operand in operands))
 
 
 @functools.cache
