@@ -17,6 +17,8 @@ DENSE = 0x0001 | 0x0100
 def to_array(obj: Any, dtype: DType | None = None, copy: bool = False) -> Array:
     """`obj` as a contiguous, aligned array of a supported dtype. Unless `copy`, it shares memory where it can."""
     source = _read(obj)
+    if source.dtype == object and dtype in dtypes.FLOATS and all(isinstance(each, int | float) for each in source.flat):
+        source = source.astype(np.float64)  # Ints beyond 64 bits.
     held = source.dtype if source.dtype in dtypes.ALL else dtypes.as_dtype(source.dtype)
     if _is_python_data(obj):
         if dtype is None:
@@ -43,7 +45,10 @@ def aligned_copy(source: Array, dtype: DType) -> Array:
 def _read(obj: Any) -> Array:
     if isinstance(obj, np.ndarray) or not hasattr(obj, "__dlpack__"):
         return np.asarray(obj)
-    return np.from_dlpack(obj)
+    try:
+        return np.from_dlpack(obj)
+    except (BufferError, RuntimeError) as error:
+        raise TypeError(f"NumPy could not take it through DLPack: {error}") from None
 
 
 def _is_python_data(obj: Any) -> bool:
