@@ -1,0 +1,35 @@
+"""The `brograph` command, with a file for each subcommand."""
+
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from brograph.cli import demo, ir
+from brograph.cli.output import UserError, print_error
+from brograph.frontend import options
+from brograph.ir.errors import FormatError
+
+# Help and usage errors are plain text, in which `int64[batch,seq]` is not taken for markup.
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command("demo")(demo.demo)
+app.command("ir")(ir.ir)
+
+
+@app.callback(help="A graph-compiling tensor runtime for CPUs.")
+def _check_environment() -> None:
+    try:
+        options.current()
+    except ValueError as error:
+        raise UserError(str(error)) from None
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Runs the command and exits. A user's mistake gives one message and status 2, and our own fault a traceback."""
+    try:
+        app(arguments, prog_name="brograph")
+    except (UserError, FormatError) as error:
+        print_error(str(error))
+    except OSError as error:
+        print_error(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    sys.exit(2)

@@ -1,0 +1,95 @@
+"""The arguments that several commands share, and what their text means."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping
+from typing import Annotated
+
+import numpy as np
+import typer
+
+from brograph.cli.output import UserError
+from brograph.frontend.spec import Spec
+
+SourceArgument = Annotated[str, typer.Argument(metavar="SOURCE", help="FILE.py:FUNCTION, or a file of text IR.")]
+InputsOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--input",
+        metavar="NAME=TYPE",
+        help="An argument of the function, as in 'ids=int64[batch,seq]' or ids=ids.npy. Give one for each.",
+    ),
+]
+DimsOption = Annotated[
+    list[str] | None,
+    typer.Option("--dim", metavar="NAME=LENGTH", help="Binds a symbolic length, as in seq=128. May be repeated."),
+]
+
+_TYPE = re.compile(r"(\w+)\s*\[(.*)\]")
+_LENGTH = re.compile(r"[0-9]{1,18}")
+
+
+def parse_inputs(texts: Iterable[str]) -> dict[str, Spec]:
+    specs = {}
+    for name, text in _assignments("--input", texts, "'ids=int64[batch,seq]' or ids=ids.npy").items():
+        try:
+            specs[name] = _spec_of_file(name, text) if text.endswith(".npy") else _spec_of_type(name, text)
+        except (TypeError, ValueError) as error:
+            raise UserError(f"--input {name}={text}: {error}") from None
+    return specs
+
+
+def parse_dims(texts: Iterable[str]) -> dict[str, int]:
+    dims = _assignments("--dim", texts, "seq=128")
+    for name, text in dims.items():
+        if not _LENGTH.fullmatch(text):
+            raise UserError(f"--dim {name}={text}: a length must be a whole number, at least 0 and below 10**18")
+    return {name: int(text) for name, text in dims.items()}
+
+
+def require_known_dims(dims: Iterable[str], symbols: Collection[str]) -> None:
+    for name in dims:
+        if name not in symbols:
+            raise UserError(f"--dim {name}: the inputs have no such length (they have {listed(sorted(symbols))})")
+
+
+def bind_dims(specs: Mapping[str, Spec], dims: Mapping[str, int]) -> dict[str, Spec]:
+    require_known_dims(dims, {length for spec in specs.values() for length in spec.shape if isinstance(length, str)})
+    return {name: Spec([dims.get(each, each) for each in spec.shape], spec.dtype, name) for name, spec in specs.items()}
+
+
+def listed(names: Iterable[str]) -> str:
+    return ", ".join(names) or "none"
+
+
+def _assignments(option: str, texts: Iterable[str], example: str) -> dict[str, str]:
+    values: dict[str, str] = {}
+    for text in texts:
+        name, _, value = (part.strip() for part in text.partition("="))
+        if not name or not value:
+            raise UserError(f"{option} {text}: needs a name and a value, as in {example}")
+        if name in values:
+            raise UserError(f"{option} {name} is given twice")
+        values[name] = value
+    return values
+
+
+def _spec_of_type(name: str, text: str) -> Spec:
+    match = _TYPE.fullmatch(text)
+    if match is None:
+        raise ValueError("expected a type such as float32[batch,64], or a .npy file")
+    lengths = [part.strip() for part in match[2].removesuffix(",").split(",")] if match[2].strip() else []
+    for length in lengths:
+        if not _LENGTH.fullmatch(length) and not length.isidentifier():
+            raise ValueError(f"a length must be a whole number or a name, but got {length!r}")
+    return Spec([length if length.isidentifier() else int(length) for length in lengths], match[1], name)
+
+
+def _spec_of_file(name: str, path: str) -> Spec:
+    try:
+        array = np.lib.format.open_memmap(path, mode="r")
+    except OSError:
+        raise
+    # NumPy's header parser raises several unrelated kinds of error.
+    except Exception as error:
+        raise ValueError(f"cannot read an array from the file: {error}") from None
+    return Spec(array.shape, array.dtype, name)
