@@ -150,7 +150,7 @@ def total(values: Iterable[Length]) -> Length:
 
 
 def product(values: Iterable[Length]) -> Length:
-    return math.prod(values)  # type: ignore[arg-type]
+    return math.prod(values)
 
 
 def ceil_div(dividend: Length, divisor: Length) -> Length:
@@ -202,7 +202,7 @@ APPLY: dict[str, Callable[[Any, Any], Any]] = {
     "min": minimum,
     "max": maximum,
 }
-_APPLY_TO_INTS = {**APPLY, "min": min, "max": max}
+_APPLY_TO_INTS: dict[str, Callable[[int, int], int]] = {**APPLY, "min": min, "max": max}
 
 
 def evaluate(value: Length, values: Mapping[str, int]) -> int:
