@@ -128,6 +128,14 @@ def test_a_dlpack_consumer_that_cannot_be_told_not_to_write_gets_a_copy():
     assert not np.shares_memory(taken, tensor.numpy())
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_dtype_crosses_dlpack(dtype):
+    tensor = bg.asarray([[0, 1, 3]], dtype=dtype)
+    crossed = bg.asarray(Producer(tensor), copy=False)
+    assert (crossed.dtype, crossed.tolist()) == (tensor.dtype, tensor.tolist())
+    assert np.shares_memory(crossed.numpy(), tensor.numpy())
+
+
 def test_one_element_becomes_a_python_number():
     assert (float(bg.asarray([[2.5]])), int(bg.asarray(2.5)), bool(bg.asarray(0))) == (2.5, 2, False)
     assert type(bg.asarray(1.5, dtype="bfloat16").item()) is float

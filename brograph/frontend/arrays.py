@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from brograph.frontend import dlpack
 from brograph.ir import dtypes
 from brograph.ir.buffer import aligned_empty
 from brograph.ir.dtypes import DType
@@ -45,10 +46,7 @@ def aligned_copy(source: Array, dtype: DType) -> Array:
 def _read(obj: Any) -> Array:
     if isinstance(obj, np.ndarray) or not hasattr(obj, "__dlpack__"):
         return np.asarray(obj)
-    try:
-        return np.from_dlpack(obj)
-    except (BufferError, RuntimeError) as error:
-        raise TypeError(f"NumPy could not take it through DLPack: {error}") from None
+    return dlpack.from_producer(obj)
 
 
 def _is_python_data(obj: Any) -> bool:

@@ -1,7 +1,6 @@
 """The options: set for a block by `options`, and for the process by `BROGRAPH_<NAME>` variables."""
 
 import contextlib
-import functools
 import numbers
 import os
 from collections.abc import Callable, Iterator
@@ -29,13 +28,22 @@ class Option(Generic[T]):
         self.chosen: ContextVar[T | None] = ContextVar(name, default=None)
         self._variable = f"BROGRAPH_{name.upper()}"
         self._key = os.environ.encodekey(self._variable)
-        self._for_process = functools.lru_cache(maxsize=8)(self._interpret)
+        # The variable as last seen, and what it means.
+        self._known: dict[bytes | None, T] = {}
         # A child is often pinned to other CPUs than its parent.
-        os.register_at_fork(after_in_child=self._for_process.cache_clear)
+        os.register_at_fork(after_in_child=self._known.clear)
 
     def get(self) -> T:
         value = self.chosen.get()
-        return self._for_process(_environment.get(self._key)) if value is None else value
+        if value is not None:
+            return value
+        raw = _environment.get(self._key)
+        try:
+            return self._known[raw]
+        except KeyError:
+            self._known.clear()
+        value = self._known[raw] = self._interpret(raw)
+        return value
 
     def _interpret(self, raw: bytes | None) -> T:
         if not raw:

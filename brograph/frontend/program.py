@@ -46,9 +46,9 @@ class Program:
 
     def __call__(self, /, *inputs: Any, **by_name: Any) -> Tree:
         """Realized tensors, in the tree that the function returned. NumPy inputs are borrowed for the call."""
-        arrays, key = borrow(inputs)
+        arrays, key = borrow(self._signature.flatten(inputs, by_name) if by_name else inputs)
         symbols = self._symbols.get(key)
-        if symbols is None or by_name or active_trace() is not None:
+        if symbols is None or active_trace() is not None:
             return self._check_and_call(self._signature.flatten(inputs, by_name))
         return self._runnable.run(arrays, symbols)
 

@@ -26,8 +26,10 @@ Value = TypeVar("Value")
 
 CACHE_ENTRIES = 512
 
+# Looked up once, not on every call.
 _threads = THREADS.get
 _ndarray = np.ndarray
+_new = object.__new__
 _tensor_of = operator.attrgetter("_tensor")
 
 
@@ -125,7 +127,9 @@ class Runnable:
             bound = remember(loaded.bound, symbols, loaded.executable.bind(dict(symbols)))
         outputs = self._run_writing(bound, arrays) if self._written else bound.run(arrays, _threads())
         if self._single:
-            return Tensor(outputs[0])
+            result = _new(Tensor)
+            result._value = outputs[0]
+            return result
         return trees.filled(self.traced.results, map(Tensor, outputs).__next__)
 
     def _run_writing(self, bound: Bound, arrays: list[Array]) -> list[Array]:

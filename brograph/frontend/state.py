@@ -1,8 +1,7 @@
 """The only mutable thing, and the rules that let a compiled call write it in place."""
 
-import contextlib
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from brograph.frontend.arrays import aligned_copy
@@ -105,23 +104,35 @@ def _restored(tensor: Tensor, name: str | None) -> State:
     return State(tensor, name=name)
 
 
-@contextlib.contextmanager
-def _locked(states: Iterable[State]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        # Always in one order, so that two calls cannot each wait for the other.
-        for state in sorted(states, key=id):
-            stack.enter_context(state._lock)
-        yield
+class _Locked:
+    """Holds the states' locks, taken always in one order so that two calls cannot each wait for the other."""
+
+    def __init__(self, states: Iterable[State]) -> None:
+        self._states = sorted(states, key=id)
+        self._held: list[State] = []
+
+    def __enter__(self) -> None:
+        try:
+            for state in self._states:
+                state._lock.acquire()
+                self._held.append(state)
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        for state in self._held:
+            state._lock.release()
 
 
 def read_together(states: Sequence[State]) -> list[Tensor]:
     """The values at one moment between calls, even while tracing. No call will overwrite them."""
-    with _locked(states):
+    with _Locked(states):
         return [state._share() for state in states]
 
 
 def assign_together(states: Sequence[State], tensors: Sequence[Tensor]) -> None:
-    with _locked(states):
+    with _Locked(states):
         for state, tensor in zip(states, tensors, strict=True):
             state.value = tensor
 
@@ -130,7 +141,7 @@ def update_in_place(
     states: Sequence[State], keep_contents: Sequence[bool], run: Callable[[list[Array]], list[Array]]
 ) -> list[Array]:
     """Lets `run` overwrite an array for each state, and makes those the new values. Returns what `run` does."""
-    with _locked(states):
+    with _Locked(states):
         pairs = list(zip(states, keep_contents, strict=True))
         if assigned := [state._current() for state, keep in pairs if keep and state._shared]:
             realize(assigned)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from brograph.frontend import trees
+from brograph.frontend import dlpack, trees
 from brograph.frontend.arrays import to_array
 from brograph.frontend.capture import TracerError
 from brograph.frontend.dim import Dim, wrap_length
@@ -18,8 +18,6 @@ from brograph.ir.buffer import Buffer
 from brograph.ir.dtypes import DType
 from brograph.ir.node import Array, Node, full, type_text
 from brograph.ir.primitives.leaves import Constant, constant
-
-_DLPACK_CPU = 1
 
 
 class Tensor:
@@ -66,12 +64,12 @@ class Tensor:
 
     def numpy(self) -> Array:
         """The value, as a read-only view."""
-        value = self._value
-        if isinstance(value, Node):
+        value: Any = self._value
+        if type(value) is Node:
             settle([value])
             value = value.attributes.buffer.peek()
         view = value.view()
-        view.setflags(False)  # type: ignore[call-arg]  # As `write=False` it takes twice as long.
+        view.setflags(False)  # As `write=False` it takes twice as long.
         return view
 
     def item(self) -> Any:
@@ -120,10 +118,10 @@ class Tensor:
         # Before version 1 the protocol cannot say that memory is read-only, so such a consumer gets a copy.
         if copy is None and (max_version is None or max_version[0] < 1):
             copy = True
-        return self.numpy().__dlpack__(stream=stream, max_version=max_version, dl_device=dl_device, copy=copy)
+        return dlpack.to_capsule(self.numpy(), stream=stream, max_version=max_version, dl_device=dl_device, copy=copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return _DLPACK_CPU, 0
+        return dlpack.CPU_DEVICE
 
     def __repr__(self) -> str:
         try:
