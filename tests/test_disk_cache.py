@@ -1,9 +1,8 @@
 import errno
 import hashlib
+import multiprocessing
 import os
 import random
-import subprocess
-import sys
 
 import pytest
 
@@ -163,38 +162,36 @@ def test_clearing_and_eviction_spare_other_files(tmp_path):
     assert set(os.listdir(tmp_path)) == others
 
 
-SHARER = """
-import random, sys
-from brograph.runtime.cache import DiskCache
-
-cache, order = DiskCache(sys.argv[1], int(sys.argv[2])), random.Random(sys.argv[3])
-print("ready", flush=True)
-sys.stdin.read()
-hits = 0
-for number in order.choices(range(40), k=400):
-    key, data = f"{number:064x}", random.Random(number).randbytes(20_000)
-    found = cache.get(key)
-    assert found in (None, data)
-    hits += found is not None
-    if found is None or order.random() < 0.3:
-        cache.put(key, data)
-assert hits
-"""
+def content(number):
+    return random.Random(number).randbytes(20_000)
 
 
+def share(cache, seed, start):
+    order, hits = random.Random(seed), 0
+    start.wait(60)
+    for number in order.choices(range(40), k=400):
+        found = cache.get(key(number))
+        assert found in (None, content(number))
+        hits += found is not None
+        if found is None or order.random() < 0.3:
+            cache.put(key(number), content(number))
+    assert hits
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
 @pytest.mark.parametrize("limit_bytes", [2**30, 400 * KIB], ids=["roomy", "evicting"])
-def test_eight_processes_fill_one_cache(cache, limit_bytes):
-    command = [sys.executable, "-c", SHARER, str(cache.folder), str(limit_bytes)]
-    sharers = [subprocess.Popen([*command, str(n)], stdin=subprocess.PIPE, stdout=subprocess.PIPE) for n in range(8)]
+def test_eight_processes_fill_one_cache(tmp_path, limit_bytes):
+    cache, context = DiskCache(tmp_path / "new", limit_bytes), multiprocessing.get_context("fork")
+    start = context.Barrier(8)
+    sharers = [context.Process(target=share, args=(cache, seed, start), daemon=True) for seed in range(8)]
     for sharer in sharers:
-        with sharer.stdout:
-            assert sharer.stdout.readline() == b"ready\n"
+        sharer.start()
     for sharer in sharers:
-        sharer.stdin.close()
-    assert [sharer.wait(60) for sharer in sharers] == [0] * 8
+        sharer.join(60)
+    assert [sharer.exitcode for sharer in sharers] == [0] * 8
     assert not list(cache.folder.glob("*.tmp"))
-    found = [cache.get(f"{number:064x}") for number in range(40)]
-    assert all(data in (None, random.Random(number).randbytes(20_000)) for number, data in enumerate(found))
+    found = [cache.get(key(number)) for number in range(40)]
+    assert all(data in (None, content(number)) for number, data in enumerate(found))
     assert cache.usage()[0] == sum(data is not None for data in found)
     if limit_bytes == 2**30:
         assert None not in found
