@@ -1,9 +1,17 @@
 """Operations that stay whole until the decomposition pass, so that they can have rules of their own."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
 
-from brograph.ir.node import Kind, NoAttributes, Node, Primitive
+import numpy as np
+
+from brograph.ir import build, dtypes
+from brograph.ir.dtypes import WIDE_FLOATS, DType
+from brograph.ir.lengths import Shape, product
+from brograph.ir.node import Kind, NoAttributes, Node, Primitive, elementwise, full
+from brograph.ir.primitives.elementwise import ORDERED, abs_, exp_nonpositive, log, log1p, sqrt
+from brograph.ir.primitives.rules import expect_dtype
+from brograph.ir.primitives.views import Axis
 
 
 def composite(
@@ -11,11 +19,96 @@ def composite(
     decompose: Callable[..., Node],
     samples: Callable[[Any], Sequence[Node]],
     attributes: type[Any] = NoAttributes,
+    allowed: Collection[DType] = WIDE_FLOATS,
 ) -> Primitive:
-    """A composite whose result has the type of its first operand."""
-    return Primitive(
-        name, Kind.COMPOSITE, lambda _, x, *others: (x.shape, x.dtype), None, attributes, samples, decompose
-    )
+    """A composite whose operands share a dtype, and whose result has the type of the first."""
+
+    def infer(_: Any, x: Node, *others: Node) -> tuple[Shape, DType]:
+        expect_dtype(name, allowed, x, *others)
+        return x.shape, x.dtype
+
+    return Primitive(name, Kind.COMPOSITE, infer, None, attributes, samples, decompose)
 
 
-stop_gradient = composite("stop_gradient", lambda _, x: x, lambda draw: [stop_gradient(draw((5,)))])
+stop_gradient = composite("stop_gradient", lambda _, x: x, lambda draw: [stop_gradient(draw((5,)))], allowed=dtypes.ALL)
+
+# The value of its second operand, standing in for the first, which gets the whole gradient.
+straight_through = composite(
+    "straight_through", lambda _, x, value: value, lambda draw: [straight_through(x, x + 1) for x in [draw((5,))]]
+)
+
+# `maximum` and `minimum`, except that a tie goes to the first operand alone.
+clip_below = composite(
+    "clip_below",
+    lambda _, x, bound: elementwise("maximum", x, bound),
+    lambda draw: [clip_below(draw((37,)), draw((37,)))],
+    allowed=ORDERED,
+)
+clip_above = composite(
+    "clip_above",
+    lambda _, x, bound: elementwise("minimum", x, bound),
+    lambda draw: [clip_above(draw((37,)), draw((37,)))],
+    allowed=ORDERED,
+)
+
+relu = composite("relu", lambda _, x: elementwise("maximum", x, 0), lambda draw: [relu(draw((37,)))])
+softplus = composite(
+    "softplus",
+    lambda _, x: elementwise("maximum", x, 0) + log1p(exp_nonpositive(-abs_(x))),
+    lambda draw: [softplus(draw((37,), low=-30, high=30))],
+)
+
+
+def _softmax_parts(x: Node, axis: int) -> tuple[Node, Node, Node]:
+    """`x` less its largest value, the exponentials of that, and their sum: 1 for a slice that is all -inf."""
+    peak = build.reduce(x, "maximum", [axis])
+    shifted = x - build.where(elementwise("equal", peak, -np.inf), 0, peak)
+    powers = exp_nonpositive(shifted)
+    mass = build.reduce(powers, "add", [axis])
+    return shifted, powers, build.where(elementwise("equal", mass, 0), 1, mass)
+
+
+def _softmax(attributes: Axis, x: Node) -> Node:
+    _, powers, mass = _softmax_parts(x, attributes.axis)
+    return powers * (1 / mass)
+
+
+def _log_softmax(attributes: Axis, x: Node) -> Node:
+    shifted, _, mass = _softmax_parts(x, attributes.axis)
+    return shifted - log(mass)
+
+
+# An entry of -inf is left out, even if that leaves out a whole slice.
+softmax = composite("softmax", _softmax, lambda draw: [softmax(draw((5, 37)), axis=axis) for axis in (0, 1)], Axis)
+log_softmax = composite(
+    "log_softmax", _log_softmax, lambda draw: [log_softmax(draw((5, 37)), axis=axis) for axis in (0, 1)], Axis
+)
+
+
+def mean(x: Node, axes: Sequence[int]) -> Node:
+    """The axes stay, with length 1."""
+    return build.reduce(x, "add", axes) / product(x.shape[axis] for axis in axes)
+
+
+class Standardize(NamedTuple):
+    axes: tuple[int, ...]
+    # Whether to subtract the mean first, as layer norm does and RMS norm does not.
+    centered: bool
+
+
+def _standardize(attributes: Standardize, x: Node, eps: Node) -> Node:
+    if attributes.centered:
+        x = x - mean(x, attributes.axes)
+    return x * (1 / sqrt(mean(x * x, attributes.axes) + eps))
+
+
+# Scales to a mean square of 1 over the axes. The second operand is 0-d, and is added under the root.
+standardize = composite(
+    "standardize",
+    _standardize,
+    lambda draw: [
+        standardize(draw((3, 5, 19)), full(1e-5, (), dtypes.float32), axes=axes, centered=centered)
+        for axes, centered in (((2,), True), ((1, 2), False))
+    ],
+    Standardize,
+)

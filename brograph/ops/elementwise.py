@@ -1,0 +1,357 @@
+"""Elementwise ops. Operands promote and broadcast, and any of them may be a Python scalar."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from brograph.frontend.dim import wrap_length
+from brograph.frontend.tensor import Tensor
+from brograph.ir import build, dtypes, lengths
+from brograph.ir.dtypes import DType
+from brograph.ir.lengths import Length, Sym
+from brograph.ir.node import Node, Operand
+from brograph.ir.primitives import composites
+from brograph.ir.primitives import elementwise as pointwise
+from brograph.ops.arguments import DTypeLike, as_dtype, as_scalar
+from brograph.ops.broadcasting import common_shape, expand
+from brograph.ops.operands import (
+    TensorLike,
+    as_node,
+    as_operand,
+    bool_node,
+    common_dtype,
+    computable,
+    float_dtype,
+    rounded,
+    scalar_node,
+)
+
+
+class _Takes(NamedTuple):
+    """The dtypes that an op accepts, after promotion."""
+
+    description: str
+    allowed: Collection[DType]
+    # Whether bools and integers become float32.
+    fractional: bool = False
+
+
+_ANY = _Takes("any", dtypes.ALL)
+_REALS = _Takes("any", dtypes.ALL, fractional=True)
+_NUMBERS = _Takes("integer or float", dtypes.INTEGERS | dtypes.FLOATS)
+_INTEGERS = _Takes("integer", dtypes.INTEGERS)
+_BITS = _Takes("integer or bool", pointwise.BITS)
+_BOOLS = _Takes("bool", [dtypes.bool_])
+
+
+def _prepared(op: str, takes: _Takes, values: Sequence[TensorLike]) -> tuple[list[Node], DType]:
+    """The operands, of one shape and ready to compute on, and the dtype that they promote to."""
+    operands = [as_operand(op, value) for value in values]
+    dtype = common_dtype(op, operands)
+    if dtype not in takes.allowed:
+        raise TypeError(f"{op}: needs {takes.description} operands, but got {dtype}")
+    if takes.fractional:
+        dtype = float_dtype(dtype)
+    shape = common_shape(op, [operand.shape for operand in operands if isinstance(operand, Node)] or [()])
+    return [expand(computable(op, operand, dtype, shape), shape) for operand in operands], dtype
+
+
+def _apply(op: str, takes: _Takes, function: Callable[..., Node], *values: TensorLike) -> Tensor:
+    nodes, dtype = _prepared(op, takes, values)
+    result = function(*nodes)
+    return Tensor(result) if result.dtype == dtypes.bool_ else rounded(result, dtype)
+
+
+def add(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """`x1 + x2`. Integers wrap."""
+    return _apply("add", _NUMBERS, pointwise.add, x1, x2)
+
+
+def subtract(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """`x1 - x2`. Integers wrap."""
+    return _apply("subtract", _NUMBERS, pointwise.subtract, x1, x2)
+
+
+def multiply(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """`x1 * x2`. Integers wrap."""
+    return _apply("multiply", _NUMBERS, pointwise.multiply, x1, x2)
+
+
+def divide(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """`x1 / x2`. Integers give `float32`."""
+    return _apply("divide", _REALS, pointwise.divide, x1, x2)
+
+
+def floor_divide(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """`x1 // x2`, rounded down. Integer division by zero gives 0."""
+    return _apply("floor_divide", _NUMBERS, pointwise.floor_divide, x1, x2)
+
+
+def remainder(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """`x1 % x2`, which has the sign of `x2`. An integer modulo zero is 0."""
+    return _apply("remainder", _NUMBERS, pointwise.remainder, x1, x2)
+
+
+def pow(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """`x1 ** x2`. A negative base needs a whole exponent. An integer result drops its fraction."""
+    # Squares and cubes are most of the powers in models, and a general power costs dozens of products.
+    exponent = as_scalar(x2)
+    if exponent == 2:
+        return _apply("pow", _NUMBERS, lambda x, _: x * x, x1, x2)
+    if exponent == 3:
+        return _apply("pow", _NUMBERS, lambda x, _: x * x * x, x1, x2)
+    return _apply("pow", _NUMBERS, pointwise.power, x1, x2)
+
+
+def _extreme(op: str, of_nodes: Callable[..., Node], of_lengths: Callable[..., Length], *values: TensorLike) -> Any:
+    scalars = [as_scalar(value) for value in values]
+    if all(type(scalar) in (int, Sym) for scalar in scalars):
+        return wrap_length(of_lengths(*scalars))
+    return _apply(op, _ANY, of_nodes, *values)
+
+
+def maximum(x1: TensorLike, x2: TensorLike, /) -> Any:
+    """The larger of each pair, or NaN if either is. Of two lengths (ints or Dims) it gives a length."""
+    return _extreme("maximum", pointwise.maximum, lengths.maximum, x1, x2)
+
+
+def minimum(x1: TensorLike, x2: TensorLike, /) -> Any:
+    """The smaller of each pair, or NaN if either is. Of two lengths (ints or Dims) it gives a length."""
+    return _extreme("minimum", pointwise.minimum, lengths.minimum, x1, x2)
+
+
+def equal(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """`x1 == x2`."""
+    return _apply("equal", _ANY, pointwise.equal, x1, x2)
+
+
+def not_equal(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """`x1 != x2`."""
+    return _apply("not_equal", _ANY, pointwise.not_equal, x1, x2)
+
+
+def less(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """`x1 < x2`."""
+    return _apply("less", _ANY, pointwise.less, x1, x2)
+
+
+def less_equal(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """`x1 <= x2`."""
+    return _apply("less_equal", _ANY, pointwise.less_equal, x1, x2)
+
+
+def greater(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """`x1 > x2`."""
+    return _apply("greater", _ANY, Node.__gt__, x1, x2)
+
+
+def greater_equal(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """`x1 >= x2`."""
+    return _apply("greater_equal", _ANY, Node.__ge__, x1, x2)
+
+
+def logical_and(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """`x1 & x2`, of bools."""
+    return _apply("logical_and", _BOOLS, pointwise.bitwise_and, x1, x2)
+
+
+def logical_or(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """`x1 | x2`, of bools."""
+    return _apply("logical_or", _BOOLS, pointwise.bitwise_or, x1, x2)
+
+
+def logical_xor(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """`x1 ^ x2`, of bools."""
+    return _apply("logical_xor", _BOOLS, pointwise.bitwise_xor, x1, x2)
+
+
+def logical_not(x: TensorLike, /) -> Tensor:
+    """`~x`, of bools."""
+    return _apply("logical_not", _BOOLS, pointwise.bitwise_not, x)
+
+
+def bitwise_and(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """`x1 & x2`."""
+    return _apply("bitwise_and", _BITS, pointwise.bitwise_and, x1, x2)
+
+
+def bitwise_or(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """`x1 | x2`."""
+    return _apply("bitwise_or", _BITS, pointwise.bitwise_or, x1, x2)
+
+
+def bitwise_xor(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """`x1 ^ x2`."""
+    return _apply("bitwise_xor", _BITS, pointwise.bitwise_xor, x1, x2)
+
+
+def bitwise_invert(x: TensorLike, /) -> Tensor:
+    """`~x`."""
+    return _apply("bitwise_invert", _BITS, pointwise.bitwise_not, x)
+
+
+def bitwise_left_shift(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """`x1 << x2`. A shift that is negative, or as large as the dtype is wide, shifts every bit out."""
+    return _apply("bitwise_left_shift", _INTEGERS, pointwise.shift_left, x1, x2)
+
+
+def bitwise_right_shift(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """`x1 >> x2`, which keeps the sign."""
+    return _apply("bitwise_right_shift", _INTEGERS, pointwise.shift_right, x1, x2)
+
+
+def positive(x: TensorLike, /) -> Tensor:
+    """`+x`."""
+    return _apply("positive", _NUMBERS, lambda x: x, x)
+
+
+def negative(x: TensorLike, /) -> Tensor:
+    """`-x`."""
+    return _apply("negative", _NUMBERS, pointwise.negative, x)
+
+
+def abs(x: TensorLike, /) -> Tensor:
+    """The magnitude."""
+    return _apply("abs", _NUMBERS, pointwise.abs_, x)
+
+
+def square(x: TensorLike, /) -> Tensor:
+    """`x * x`."""
+    return _apply("square", _NUMBERS, lambda x: x * x, x)
+
+
+def sqrt(x: TensorLike, /) -> Tensor:
+    """The square root."""
+    return _apply("sqrt", _REALS, pointwise.sqrt, x)
+
+
+def rsqrt(x: TensorLike, /) -> Tensor:
+    """`1 / sqrt(x)`."""
+    return _apply("rsqrt", _REALS, lambda x: 1 / pointwise.sqrt(x), x)
+
+
+def exp(x: TensorLike, /) -> Tensor:
+    """`e ** x`."""
+    return _apply("exp", _REALS, pointwise.exp, x)
+
+
+def expm1(x: TensorLike, /) -> Tensor:
+    """`exp(x) - 1`, accurate near 0."""
+    return _apply("expm1", _REALS, pointwise.expm1, x)
+
+
+def log(x: TensorLike, /) -> Tensor:
+    """The natural logarithm."""
+    return _apply("log", _REALS, pointwise.log, x)
+
+
+def log1p(x: TensorLike, /) -> Tensor:
+    """`log(1 + x)`, accurate near 0."""
+    return _apply("log1p", _REALS, pointwise.log1p, x)
+
+
+def sin(x: TensorLike, /) -> Tensor:
+    """The sine, of radians."""
+    return _apply("sin", _REALS, pointwise.sin, x)
+
+
+def cos(x: TensorLike, /) -> Tensor:
+    """The cosine, of radians."""
+    return _apply("cos", _REALS, pointwise.cos, x)
+
+
+def tan(x: TensorLike, /) -> Tensor:
+    """The tangent, of radians."""
+    return _apply("tan", _REALS, pointwise.tan, x)
+
+
+def atan2(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """The angle of the point `(x2, x1)`, from -pi to pi."""
+    return _apply("atan2", _REALS, pointwise.atan2, x1, x2)
+
+
+def tanh(x: TensorLike, /) -> Tensor:
+    """The hyperbolic tangent."""
+    return _apply("tanh", _REALS, pointwise.tanh, x)
+
+
+def erf(x: TensorLike, /) -> Tensor:
+    """The error function."""
+    return _apply("erf", _REALS, pointwise.erf, x)
+
+
+def isnan(x: TensorLike, /) -> Tensor:
+    """Where `x` is NaN."""
+    return _apply("isnan", _ANY, lambda x: pointwise.not_equal(x, x), x)
+
+
+def isinf(x: TensorLike, /) -> Tensor:
+    """Where `x` is infinite."""
+    return _apply("isinf", _REALS, lambda x: pointwise.abs_(x) >= np.inf, x)
+
+
+def isfinite(x: TensorLike, /) -> Tensor:
+    """Where `x` is neither NaN nor infinite."""
+    return _apply("isfinite", _REALS, lambda x: pointwise.abs_(x) < np.inf, x)
+
+
+def _to_whole(op: str, function: Callable[[Node], Node], x: TensorLike) -> Tensor:
+    return _apply(op, _NUMBERS, lambda x: function(x) if x.dtype in dtypes.FLOATS else x, x)
+
+
+def floor(x: TensorLike, /) -> Tensor:
+    """Rounds down, in the dtype of `x`."""
+    return _to_whole("floor", pointwise.floor, x)
+
+
+def ceil(x: TensorLike, /) -> Tensor:
+    """Rounds up, in the dtype of `x`."""
+    return _to_whole("ceil", pointwise.ceil, x)
+
+
+def trunc(x: TensorLike, /) -> Tensor:
+    """Rounds toward zero, in the dtype of `x`."""
+    return _to_whole("trunc", pointwise.trunc, x)
+
+
+def round(x: TensorLike, /, *, straight_through: bool = False) -> Tensor:
+    """Rounds to the nearest whole number, halves to the even one. `straight_through` passes the gradient on."""
+    if straight_through:
+        return _to_whole("round", lambda x: composites.straight_through(x, pointwise.round_(x)), x)
+    return _to_whole("round", pointwise.round_, x)
+
+
+def clip(x: TensorLike, /, min: TensorLike = None, max: TensorLike = None) -> Tensor:
+    """Raises `x` to `min` and then lowers it to `max`. A float `x` keeps its dtype, and any other promotes."""
+    node = as_node("clip", x)
+    steps = [step for step in ((composites.clip_below, min), (composites.clip_above, max)) if step[1] is not None]
+    (result, *bounds), dtype = _prepared("clip", _NUMBERS, [Tensor(node), *(bound for _, bound in steps)])
+    for (primitive, _), bound in zip(steps, bounds, strict=True):
+        result = primitive(result, bound)
+    return rounded(result, node.dtype if node.dtype in dtypes.FLOATS else dtype)
+
+
+def where(condition: TensorLike, x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """`x1` where the bool `condition` holds, and `x2` elsewhere."""
+    mask = bool_node("where", "the condition", condition)
+    operands = [as_operand("where", x1), as_operand("where", x2)]
+    dtype = common_dtype("where", operands)
+    shape = common_shape("where", [each.shape for each in (mask, *operands) if isinstance(each, Node)])
+
+    def branch(operand: Operand) -> Node:
+        if isinstance(operand, Node):
+            return expand(build.convert(operand, dtype), shape)
+        return scalar_node("where", operand, shape, dtype)
+
+    return Tensor(pointwise.where(expand(mask, shape), *map(branch, operands)))
+
+
+def astype(x: TensorLike, dtype: DTypeLike, /) -> Tensor:
+    """Converts. Floats round to the nearest float and toward zero to an integer. To bool is `x != 0`."""
+    return Tensor(build.convert(as_node("astype", x), as_dtype("astype", dtype)))
+
+
+def stop_gradient(x: TensorLike, /) -> Tensor:
+    """The value of `x`, as a constant when differentiating."""
+    return Tensor(composites.stop_gradient(as_node("stop_gradient", x)))

@@ -1,0 +1,104 @@
+"""Gives `Tensor` its operators and methods. They are attached from here because the frontend cannot import ops."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from brograph.frontend.dim import Dim
+from brograph.frontend.tensor import Tensor
+from brograph.ir import build
+from brograph.ops import elementwise, indexing, products, reductions, shapes
+
+_OPERAND_TYPES = (Tensor, int, float, Dim, np.ndarray, np.generic, list, tuple)
+
+_ARITHMETIC = {
+    "add": elementwise.add,
+    "sub": elementwise.subtract,
+    "mul": elementwise.multiply,
+    "truediv": elementwise.divide,
+    "floordiv": elementwise.floor_divide,
+    "mod": elementwise.remainder,
+    "pow": elementwise.pow,
+    "matmul": products.matmul,
+    "and": elementwise.bitwise_and,
+    "or": elementwise.bitwise_or,
+    "xor": elementwise.bitwise_xor,
+    "lshift": elementwise.bitwise_left_shift,
+    "rshift": elementwise.bitwise_right_shift,
+}
+# Python reflects these by itself.
+_COMPARISONS = {
+    "eq": elementwise.equal,
+    "ne": elementwise.not_equal,
+    "lt": elementwise.less,
+    "le": elementwise.less_equal,
+    "gt": elementwise.greater,
+    "ge": elementwise.greater_equal,
+}
+
+
+def _operator(op: Callable[[Any, Any], Tensor], reflected: bool = False) -> Callable[[Tensor, Any], Any]:
+    def method(self: Tensor, other: Any) -> Any:
+        if not isinstance(other, _OPERAND_TYPES):
+            return NotImplemented
+        return op(other, self) if reflected else op(self, other)
+
+    return method
+
+
+def _reduction(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """As a method a reduction also takes `axis` by position, as in NumPy."""
+
+    def method(self: Tensor, axis: Any = None, **options: Any) -> Tensor:
+        return op(self, axis=axis, **options)
+
+    method.__name__, method.__doc__ = op.__name__, op.__doc__
+    return method
+
+
+def _iterate(self: Tensor) -> Iterator[Tensor]:
+    shape = self._node.shape
+    if not shape or not isinstance(shape[0], int):
+        raise TypeError(f"iterating over a tensor needs a first axis of known length, but got shape {shape}")
+    return (indexing.getitem(self, position) for position in range(shape[0]))
+
+
+def _reversed_axes(self: Tensor) -> Tensor:
+    """The tensor with its axes in reverse order."""
+    return Tensor(build.permute(self._node, reversed(range(self._node.ndim))))
+
+
+def _reshape(self: Tensor, *shape: Any) -> Tensor:
+    """`reshape`, given a shape or its lengths one by one."""
+    return shapes.reshape(self, shape[0] if len(shape) == 1 else shape)
+
+
+def _squeeze(self: Tensor, axis: int | Sequence[int] | None = None) -> Tensor:
+    """Removes the given axes, or all whose length is known to be 1."""
+    if axis is None:
+        axis = [each for each, length in enumerate(self._node.shape) if length == 1]
+    return shapes.squeeze(self, axis)
+
+
+def attach() -> None:
+    members: dict[str, Any] = {
+        **{f"__{name}__": _operator(op) for name, op in (_ARITHMETIC | _COMPARISONS).items()},
+        **{f"__r{name}__": _operator(op, reflected=True) for name, op in _ARITHMETIC.items()},
+        "__pos__": elementwise.positive,
+        "__neg__": elementwise.negative,
+        "__abs__": elementwise.abs,
+        "__invert__": elementwise.bitwise_invert,
+        "__getitem__": indexing.getitem,
+        "__iter__": _iterate,
+        "T": property(_reversed_axes),
+        "mT": property(shapes.matrix_transpose),
+        "astype": elementwise.astype,
+        "flatten": shapes.flatten,
+        "reshape": _reshape,
+        "squeeze": _squeeze,
+    }
+    for name in ("sum", "prod", "mean", "var", "std", "max", "min", "any", "all", "argmax", "argmin"):
+        members[name] = _reduction(getattr(reductions, name))
+    for name, member in members.items():
+        setattr(Tensor, name, member)
