@@ -51,8 +51,7 @@ def nonzero(x: TensorLike, /) -> tuple[Tensor, ...]:
     """The indices of the elements that are not zero, one tensor for each axis. It realizes `x`."""
     node = as_node("nonzero", x)
     require_rank("nonzero", "x", node, 1)
-    values = (x if isinstance(x, Tensor) else Tensor(node)).numpy()
-    return tuple(asarray(indices, dtype=dtypes.int64) for indices in np.nonzero(values))
+    return tuple(asarray(indices, dtype=dtypes.int64) for indices in np.nonzero(Tensor(node).numpy()))
 
 
 def _source(op: str, x: Node, source: TensorLike, shape: Shape) -> Node:

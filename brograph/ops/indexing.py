@@ -39,7 +39,7 @@ def _entry(item: Any) -> Any:
     except TypeError:
         raise TypeError(f"{problem} {item!r}") from None
     if node.dtype == dtypes.bool_:
-        return _Mask((item if isinstance(item, Tensor) else Tensor(node)).numpy())
+        return _Mask(Tensor(node).numpy())
     if node.dtype not in dtypes.INTEGERS:
         raise TypeError(f"{problem} {node.dtype}")
     return node

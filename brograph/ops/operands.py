@@ -1,6 +1,7 @@
 """From what users pass as tensors to nodes, and back: dtype rules, scalars and promotion."""
 
 import functools
+import sys
 from collections.abc import Collection, Iterable
 from typing import Any, TypeAlias
 
@@ -65,7 +66,9 @@ def default_dtype(value: Scalar) -> DType:
 
 
 def require_fits(op: str, value: Scalar, dtype: DType) -> None:
-    """Refuses a number that an integer dtype cannot hold."""
+    """Refuses a number that an integer dtype cannot hold, and an int too large for any float."""
+    if dtype in dtypes.FLOATS and isinstance(value, int) and abs(value) > sys.float_info.max:
+        raise ValueError(f"{op}: an int of {value.bit_length()} bits does not fit {dtype}")
     if dtype not in dtypes.INTEGERS or (isinstance(value, Sym) and dtype == dtypes.int64):
         return
     lowest, highest = _INTEGER_RANGES[dtype]
@@ -112,6 +115,7 @@ def computable(op: str, operand: Operand, dtype: DType, shape: Shape = ()) -> No
     if isinstance(operand, Node):
         return build.convert(operand, wide)
     if wide != dtype and not isinstance(operand, Sym):
+        require_fits(op, operand, dtype)
         with np.errstate(over="ignore"):
             operand = float(np.array(float(operand), dtype))
     return scalar_node(op, operand, shape, wide)

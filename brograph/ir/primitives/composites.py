@@ -30,29 +30,31 @@ def composite(
     return Primitive(name, Kind.COMPOSITE, infer, None, attributes, samples, decompose)
 
 
-stop_gradient = composite("stop_gradient", lambda _, x: x, lambda draw: [stop_gradient(draw((5,)))], allowed=dtypes.ALL)
+stop_gradient: Primitive = composite(
+    "stop_gradient", lambda _, x: x, lambda draw: [stop_gradient(draw((5,)))], allowed=dtypes.ALL
+)
 
 # The value of its second operand, standing in for the first, which gets the whole gradient.
-straight_through = composite(
+straight_through: Primitive = composite(
     "straight_through", lambda _, x, value: value, lambda draw: [straight_through(x, x + 1) for x in [draw((5,))]]
 )
 
 # `maximum` and `minimum`, except that a tie goes to the first operand alone.
-clip_below = composite(
+clip_below: Primitive = composite(
     "clip_below",
     lambda _, x, bound: elementwise("maximum", x, bound),
     lambda draw: [clip_below(draw((37,)), draw((37,)))],
     allowed=ORDERED,
 )
-clip_above = composite(
+clip_above: Primitive = composite(
     "clip_above",
     lambda _, x, bound: elementwise("minimum", x, bound),
     lambda draw: [clip_above(draw((37,)), draw((37,)))],
     allowed=ORDERED,
 )
 
-relu = composite("relu", lambda _, x: elementwise("maximum", x, 0), lambda draw: [relu(draw((37,)))])
-softplus = composite(
+relu: Primitive = composite("relu", lambda _, x: elementwise("maximum", x, 0), lambda draw: [relu(draw((37,)))])
+softplus: Primitive = composite(
     "softplus",
     lambda _, x: elementwise("maximum", x, 0) + log1p(exp_nonpositive(-abs_(x))),
     lambda draw: [softplus(draw((37,), low=-30, high=30))],
@@ -79,8 +81,10 @@ def _log_softmax(attributes: Axis, x: Node) -> Node:
 
 
 # An entry of -inf is left out, even if that leaves out a whole slice.
-softmax = composite("softmax", _softmax, lambda draw: [softmax(draw((5, 37)), axis=axis) for axis in (0, 1)], Axis)
-log_softmax = composite(
+softmax: Primitive = composite(
+    "softmax", _softmax, lambda draw: [softmax(draw((5, 37)), axis=axis) for axis in (0, 1)], Axis
+)
+log_softmax: Primitive = composite(
     "log_softmax", _log_softmax, lambda draw: [log_softmax(draw((5, 37)), axis=axis) for axis in (0, 1)], Axis
 )
 
@@ -103,7 +107,7 @@ def _standardize(attributes: Standardize, x: Node, eps: Node) -> Node:
 
 
 # Scales to a mean square of 1 over the axes. The second operand is 0-d, and is added under the root.
-standardize = composite(
+standardize: Primitive = composite(
     "standardize",
     _standardize,
     lambda draw: [
