@@ -59,6 +59,22 @@ class Instructions:
         arithmetic = _float_arithmetic if speller.is_float else _integer_arithmetic
         return f"{result} = {arithmetic(operation, speller, values)}"
 
+    def across(self, result: str, operation: str, type: Type, value: str) -> str:
+        """IR that defines `result` as the lanes of `value` combined by `operation`, half with half."""
+        lines = []
+        while type.lanes > 1:
+            half = Type(type.dtype, type.lanes // 2)
+            halves = [f"{result}.{side}{half.lanes}" for side in ("low", "high")]
+            for name, first in zip(halves, (0, half.lanes), strict=True):
+                if half.lanes == 1:
+                    lines.append(f"{name} = extractelement {type} {value}, i64 {first}")
+                else:
+                    lanes = ", ".join(f"i32 {first + lane}" for lane in range(half.lanes))
+                    lines.append(f"{name} = shufflevector {type} {value}, {type} poison, {half.of('int32')} <{lanes}>")
+            type, value = half, result if half.lanes == 1 else f"{result}.both{half.lanes}"
+            lines.append(self.emit(value, operation, half, [(half, name) for name in halves]))
+        return "\n".join(lines)
+
     def definitions(self) -> str:
         """The functions and declarations that the emitted code needs, each once."""
         return self._routines.definitions()

@@ -1,11 +1,34 @@
-"""Turns a graph into something that runs, under the options in force."""
+"""Turns a graph into something that runs, under the options in force.
 
-from collections.abc import Sequence
+What only compiling needs (the passes, networkx, Jinja) is imported when the caches miss.
+"""
 
+import functools
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from brograph.codegen.target import Target, parse_target
+from brograph.frontend import options
+from brograph.frontend.store import Recent, Store, store_for
 from brograph.ir.buffer import Buffer
 from brograph.ir.graph import Graph
+from brograph.ir.text import parse_graph
+from brograph.runtime.compiled import Code, Compiled
+from brograph.runtime.counters import Counters, counters
 from brograph.runtime.eager import Interpreted
 from brograph.runtime.executable import Executable
+from brograph.runtime.loader import load
+from brograph.runtime.plan import Fold, KernelStep, Plan
+from brograph.runtime.runner import Runner
+
+if TYPE_CHECKING:
+    from brograph.codegen.units import Unit
+
+_RUNNER = "runner"
+# How many values folded from one weight are kept with it.
+_MAX_DERIVED = 8
+
+_loaded: Recent[Code] = Recent(256)
 
 
 def build(graph: Graph, weights: Sequence[Buffer], specialise: bool = False) -> Executable:
@@ -13,4 +36,90 @@ def build(graph: Graph, weights: Sequence[Buffer], specialise: bool = False) -> 
 
     With `specialise`, kernels take every static length as a constant, even one that has been seen to change.
     """
-    return Interpreted(graph, weights)
+    if options.EAGER.get():
+        return Interpreted(graph, weights)
+    return Compiled(_code_for(graph, specialise, counters), [], folded, counters).with_weights(weights)
+
+
+def folded(fold: Fold, sources: Sequence[Buffer]) -> Buffer:
+    """Computes a folded weight, or finds it with the first weight that it comes from."""
+    derived, key = sources[0].derived, (fold.graph, *sources[1:])
+    result = derived.get(key)
+    if result is None:
+        uncounted = Counters()
+        compiled = Compiled(_code_for(parse_graph(fold.graph), False, uncounted), [], folded, uncounted)
+        (array,) = compiled.bind({}).run([source.peek() for source in sources], options.THREADS.get())
+        result = derived[key] = Buffer(array)
+        for stale in list(derived)[:-_MAX_DERIVED]:
+            derived.pop(stale, None)
+    return result
+
+
+def object_codes(units: Mapping[str, "Unit"], store: Store, counted: Counters) -> dict[str, bytes]:
+    """The code of each unit, compiled if the store does not have it."""
+    from brograph.codegen import llvm
+    from brograph.codegen.units import Kernel
+
+    codes = {}
+    for symbol, unit in units.items():
+        code = store.object_code(symbol)
+        if code is None:
+            code = llvm.object_code(unit.source(store.target), store.target)
+            store.keep_object_code(symbol, code)
+            counted.kernels_compiled += isinstance(unit, Kernel)
+        else:
+            counted.cache_hits += isinstance(unit, Kernel)
+        codes[symbol] = code
+    return codes
+
+
+def runner_code(store: Store) -> bytes:
+    code = store.object_code(_RUNNER)
+    if code is None:
+        from brograph.codegen import llvm
+        from brograph.codegen.render import render
+
+        code = llvm.object_code(render("runner", target=store.target), store.target)
+        store.keep_object_code(_RUNNER, code)
+    return code
+
+
+def _code_for(graph: Graph, specialise: bool, counted: Counters) -> Code:
+    store = store_for(options.CACHE_DIR.get(), _runnable_target(options.TARGET.get()))
+    description = (graph.structure, specialise)
+    code = _loaded.get((store, description))
+    if code is not None:
+        counted.cache_hits += len(_launched(code.plan))
+        return code
+    # A user's function cannot be told from another by its text.
+    is_storable = all(node.name != "custom" for node in graph.nodes)
+    plan = store.plan(description) if is_storable else None
+    objects = [] if plan is None else [store.object_code(symbol) for symbol in plan.symbols]
+    if plan is None or None in objects:
+        from brograph.frontend.planner import make_plan
+
+        planned = make_plan(graph, store.target, specialise)
+        plan, objects = planned.plan, list(object_codes(planned.units, store, counted).values())
+        if is_storable:
+            store.keep_plan(description, plan)
+    else:
+        counted.cache_hits += len(_launched(plan))
+    code = Code(plan, load([each for each in objects if each is not None], _launched(plan)), _runner())
+    _loaded.put((store, description), code)
+    return code
+
+
+def _launched(plan: Plan) -> list[str]:
+    return list({step.symbol for step in plan.steps if isinstance(step, KernelStep)})
+
+
+def _runnable_target(name: str) -> Target:
+    target = parse_target(name)
+    if not target.runs_here():
+        raise ValueError(f"code for the target {name!r} cannot run on this CPU, which is {parse_target('host').name}")
+    return target
+
+
+@functools.cache
+def _runner() -> Runner:
+    return Runner(runner_code(store_for(options.CACHE_DIR.get(), parse_target("host"))))

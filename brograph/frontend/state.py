@@ -11,7 +11,7 @@ from brograph.frontend.tracing import active_trace
 from brograph.ir.buffer import aligned_empty
 from brograph.ir.dtypes import DType
 from brograph.ir.node import Array, Node, type_text
-from brograph.runtime.executable import PartialUpdate
+from brograph.runtime.executable import Interrupted, PartialUpdate
 
 
 class State:
@@ -151,7 +151,11 @@ def update_in_place(
             _empty(states, "the call that is running writes it")
             results = run(arrays)
         except PartialUpdate as partial:
-            failure = partial.__cause__ or partial
+            failure, whole = partial.__cause__ or partial, []
+        except Interrupted as interruption:
+            # Whether or not the call ran, an array that began as its state's value holds a whole one.
+            failure = interruption.__cause__ or interruption
+            whole = [(state, array) for (state, keep), array in zip(pairs, arrays, strict=True) if keep]
         except BaseException:
             for state, previous in zip(states, before, strict=True):
                 state._tensor, state._absence = previous
@@ -161,6 +165,8 @@ def update_in_place(
                 state._tensor, state._shared = Tensor(array), False
             return results
         _empty(states, f"a call failed while writing it ({failure!r}): assign it a value")
+        for state, array in whole:
+            state._tensor, state._shared = Tensor(array), False
     raise failure
 
 

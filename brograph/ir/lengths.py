@@ -7,10 +7,10 @@ to its extent), or a floor division, remainder, minimum or maximum that would no
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, Union
 
-Length: TypeAlias = "int | Sym"
-Shape: TypeAlias = "tuple[Length, ...]"
+Length: TypeAlias = Union[int, "Sym"]
+Shape: TypeAlias = tuple[Length, ...]
 Monomial: TypeAlias = "tuple[Atom, ...]"
 
 

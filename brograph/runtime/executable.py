@@ -11,6 +11,10 @@ class PartialUpdate(Exception):
     """A run failed after it may have begun to write its updated inputs. The failure is this one's `__cause__`."""
 
 
+class Interrupted(Exception):
+    """A run was interrupted by this one's `__cause__`, and has written either all its updated inputs or none."""
+
+
 class Bound(Protocol):
     """An executable whose symbolic lengths have values. Threads may share one."""
 

@@ -1,0 +1,245 @@
+"""Lowers the nodes of a group to the ops of a kernel's body.
+
+Every length, stride and scalar becomes an argument, so the ops are the same for any sizes. Lowering recurses, but only
+within one root, whose depth fusion bounds.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from brograph.codegen.units import SCRATCH_HEADER, Launch, Op, Pointer, Spec
+from brograph.ir import dtypes, lengths
+from brograph.ir.dtypes import DType, bool_, int64
+from brograph.ir.groups import Group
+from brograph.ir.indexing import STRIDED_VIEWS, Strided, digits, strided_view
+from brograph.ir.lengths import Atom, Length, Shape, product
+from brograph.ir.node import Node
+from brograph.ir.primitives.elementwise import Check
+
+
+def loop_index(name: str, extent: Length) -> Length:
+    """As `lengths.index`, but also a variable if `extent` is 1: a vector's lanes must stay apart."""
+    return lengths.of_atom(Atom("index", (extent,), name))
+
+
+class Body:
+    def __init__(self, group: Group, loops: Sequence[str]) -> None:
+        """`loops` names the indices, the outermost first."""
+        self.group = group
+        self.ops: list[Op] = []
+        self.arguments: dict[str, Pointer | Length] = {}
+        self.sizes: set[str] = set()
+        self.checks: list[Check] = []
+        # The value of each root at the current position, once it has one.
+        self.roots: dict[Node, int] = {}
+        # What each loop index is divided by, and its strides in the buffers that are read.
+        self.divisors: dict[str, list[Length]] = {name: [] for name in loops}
+        self.strides: dict[str, list[Length]] = {name: [] for name in loops}
+        self._loops = list(loops)
+        self._stored = {*group.reads, *group.roots}
+        self._depths: list[int] = []
+        self._known: dict[Any, int] = {}
+        self._pointers: dict[Pointer, str] = {}
+        self._gathered: dict[str, int] = {}
+
+    def add(self, name: str, dtype: DType, *operands: int, detail: Any = None) -> int:
+        op = Op(name, dtype, operands, detail)
+        if op not in self._known:
+            self._known[op] = len(self.ops)
+            self.ops.append(op)
+            own = self._loops.index(detail) if name == "index" else -1
+            self._depths.append(max([own, *(self._depths[operand] for operand in operands)]))
+        return self._known[op]
+
+    def launch(
+        self,
+        spec: Spec,
+        tasks: Length,
+        sizes: Mapping[str, Length],
+        others: Mapping[str, Pointer | Length],
+        scratch_bytes: Length = SCRATCH_HEADER,
+    ) -> Launch:
+        """Adds the template's own arguments to those of the body."""
+        is_product = self.group.kind in ("matmul", "attention")
+        arguments = {**self.arguments, **sizes, **others}
+        return Launch(spec, arguments, self.sizes | set(sizes), tasks, scratch_bytes, self.checks, is_product)
+
+    def compute(self, root: Node, position: Length) -> int:
+        """The value of a root, which the group's later roots then read."""
+        if root in self.group.reordered:
+            value = self.value(root.operands[0], position)
+        else:
+            value = self._computed(root, position, None)
+        self.roots[root] = value
+        return value
+
+    def store_root(self, root: Node, position: Length) -> int:
+        if root in self.group.reordered:
+            strides = dict(zip(root.attributes.axes, Strided.contiguous(root.shape).strides, strict=True))
+            position = Strided(root.operands[0].shape, tuple(strides[axis] for axis in range(root.ndim))).at(position)
+        return self.store(root, position, self.roots[root])
+
+    def store(self, node: Node, position: Length, value: int, combine: str = "set", guard: int | None = None) -> int:
+        pointer, offset = self._address(node, position)
+        return self.add("store", node.dtype, offset, value, *_optional(guard), detail=(pointer, combine))
+
+    def value(self, node: Node, position: Length, guard: int | None = None) -> int:
+        """The element of `node` at `position`, which need be inside it only where `guard` holds."""
+        if node in self.roots:
+            return self.roots[node]
+        if node in self._stored:
+            pointer, offset = self._address(node, position)
+            return self.add("load", node.dtype, offset, *_optional(guard), detail=pointer)
+        if node.name == "full":  # Never shared, or the kernel would depend on which scalars happen to be equal.
+            return self._full(node)
+        key = (node, position, guard)
+        if key not in self._known:
+            self._known[key] = self._computed(node, position, guard)
+        return self._known[key]
+
+    def integer(self, value: Length) -> int:
+        """An expression in lengths and loop indices, summed from the outermost loop inwards so that parts hoist."""
+        if not lengths.indices_of(value):
+            return self._size(value)
+        terms = []
+        for atoms, coefficient in lengths.by_index(value).items():
+            factors = [*map(self._atom, atoms), *([] if atoms and coefficient == 1 else [self._size(coefficient)])]
+            terms.append(self._folded("multiply", factors))
+        return self._folded("add", terms)
+
+    def looked_up(
+        self, table: Shape, axis: int, positions: Node, position: Length, guard: int | None
+    ) -> tuple[Length, int | None]:
+        """Where a gather reads or a scatter writes, kept inside `table`, and the guard that this needs."""
+        length, unit = table[axis], product(table[axis + 1 :])
+        chosen = self.add("bitcast", dtypes.uint64, self.value(positions, position, guard))
+        last = self.add("bitcast", dtypes.uint64, self._size(length - 1))
+        name = f"gathered{len(self._gathered)}"
+        self._gathered[name] = self.add("bitcast", int64, self.add("minimum", dtypes.uint64, chosen, last))
+        if not lengths.at_most(1, length):
+            guard = self._both(
+                guard, self.add("less", bool_, self.add("constant", int64, detail=0), self._size(length))
+            )
+        before, _, after = _around(position, positions.shape, axis)
+        return (before * length + loop_index(name, length)) * unit + after, guard
+
+    def _computed(self, node: Node, position: Length, guard: int | None) -> int:
+        if node.name in STRIDED_VIEWS:
+            base, layout = strided_view(node, _Besides(self._stored, node))
+            return self.value(base, layout.at(position), guard)
+        if node.name == "full":
+            return self._full(node)
+        if node.name == "iota":
+            return self.integer(position)
+        if node.name == "concat":
+            return self._concat(node, position, guard)
+        if node.name == "gather":
+            table, positions = node.operands
+            return self.value(table, *self.looked_up(table.shape, node.attributes.axis, positions, position, guard))
+        operands = [self.value(operand, position, guard) for operand in node.operands]
+        if node.name == "copy":
+            return operands[0]
+        if node.name == "reduce":
+            return self.add("reduce", node.dtype, *operands, detail=node.attributes.combine)
+        if node.name == "check":
+            value, valid = operands
+            if guard is not None:
+                valid = self.add("bitwise_or", bool_, valid, self.add("bitwise_not", bool_, guard))
+            self.checks.append(node.attributes)
+            return self.add("check", node.dtype, value, valid, detail=len(self.checks))
+        return self.add(node.name, node.dtype, *operands)
+
+    def _concat(self, node: Node, position: Length, guard: int | None) -> int:
+        axis = node.attributes.axis
+        before, along, after = _around(position, node.shape, axis)
+        unit, index = product(node.shape[axis + 1 :]), self.integer(along)
+        start: Length = 0
+        reached = None
+        for number, piece in enumerate(node.operands):
+            length = piece.shape[axis]
+            inside = self._both(guard, reached)
+            if number + 1 < len(node.operands):
+                inside = self._both(inside, self.add("less", bool_, index, self._size(start + length)))
+            value = self.value(piece, lengths.recombine((before * length + along - start) * unit + after), inside)
+            result: int = value if reached is None else self.add("where", node.dtype, reached, value, result)
+            start = start + length
+            reached = self.add("less_equal", bool_, self._size(start), index)
+        return result
+
+    def _full(self, node: Node) -> int:
+        value = node.attributes.value
+        if node.dtype in dtypes.FLOATS:
+            return self._word(dtypes.bits_of(value, node.dtype), node.dtype, is_size=False)
+        if node.dtype == bool_:
+            return self.add("constant", bool_, detail=value)
+        return self._word(value, node.dtype, is_size=True)
+
+    def _size(self, value: Length) -> int:
+        if ("size", value) not in self._known:
+            self._known["size", value] = self._word(value, int64, is_size=True)
+        return self._known["size", value]
+
+    def _word(self, value: Length, dtype: DType, is_size: bool) -> int:
+        name = f"{'size' if is_size else 'scalar'}{len(self.arguments)}"
+        self.arguments[name] = value
+        if is_size:
+            self.sizes.add(name)
+        return self.add("word", dtype, detail=name)
+
+    def _address(self, node: Node, position: Length) -> tuple[str, int]:
+        """A pointer, which takes up the part of `position` that no loop changes, and the rest."""
+        terms = lengths.by_index(position)
+        pointer = Pointer(node, terms.get((), 0))
+        if pointer not in self._pointers:
+            self._pointers[pointer] = name = f"buffer{len(self.arguments)}"
+            self.arguments[name] = pointer
+        for atoms, stride in terms.items():
+            if len(atoms) == 1 and atoms[0].name in self.strides:
+                self.strides[atoms[0].name].append(stride)
+        rest = position - pointer.offset
+        return self._pointers[pointer], self.add("constant", int64, detail=0) if rest == 0 else self.integer(rest)
+
+    def _atom(self, atom: Atom) -> int:
+        if atom.kind == "index":
+            return (
+                self._gathered[atom.name] if atom.name in self._gathered else self.add("index", int64, detail=atom.name)
+            )
+        dividend, divisor = atom.operands
+        whole = lengths.as_atom(dividend)
+        if whole is not None and whole.name in self.divisors:
+            self.divisors[whole.name].append(divisor)
+        names = ("quotient", "modulo") if lengths.at_most(0, dividend) else ("floor_divide", "remainder")
+        # Arithmetic may be hoisted out of a loop that runs no times, where a length can be 0.
+        return self.add(names[atom.kind == "%"], int64, self.integer(dividend), self._size(lengths.maximum(divisor, 1)))
+
+    def _folded(self, name: str, operands: list[int]) -> int:
+        result, *others = sorted(operands, key=self._depths.__getitem__)
+        for other in others:
+            result = self.add(name, int64, result, other)
+        return result
+
+    def _both(self, first: int | None, second: int | None) -> int | None:
+        if first is None or second is None:
+            return second if first is None else first
+        return self.add("bitwise_and", bool_, first, second)
+
+
+class _Besides:
+    """A set without one of its members: a root is computed from what lies behind it."""
+
+    def __init__(self, nodes: set[Node], left_out: Node) -> None:
+        self.nodes, self.left_out = nodes, left_out
+
+    def __contains__(self, node: object) -> bool:
+        return node is not self.left_out and node in self.nodes
+
+
+def _around(position: Length, shape: Shape, axis: int) -> list[Length]:
+    """A position in the axes before `axis`, in that one, and in those after it."""
+    before, after = product(shape[:axis]), product(shape[axis + 1 :])
+    found = digits(position, [shape[axis], after] if before == 1 else [before, shape[axis], after])
+    return [0, *found] if before == 1 else found
+
+
+def _optional(operand: int | None) -> tuple[int, ...]:
+    return () if operand is None else (operand,)

@@ -1,0 +1,213 @@
+"""Writes the ops of a body as LLVM IR, each in the outermost loop where its operands are known.
+
+One emitter serves every template. A template lays out the loops, and gets the text of each level from a `Scope`.
+"""
+
+import enum
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from brograph.codegen.instructions import Instructions
+from brograph.codegen.render import macros, render
+from brograph.codegen.target import Target
+from brograph.codegen.types import Type
+from brograph.codegen.units import Kernel, Op
+from brograph.ir import dtypes
+from brograph.ir.dtypes import DType
+
+
+class Form(enum.IntEnum):
+    """How a value differs between the lanes of a vector. Only a varying one is held in a vector."""
+
+    UNIFORM = 0
+    CONSECUTIVE = 1  # An int64 that is one more in each lane than in the one before; held as that of the first.
+    VARYING = 2
+
+
+class Value(NamedTuple):
+    text: str
+    form: Form = Form.UNIFORM
+
+
+class Emitter:
+    """What the scopes of one kernel share."""
+
+    def __init__(self, kernel: Kernel, ops: Sequence[Op], lanes: int, target: Target) -> None:
+        self.kernel, self.ops, self.lanes = kernel, ops, lanes
+        self.word = kernel.word
+        self.math = Instructions(target)
+        self._numbers = itertools.count()
+
+    def name(self, role: str) -> str:
+        """A name that is not in use, without its %."""
+        return f"{role}.{next(self._numbers)}"
+
+    def parts(self, extent: str) -> tuple[str, ...]:
+        """The bodies that a vector loop over the word `extent` needs: for whole vectors, and for a partial last one."""
+        constant = self.word[extent].constant
+        return ("whole",) if self.lanes == 1 or (constant is not None and constant % self.lanes == 0) else PARTS
+
+    def render(self, template: str, **values: Any) -> str:
+        text = render(template, kernel=self.kernel, spec=self.kernel.spec, word=self.word, math=self.math, **values)
+        return text + "\n" + self.math.definitions()
+
+
+PARTS = ("whole", "tail")
+
+
+class Scope:
+    """One level of a loop nest: the values that are known there, and the code that has been written for it."""
+
+    def __init__(self, emitter: Emitter) -> None:
+        self.emitter = emitter
+        self.values: dict[int, Value] = {}
+        self.named: dict[str, Value] = {}
+        # The lanes that are inside the tensor, in the last step of a vector loop.
+        self.mask: str | None = None
+        self._lines: list[str] = []
+
+    def inside(self, **named: Value) -> "Scope":
+        """A scope within this one, in which further indices and given values are known."""
+        scope = Scope(self.emitter)
+        scope.values, scope.named, scope.mask = dict(self.values), self.named | named, self.mask
+        return scope
+
+    def in_vector_loop(self, index: str, loop: str, part: str, **named: Value) -> "Scope":
+        """The scope of one body of the template's `ll.vector_loop(loop, ...)`."""
+        form = Form.CONSECUTIVE if self.emitter.lanes > 1 else Form.UNIFORM
+        scope = self.inside(**named, **{index: Value(f"%{loop}.{part}", form)})
+        scope.mask = f"%{loop}.mask" if part == "tail" else None
+        return scope
+
+    def write(self, text: str) -> None:
+        self._lines.append(text)
+
+    def take(self) -> str:
+        """The code that has been written since this was last called."""
+        text, self._lines = "\n".join(self._lines), []
+        return text
+
+    def hoist(self, roots: Iterable[int]) -> None:
+        """Computes as much as can be computed here of what `roots` need. Stores nothing."""
+        ops = self.emitter.ops
+        for number in needed_for(ops, roots, self.values):
+            op = ops[number]
+            if op.name in ("index", "given"):
+                if op.detail in self.named:
+                    self.values[number] = self.named[op.detail]
+            elif op.name not in ("store", "reduce") and all(operand in self.values for operand in op.operands):
+                self.values[number] = self._computed(op, self.emitter.name(op.name))
+
+    def run(self, roots: Sequence[int]) -> None:
+        """Computes `roots`. Stores come after every load, so a kernel may write over what it reads."""
+        self.hoist(roots)
+        for op in (self.emitter.ops[root] for root in roots):
+            if op.name == "store":
+                position, value, *guard = op.operands
+                pointer, combine = str(self.emitter.word[op.detail[0]]), op.detail[1]
+                at, stored, allowed = self.values[position], self.values[value], [self.values[each] for each in guard]
+                if combine != "set":
+                    stored = self.apply(combine, op.dtype, self.load(op.dtype, pointer, at, *allowed), stored)
+                self.store(op.dtype, pointer, at, stored, *allowed)
+
+    def apply(self, operation: str, dtype: DType, *operands: Value, given: Sequence[DType] = ()) -> Value:
+        """An elementwise primitive that gives `dtype`, on operands of the `given` dtypes or else of that one."""
+        form = Form.VARYING if any(operand.form for operand in operands) else Form.UNIFORM
+        typed = [
+            (self._type(each, form), self.vector(operand, each) if form else operand.text)
+            for operand, each in zip(operands, given or [dtype] * len(operands), strict=True)
+        ]
+        name = "%" + self.emitter.name(operation)
+        self.write(self.emitter.math.emit(name, operation, self._type(dtype, form), typed))
+        return Value(name, form)
+
+    def vector(self, value: Value, dtype: DType) -> str:
+        """`value` with every lane spelled out."""
+        if value.form is Form.VARYING or self.emitter.lanes == 1:
+            return value.text
+        name = self.emitter.name("lanes")
+        spread = _access().consecutive if value.form is Form.CONSECUTIVE else macros("ll").splat
+        self.write(spread(name, self._type(dtype, Form.VARYING), value.text))
+        return f"%{name}"
+
+    def load(self, dtype: DType, pointer: str, position: Value, guard: Value | None = None) -> Value:
+        name = self.emitter.name("load")
+        type = self._type(dtype, position.form)
+        mask = self._allowed(position.form, guard)
+        self.write(_access().load(name, type, pointer, position.text, position.form is Form.VARYING, mask))
+        return Value(f"%{name}", Form.VARYING if position.form else Form.UNIFORM)
+
+    def store(self, dtype: DType, pointer: str, position: Value, value: Value, guard: Value | None = None) -> None:
+        if value.form and not position.form:
+            position = Value(self.vector(position, dtypes.int64), Form.VARYING)
+        text = self.vector(value, dtype) if position.form else value.text
+        type, mask = self._type(dtype, position.form), self._allowed(position.form, guard)
+        is_scattered = position.form is Form.VARYING
+        self.write(_access().store(self.emitter.name("store"), type, text, pointer, position.text, is_scattered, mask))
+
+    def _allowed(self, form: Form, guard: Value | None) -> str | None:
+        """Which lanes of an access may touch memory, or for a uniform one whether it may at all."""
+        if guard is None:
+            return self.mask if form else None
+        if not form and not guard.form:
+            return guard.text
+        if self.mask is not None:
+            guard = self.apply("bitwise_and", dtypes.bool_, guard, Value(self.mask, Form.VARYING))
+        lanes = self.vector(guard, dtypes.bool_)
+        if form:
+            return lanes
+        name = self.emitter.name("any")
+        self.write(_access().any_lane(name, self._type(dtypes.bool_, Form.VARYING), lanes))
+        return f"%{name}"
+
+    def _computed(self, op: Op, name: str) -> Value:
+        operands = [self.values[operand] for operand in op.operands]
+        form = max((operand.form for operand in operands), default=Form.UNIFORM)
+        if op.name == "constant":
+            return Value(Type(op.dtype).constant(op.detail))
+        if op.name == "word":
+            return self._word(op, name)
+        if op.name == "load":
+            return self.load(op.dtype, str(self.emitter.word[op.detail]), *operands)
+        if op.name == "add" and sum(operand.form for operand in operands) == Form.CONSECUTIVE:
+            self.write(f"%{name} = add i64 {operands[0].text}, {operands[1].text}")
+            return Value(f"%{name}", Form.CONSECUTIVE)
+        given = [self.emitter.ops[operand].dtype for operand in op.operands]
+        if op.name not in ("check", "quotient", "modulo"):
+            return self.apply(op.name, op.dtype, *operands, given=given)
+        first, second = (self.vector(*each) if form else each[0].text for each in zip(operands, given, strict=True))
+        type = self._type(op.dtype, form)
+        if op.name == "check":
+            self.write(_access().check(name, type, first, second, self.mask if form else None, op.detail))
+            return operands[0]
+        self.write(f"%{name} = {'udiv' if op.name == 'quotient' else 'urem'} {type} {first}, {second}")
+        return Value(f"%{name}", Form.VARYING if form else Form.UNIFORM)
+
+    def _word(self, op: Op, name: str) -> Value:
+        word = self.emitter.word[op.detail]
+        if word.constant is not None or op.dtype in (dtypes.int64, dtypes.uint64):
+            return Value(str(word))
+        self.write(_access().from_word(name, Type(op.dtype), word))
+        return Value(f"%{name}")
+
+    def _type(self, dtype: DType, form: Form) -> Type:
+        return Type(dtype, self.emitter.lanes if form else 1)
+
+
+def needed_for(ops: Sequence[Op], roots: Iterable[int], known: Mapping[int, Any] | set[int]) -> list[int]:
+    """`roots` and what they depend on, in order, up to what is `known`."""
+    needed = {root for root in roots if root not in known}
+    for number in range(max(needed, default=-1), -1, -1):
+        if number in needed:
+            needed.update(operand for operand in ops[number].operands if operand not in known)
+    return sorted(needed)
+
+
+def effects(ops: Sequence[Op], start: int = 0) -> list[int]:
+    """The checks and stores from op `start` on."""
+    return [number for number in range(start, len(ops)) if ops[number].name in ("check", "store")]
+
+
+def _access() -> Any:
+    return macros("access")

@@ -1,0 +1,25 @@
+"""Independent kernels as one launch, so that threads share all their tasks at once."""
+
+import itertools
+from dataclasses import dataclass
+
+from brograph.codegen.render import render
+from brograph.codegen.target import Target
+from brograph.codegen.units import Kernel, Unit
+
+
+@dataclass(frozen=True)
+class Joined(Unit):
+    """Its words are the number of tasks of each kernel, and then each kernel's own words."""
+
+    kernels: tuple[Kernel, ...]
+    # How many checks each kernel has. The launch numbers them through.
+    check_counts: tuple[int, ...]
+
+    def callees(self) -> tuple[Unit, ...]:
+        return self.kernels
+
+    def source(self, target: Target) -> str:
+        first_words = itertools.accumulate((len(kernel.words) for kernel in self.kernels), initial=len(self.kernels))
+        earlier_checks = itertools.accumulate(self.check_counts, initial=0)
+        return render("joined", spec=self, parts=list(zip(self.kernels, first_words, earlier_checks, strict=False)))

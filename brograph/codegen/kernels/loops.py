@@ -1,0 +1,143 @@
+"""Lowers the groups that are plain loop nests: maps, reductions and updates.
+
+The loops are `outer`, `inner` and `lane`, the last of which steps by vectors. `Rows` reduces along `inner` and `lane`.
+`Columns` reduces along `inner` alone, with a separate result in each lane; a map is the same without `inner`.
+"""
+
+from collections.abc import Callable
+
+from brograph.codegen.body import Body, loop_index
+from brograph.codegen.kernels.stages import Columns, Rows
+from brograph.codegen.target import Target
+from brograph.codegen.units import SCRATCH_HEADER, Launch
+from brograph.ir import dtypes, lengths
+from brograph.ir.groups import Group
+from brograph.ir.indexing import Pattern, Strided, part_of, pattern_of
+from brograph.ir.lengths import Length, ceil_div, estimate, maximum, product
+from brograph.ir.node import PRIMITIVES
+
+# The cost of a task, in vector instructions times lanes: a few microseconds, or far more than handing it to a thread.
+_TASK_COST = 2**17
+_MIN_TASK_ELEMENTS = 1024
+# A transposing map works in tiles this wide, so that the cache lines of one line serve the next.
+_TILE_WIDTH = 64
+
+# (body, position, position among the rows) -> the stores inside the inner loops
+_Filler = Callable[[Body, Length, Length], list[int]]
+
+
+def lower(group: Group, target: Target) -> Launch:
+    root = group.roots[0]
+    if root.name == "scatter":
+        pattern = pattern_of(root.operands[-1].shape, [root.attributes.axis])
+        # Along the axis, elements may collide and must be taken in turn.
+        return _columns(group, pattern, _fill_scatter, target, vectorise=not (pattern and pattern[-1][1]))
+    if group.pattern and group.pattern[-1][1]:
+        return _rows(group, group.pattern, target)
+    fill = _fill_slice if root.name == "update_slice" else _fill_roots
+    return _columns(group, group.pattern or ((group.size, False),), fill, target)
+
+
+def _rows(group: Group, pattern: Pattern, target: Target) -> Launch:
+    kept, reduced = part_of(pattern, marked=False), part_of(pattern, marked=True)
+    rows, row_length = product(kept.shape), product(reduced.shape)
+
+    def build(lines: Length, span: Length) -> tuple[Body, list[int]]:
+        body, row = Body(group, ("outer", "inner", "lane")), lengths.index("outer", rows)
+        along = lengths.index("inner", lines) * span + loop_index("lane", span)
+        return body, _fill_roots(body, kept.at(row) + reduced.at(along), row)
+
+    body, stores, lines, span = _without_dividing_lanes(build, row_length)
+    # Two accumulators hide the latency of each other's additions.
+    lanes = _lanes(body, target) * (2 if estimate(span) >= 256 and target.registers > 16 else 1)
+    spec = Rows(tuple(body.ops), lanes, tuple(stores))
+    per_task = maximum(_task_elements(body) // maximum(row_length, 1), 1)
+    stash_bytes = lengths.round_up(
+        row_length * max((spec.ops[op].dtype.itemsize for op in spec.stashed), default=0), 64
+    )
+    return body.launch(
+        spec,
+        ceil_div(rows, per_task),
+        {"inner_count": lines, "span": span},
+        {"rows": rows, "rows_per_task": per_task, "stash_bytes": stash_bytes},
+        SCRATCH_HEADER + stash_bytes * len(spec.stashed),
+    )
+
+
+def _columns(group: Group, pattern: Pattern, fill: _Filler, target: Target, vectorise: bool = True) -> Launch:
+    kept, reduced = part_of(pattern, marked=False), part_of(pattern, marked=True)
+    depth = product(reduced.shape)
+
+    def build(lines: Length, span: Length) -> tuple[Body, list[int]]:
+        body = Body(group, ("outer", "lane", "inner"))
+        column = lengths.index("outer", lines) * span + loop_index("lane", span)
+        return body, fill(body, kept.at(column) + reduced.at(lengths.index("inner", depth)), column)
+
+    body, stores, lines, span = _without_dividing_lanes(build, product(kept.shape))
+    lanes = _lanes(body, target) if vectorise else 1
+    if vectorise and depth != 1:
+        # Each step of the inner loop jumps to another cache line, so it should take a few at once.
+        lanes *= 4 if estimate(span) >= 16 * lanes else 2 if estimate(span) >= 4 * lanes else 1
+    elements = _task_elements(body) // maximum(depth, 1)
+    transposes = any(abs(estimate(stride)) >= 16 for stride in body.strides["lane"]) and lines != 1
+    width = lengths.round_up(maximum(lengths.minimum(elements, _TILE_WIDTH) if transposes else elements, 1), lanes)
+    per_task = maximum(elements // maximum(lengths.minimum(span, width), 1), 1)
+    pieces = ceil_div(span, width)
+    return body.launch(
+        Columns(tuple(body.ops), lanes, tuple(stores) if group.kind == "rows" or fill is _fill_scatter else ()),
+        ceil_div(lines, per_task) * pieces,
+        {"span": span} | ({} if group.kind == "map" else {"inner_count": depth}),
+        {"lines": lines, "lines_per_task": per_task, "pieces": pieces, "piece_width": width},
+    )
+
+
+def _without_dividing_lanes(
+    build: Callable[[Length, Length], tuple[Body, list[int]]], size: Length
+) -> tuple[Body, list[int], Length, Length]:
+    """Cuts `size` into lines that are as long as they can be while no position divides the index along a line."""
+    lines: Length = 1
+    span = size
+    while True:
+        body, stores = build(lines, span)
+        cuts = [(divisor, lengths.divide_exactly(span, divisor)) for divisor in body.divisors["lane"]]
+        even = [(divisor, count) for divisor, count in cuts if count is not None and count != 1]
+        if not even:
+            return body, stores, lines, span
+        span, count = min(even, key=lambda cut: estimate(cut[0]))
+        lines = lines * count
+
+
+def _fill_roots(body: Body, position: Length, row: Length) -> list[int]:
+    group = body.group
+    for root in group.roots:
+        body.compute(root, position if root.name == "reduce" or root.size == group.size else row)
+    for root in group.writes:
+        if root.size != group.size:
+            body.store_root(root, row)
+    return [body.store_root(root, position) for root in group.writes if root.size == group.size]
+
+
+def _fill_slice(body: Body, position: Length, _: Length) -> list[int]:
+    (root,) = body.group.roots
+    window = Strided.contiguous(root.shape).windowed(root.attributes)
+    return [body.store(root, window.at(position), body.value(root.operands[1], position))]
+
+
+def _fill_scatter(body: Body, position: Length, _: Length) -> list[int]:
+    (root,) = body.group.roots
+    _, positions, source = root.operands
+    destination, guard = body.looked_up(root.shape, root.attributes.axis, positions, position, None)
+    return [body.store(root, destination, body.value(source, position), root.attributes.combine, guard)]
+
+
+def _lanes(body: Body, target: Target) -> int:
+    return target.lanes(dtypes.float64 if any(op.dtype == dtypes.float64 for op in body.ops) else dtypes.float32)
+
+
+def _task_elements(body: Body) -> int:
+    cost = sum(2 if op.name in ("load", "store") else PRIMITIVES[op.name].cost for op in body.ops if _is_work(op.name))
+    return max(_TASK_COST // max(cost, 1), _MIN_TASK_ELEMENTS)
+
+
+def _is_work(name: str) -> bool:
+    return name in PRIMITIVES or name in ("load", "store")

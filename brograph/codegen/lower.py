@@ -1,0 +1,40 @@
+"""From a group to a kernel: which template it takes, and which of its sizes become constants."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+
+from brograph.codegen.kernels import attention, loops, matmul, top
+from brograph.codegen.target import Target
+from brograph.codegen.units import Kernel, Launch, Pointer, Word
+from brograph.ir.groups import Group
+
+_LOWERINGS: dict[str, Callable[[Group, Target], Launch]] = {
+    "map": loops.lower,
+    "rows": loops.lower,
+    "update": loops.lower,
+    "matmul": matmul.lower,
+    "attention": attention.lower,
+    "top": top.lower,
+}
+_MAX_REMEMBERED = 4096
+
+# For each spec, the sizes that have had one value in every launch so far.
+_steady: OrderedDict[Hashable, dict[str, int]] = OrderedDict()
+
+
+def lower(group: Group, target: Target) -> Launch:
+    return _LOWERINGS[group.kind](group, target)
+
+
+def kernel_for(launch: Launch, specialise: bool) -> Kernel:
+    """With `specialise`, every static size is a constant. Otherwise a size is one until it has been seen to change."""
+    constants = {name: value for name in launch.sizes if isinstance(value := launch.arguments[name], int)}
+    if not specialise:
+        earlier = _steady.pop(launch.spec, constants)
+        constants = _steady[launch.spec] = {
+            name: value for name, value in constants.items() if earlier.get(name) == value
+        }
+        if len(_steady) > _MAX_REMEMBERED:
+            _steady.popitem(last=False)
+    words = (Word(name, isinstance(value, Pointer), constants.get(name)) for name, value in launch.arguments.items())
+    return Kernel(launch.spec, tuple(words))

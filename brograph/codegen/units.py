@@ -1,0 +1,119 @@
+"""Descriptions of code. Each is a frozen value that decides its LLVM IR entirely, so equal ones are compiled once."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from brograph.codegen.target import Target
+from brograph.ir.buffer import Panels
+from brograph.ir.dtypes import DType
+from brograph.ir.lengths import Length
+from brograph.ir.node import Node
+from brograph.ir.primitives.elementwise import Check
+
+# A kernel's scratch memory begins with room for the value that a check refuses.
+SCRATCH_HEADER = 64
+
+
+class Op(NamedTuple):
+    """One step of a kernel's elementwise body. Its operands are the numbers of earlier steps.
+
+    `name` is an elementwise primitive, or one of these:
+
+    - `index`: the loop index called `detail`
+    - `word`: the kernel argument called `detail`
+    - `constant`: `detail` itself
+    - `quotient`, `modulo`: of a position by a length
+    - `load` (position, and perhaps a guard): from the pointer called `detail`
+    - `store` (position, value, and perhaps a guard): `detail` is the pointer, and "set" or how to combine
+    - `check` (value, whether it is valid): `detail` is what the kernel returns if it is not
+    - `reduce` (value): over the inner loops, combined by `detail`
+    - `given`: the value called `detail` that the template computes, such as an element of a product
+    """
+
+    name: str
+    dtype: DType
+    operands: tuple[int, ...] = ()
+    detail: Any = None
+
+
+class Word(NamedTuple):
+    """A kernel argument. If the kernel is specialised on it, it has a `constant`, and the word itself is not read."""
+
+    name: str
+    is_pointer: bool
+    constant: int | None = None
+
+    def __str__(self) -> str:
+        return f"%word.{self.name}" if self.constant is None else str(self.constant)
+
+
+class Unit:
+    """One LLVM module, which defines the function `symbol`."""
+
+    @property
+    def symbol(self) -> str:
+        return f"bg_{self.label}_{hashlib.sha256(repr(self).encode()).hexdigest()[:24]}"
+
+    @property
+    def label(self) -> str:
+        return type(self).__name__.lower()
+
+    def source(self, target: Target) -> str:
+        raise NotImplementedError
+
+    def callees(self) -> tuple["Unit", ...]:
+        return ()
+
+
+class Spec(Protocol):
+    """A kernel, whatever its sizes are."""
+
+    def source(self, kernel: "Kernel", target: Target) -> str: ...
+
+    def callees(self) -> tuple[Unit, ...]: ...
+
+
+@dataclass(frozen=True)
+class Kernel(Unit):
+    """`i64 symbol(ptr words, i64 task, ptr scratch)`, which returns 0 or the number of the check that failed."""
+
+    spec: Spec
+    words: tuple[Word, ...]
+
+    @property
+    def label(self) -> str:
+        return type(self.spec).__name__.lower()
+
+    @property
+    def word(self) -> Mapping[str, Word]:
+        return {word.name: word for word in self.words}
+
+    def source(self, target: Target) -> str:
+        return self.spec.source(self, target)
+
+    def callees(self) -> tuple[Unit, ...]:
+        return self.spec.callees()
+
+
+class Pointer(NamedTuple):
+    """Element `offset` of the buffer of a stored node or an input, which for a weight may be packed."""
+
+    node: Node
+    offset: Length = 0
+    layout: Panels | None = None
+
+
+@dataclass
+class Launch:
+    """A group, lowered: a spec and what to call it with."""
+
+    spec: Spec
+    arguments: dict[str, Pointer | Length]
+    # The arguments that the code gains from having as constants.
+    sizes: set[str]
+    tasks: Length
+    scratch_bytes: Length = SCRATCH_HEADER
+    checks: list[Check] = field(default_factory=list)
+    flush_subnormals: bool = False

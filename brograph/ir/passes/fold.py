@@ -1,0 +1,106 @@
+"""Moves work that depends on weights alone out of the graph, to be done once."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from brograph.ir.graph import Graph, in_order
+from brograph.ir.indexing import STRIDED_VIEWS
+from brograph.ir.lengths import Sym
+from brograph.ir.node import Kind, Node
+from brograph.ir.primitives import leaves
+
+# A folded value may be larger than the weights that it comes from only if it is this small.
+_SMALL_BYTES = 2**16
+
+
+class Folded(NamedTuple):
+    """A weight that is the one output of `graph`, whose inputs are the given weights numbered `sources`."""
+
+    graph: Graph
+    sources: tuple[int, ...]
+
+
+def fold_constants(graph: Graph) -> tuple[Graph, list[Folded]]:
+    """The graph with a further weight input for each folded value, and how to compute those."""
+    weights = [node for node in graph.inputs if node.attributes.weight]
+    chosen = _worth_folding(graph) if weights else []
+    if not chosen:
+        return graph, []
+    inputs = {
+        node: leaves.input_.make((), leaves.Input(f"folded{number}", node.shape, node.dtype, True), node.source)
+        for number, node in enumerate(chosen)
+    }
+
+    def rule(node: Node, new: Mapping[Node, Node]) -> Node:
+        return inputs.get(node) or node.with_operands(tuple([new[operand] for operand in node.operands]))
+
+    numbers = {node: number for number, node in enumerate(weights)}
+    folded = replace(graph.rebuilt(rule), inputs=(*graph.inputs, *inputs.values()))
+    return folded, [_extracted(node, numbers) for node in chosen]
+
+
+def packable(right: Node) -> tuple[Node, bool] | None:
+    """If the right side of a product is a whole weight matrix: that input, and whether it is read transposed."""
+    matrix = right.operands[0] if right.name == "permute" else right
+    is_weight = matrix.name == "input" and matrix.attributes.weight and matrix.ndim == 2
+    return (matrix, matrix is not right) if is_weight else None
+
+
+def _worth_folding(graph: Graph) -> list[Node]:
+    # For each value that is the same on every call, the bytes of the largest weight behind it.
+    behind: dict[Node, int] = {}
+    for node in graph.nodes:
+        if node.name == "input":
+            if node.attributes.weight:
+                behind[node] = _bytes(node)
+        elif all(operand in behind for operand in node.operands) and _can_run_early(node):
+            behind[node] = max((behind[operand] for operand in node.operands), default=0)
+
+    chosen = []
+    needed = set(graph.outputs)
+    outputs = set(graph.outputs)
+    for node in reversed(graph.nodes):
+        if node not in needed:
+            continue
+        if behind.get(node) and node not in outputs and _saves_work(node, graph.users[node], behind[node]):
+            chosen.append(node)
+        else:
+            needed.update(node.operands)
+    return chosen[::-1]
+
+
+def _can_run_early(node: Node) -> bool:
+    return node.kind is not Kind.EAGER and node.name != "check" and not _is_symbolic((node.shape, node.attributes))
+
+
+def _is_symbolic(value: object) -> bool:
+    return isinstance(value, Sym) or (isinstance(value, tuple) and any(map(_is_symbolic, value)))
+
+
+def _saves_work(node: Node, users: list[Node], source_bytes: int) -> bool:
+    if node.name == "input":
+        return False
+    if node.name in STRIDED_VIEWS:
+        # A view is free, but only a whole matrix can be packed.
+        is_right_side = node.ndim == 2 and any(user.name == "matmul" and user.operands[1] is node for user in users)
+        if not is_right_side or packable(node):
+            return False
+    largest = source_bytes * len(node.operands) if node.name == "concat" else source_bytes
+    return _bytes(node) <= max(largest, _SMALL_BYTES)
+
+
+def _bytes(node: Node) -> int:
+    assert isinstance(node.size, int)
+    return node.size * node.dtype.itemsize
+
+
+def _extracted(node: Node, numbers: Mapping[Node, int]) -> Folded:
+    sources = [each for each in in_order([node]) if each.name == "input"]
+    # Plain inputs, named by position, so that equal layers share one plan.
+    inputs = {
+        source: leaves.input_(name=f"source{position}", shape=source.shape, dtype=source.dtype)
+        for position, source in enumerate(sources)
+    }
+    graph = Graph(tuple(sources), (node,)).rewritten(lambda each: inputs.get(each, each))
+    return Folded(replace(graph, inputs=tuple(inputs.values())), tuple(numbers[source] for source in sources))

@@ -1,0 +1,186 @@
+"""The first half of fusion: decides which nodes are computed where they are used, and which are roots.
+
+Walking from the outputs back, each node learns its *uses*: for which root, and through which views, it is read. A node
+with one use is inlined for nothing. Otherwise inlining repeats work, which is weighed against a trip through memory.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
+
+from brograph.ir.graph import Graph
+from brograph.ir.groups import ELSEWHERE, SAME, Group, GroupKind, Relation
+from brograph.ir.indexing import STRIDED_VIEWS, pattern_of, strided_view, without_reshapes
+from brograph.ir.lengths import Shape, estimate
+from brograph.ir.node import Kind, Node
+
+# These bound a kernel's compile time, and the depth to which its lowering recurses.
+MAX_OPERATIONS = 64
+_MAX_VIEWS = 16
+# Each reshape between two other views multiplies the size of the index arithmetic.
+_MAX_TANGLES = 3
+# Work of this cost is cheaper to repeat than to store and load, as long as one root does not repeat much of it.
+_CHEAP = 2
+_MAX_REPEATED = 12
+# Over so few elements a launch costs more than any repeated work.
+_SMALL = 4096
+
+_KINDS: dict[str, GroupKind] = {
+    "reduce": "rows",
+    "matmul": "matmul",
+    "attention": "attention",
+    "top_positions": "top",
+    "scatter": "update",
+    "update_slice": "update",
+    "custom": "eager",
+    "result": "eager",
+    "empty": "empty",
+}
+# How many leading operands a kernel reads through strides instead of computing them.
+_STRIDED_OPERANDS = {"matmul": 2, "attention": 3}
+
+
+class _Path(NamedTuple):
+    """The views between a root and a node, reshapes aside."""
+
+    steps: tuple[Hashable, ...] = ()
+    relation: Relation = SAME
+    # Whether an element may be computed many times, and whether one may not be computed at all.
+    repeats: bool = False
+    skips: bool = False
+    tangles: int = 0
+    shape: Shape | None = None
+
+    def through(self, view: Node, position: int) -> "_Path":
+        operand = view.operands[position]
+        relation, repeats, skips = ELSEWHERE, False, view.name == "slice"
+        step: Hashable = (view.name, view.attributes, operand.shape)
+        if view.name == "broadcast":
+            pattern = pattern_of(view.shape, [axis for axis, length in enumerate(operand.shape) if length == 1])
+            relation = ELSEWHERE if self.steps else pattern
+            # What is repeated along the last axis is computed outside the inner loop.
+            repeats = not (relation and relation[-1][1] and estimate(relation[-1][0]) >= 16)
+        elif view.name not in STRIDED_VIEWS:
+            step, skips = (view, position), view.name != "concat"
+            repeats = view.name != "gather" or estimate(view.size) > estimate(operand.size)
+        tangles = self.tangles + (self.shape not in (None, view.shape))
+        return _Path(
+            (*self.steps, step), relation, self.repeats or repeats, self.skips or skips, tangles, operand.shape
+        )
+
+
+class _Use(NamedTuple):
+    root: Node
+    path: _Path
+
+
+_DIRECT = _Path()
+_BY_KERNEL = _Path(("kernel",), ELSEWHERE)
+
+
+def choose_roots(graph: Graph) -> tuple[list[Group], dict[Node, str]]:
+    """A group for each root, in the graph's order, and the reason why each root was not inlined."""
+    return _Inliner(graph).run()
+
+
+class _Inliner:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.uses: dict[Node, dict[_Use, None]] = defaultdict(dict)
+        self.reasons = {without_reshapes(node): "it is an output" for node in graph.outputs}
+        self.groups: dict[Node, Group] = {}
+        self.operations: Counter[Node] = Counter()
+        self.repeated: Counter[Node] = Counter()
+        # What could be the epilogue of a product, and what takes only a few instructions and no memory.
+        self.after_product: set[Node] = set()
+        self.free: dict[Node, int] = {}
+        for node in graph.nodes:
+            follows = node.kind is Kind.ELEMENTWISE or node.name == "reshape"
+            if node.name in _STRIDED_OPERANDS or (follows and not self.after_product.isdisjoint(node.operands)):
+                self.after_product.add(node)
+            is_plain = node.name not in _KINDS and node.name not in ("input", "check")
+            if is_plain and all(operand in self.free for operand in node.operands):
+                cost = node.primitive.cost + sum(self.free[operand] for operand in node.operands)
+                if cost <= 4 * _CHEAP:
+                    self.free[node] = cost
+
+    def run(self) -> tuple[list[Group], dict[Node, str]]:
+        for node in reversed(self.graph.nodes):
+            uses = list(self.uses.pop(node, ()))
+            if node.name != "input" and node not in self.reasons:
+                if not uses:  # A view that a kernel reads through strides.
+                    continue
+                reason = self._reason_to_store(node, uses)
+                if reason is None:
+                    self._inline(node, uses)
+                    continue
+                self.reasons[node] = reason
+            for root, path in uses:
+                self.groups[root].reads.setdefault(node, set()).add(path.relation)
+            if node.name != "input":
+                self._start_group(node)
+        for group in self.groups.values():
+            group.inlined.reverse()
+        return list(self.groups.values())[::-1], self.reasons
+
+    def _reason_to_store(self, node: Node, uses: list[_Use]) -> str | None:
+        if node.name in _KINDS:
+            return f"{node.name} needs a loop of its own"
+        if node.name == "reshape" or node.kind is Kind.GENERATED:
+            return None
+        paths = [path for _, path in uses]
+        if any(len(path.steps) >= _MAX_VIEWS or path.tangles >= _MAX_TANGLES for path in paths):
+            return "it is read through too many views"
+        if node.name in STRIDED_VIEWS or node in self.free:
+            return None
+        if node.name == "check" and (self.graph.updates or all(path.skips for path in paths)):
+            return "every index must be checked, and before any state is written"
+        root = uses[0].root
+        if any(use.root is not root for use in uses):
+            return "several kernels use it"
+        if self.operations[root] + len(uses) > MAX_OPERATIONS:
+            return "the kernel that uses it is full"
+        if node in self.after_product and any(path.steps for path in paths):
+            return "it is cheaper in the epilogue of its product"
+        size = self.groups[root].size
+        if (len(uses) > 2 or any(path.repeats for path in paths)) and not (isinstance(size, int) and size <= _SMALL):
+            self.repeated[root] += len(uses)
+            if node.primitive.cost > _CHEAP or self.repeated[root] > _MAX_REPEATED:
+                return "each element would be computed many times"
+        return None
+
+    def _inline(self, node: Node, uses: list[_Use]) -> None:
+        for root in dict.fromkeys(use.root for use in uses):
+            self.groups[root].inlined.append(node)
+        for use in uses:
+            self.operations[use.root] += node.name not in STRIDED_VIEWS and bool(node.operands)
+            for operand, path in _operand_paths(node, use.path):
+                self.uses[operand][_Use(use.root, path)] = None
+
+    def _start_group(self, root: Node) -> None:
+        kind = _KINDS.get(root.name, "map")
+        size = root.operands[-1].size if kind in ("rows", "update") else root.size
+        pattern = pattern_of(root.operands[0].shape, root.attributes.axes) if kind == "rows" else None
+        self.groups[root] = Group(kind, [root], [], {}, size, pattern)
+        for position, (operand, path) in enumerate(_operand_paths(root, _DIRECT)):
+            if position < _STRIDED_OPERANDS.get(root.name, 0):
+                base, layout = strided_view(operand, self.reasons)
+                operand, path = self._stored(base, root), _BY_KERNEL
+                self.groups[root].strided[root, position] = operand, layout
+            elif kind in ("top", "eager") or (kind == "update" and position == 0):
+                operand, path = self._stored(operand, root), _BY_KERNEL
+            elif kind == "attention":
+                path = _Path(((root, position),), ELSEWHERE, skips=True)
+            self.uses[operand][_Use(root, path)] = None
+
+    def _stored(self, node: Node, reader: Node) -> Node:
+        node = without_reshapes(node)
+        if node.name != "input":
+            self.reasons.setdefault(node, f"{reader.name} reads it from memory")
+        return node
+
+
+def _operand_paths(node: Node, path: _Path) -> Iterator[tuple[Node, _Path]]:
+    for position, operand in enumerate(node.operands):
+        stays = node.kind is not Kind.VIEW or node.name == "reshape" or (node.name == "gather" and position == 1)
+        yield operand, path if stays else path.through(node, position)

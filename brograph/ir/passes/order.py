@@ -1,0 +1,102 @@
+"""Puts the groups in order, so that states are updated in place and only after every check that can come first."""
+
+from dataclasses import dataclass
+
+import networkx as nx
+
+from brograph.ir.graph import Graph
+from brograph.ir.groups import SAME, Group
+from brograph.ir.indexing import strided_view, without_reshapes
+from brograph.ir.lengths import estimate
+from brograph.ir.node import Kind, Node
+from brograph.ir.passes.fuse import Fusion, is_plain_copy
+from brograph.ir.primitives.elementwise import copy
+
+# A state of this size is worth a copy if that lets a check which depends on its new value run before it is written.
+_CHEAP_COPY_BYTES = 2**20
+_MAX_JOINED = 4
+
+
+@dataclass
+class Order:
+    graph: Graph
+    # The groups of one step are independent, and run as one launch.
+    steps: list[list[Group]]
+    # For each stored node that has no buffer of its own, the node or input whose buffer it takes over.
+    owners: dict[Node, Node]
+    # The stored node that is each output.
+    outputs: list[Node]
+
+    def owner(self, node: Node) -> Node:
+        return self.owners.get(node, node)
+
+
+def put_in_order(fusion: Fusion) -> Order:
+    graph = fusion.graph
+    group_of = {root: group for group in fusion.groups for root in group.roots}
+    dependencies = nx.DiGraph()
+    dependencies.add_nodes_from(fusion.groups)
+    dependencies.add_edges_from(
+        (group_of[node], group) for group in fusion.groups for node in group.reads if node in group_of
+    )
+    order = Order(graph, [], {}, [without_reshapes(node) for node in graph.outputs])
+    for node in graph.nodes:
+        if node.kind is Kind.UPDATE:
+            order.owners[node] = order.owner(without_reshapes(node.operands[0]))
+    spared = _update_states(order, dependencies, group_of)
+
+    # Products of one left side, such as Q, K and V, take the rank of the first, which brings them together.
+    ranks: dict[Node | Group, int] = {}
+    for rank, group in enumerate(dependencies):
+        ranks[group] = ranks.setdefault(_left_side(group) or group, rank)
+    for group in nx.lexicographical_topological_sort(dependencies, key=ranks.__getitem__):
+        if group.kind == "empty" or group in spared:
+            continue
+        last = order.steps[-1] if order.steps else []
+        if _can_join(last, group, dependencies):
+            last.append(group)
+        else:
+            order.steps.append([group])
+    return order
+
+
+def _left_side(group: Group) -> Node | None:
+    return strided_view(group.named("matmul")[0].operands[0])[0] if group.kind == "matmul" else None
+
+
+def _can_join(step: list[Group], group: Group, dependencies: nx.DiGraph) -> bool:
+    if group.kind != "matmul" or not 0 < len(step) < _MAX_JOINED or _left_side(step[0]) is not _left_side(group):
+        return False
+    # An order may also pass through a group that has no kernel.
+    return not any(nx.has_path(dependencies, other, group) for other in step)
+
+
+def _update_states(order: Order, dependencies: nx.DiGraph, group_of: dict[Node, Group]) -> set[Group]:
+    """Makes each state's new value take over the buffer of the old. Returns the copies that this spares."""
+    fallible = {group for group in dependencies if group.kind == "eager" or group.named("check")}
+    readers: dict[Node, set[Group]] = {}
+    for group in dependencies:
+        for node in group.reads:
+            readers.setdefault(node, set()).add(group)
+    spared = set()
+    taken_over: dict[Node, Node] = {}
+    for output, source in order.graph.updates.items():
+        state, final = order.graph.inputs[source], order.outputs[output]
+        first = order.owner(final)
+        writer = group_of[first]
+        others = readers.get(state, set()) - {writer}
+        after = nx.descendants(dependencies, writer)
+        is_cheap = estimate(state.size) * state.dtype.itemsize <= _CHEAP_COPY_BYTES
+        overwrites_safely = (
+            writer.kind != "eager" and writer.reads.get(state, {SAME}) == {SAME} and first not in writer.reordered
+        )
+        if not overwrites_safely or others & after or (is_cheap and fallible & (after | {writer})):
+            first = order.outputs[output] = copy.make((final,), copy.attributes(), final.source)
+            others = readers.get(state, set()) | {group_of[final]}
+            writer, after = Group("map", [first], [], {final: {SAME}}, first.size, writes=[first]), set()
+        elif is_plain_copy(writer) and state in writer.reads:
+            spared.add(writer)
+        dependencies.add_edges_from((group, writer) for group in others | (fallible - after - {writer}))
+        taken_over[first] = state
+    order.owners = {node: taken_over.get(owner, owner) for node, owner in order.owners.items()} | taken_over
+    return spared

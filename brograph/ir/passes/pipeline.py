@@ -1,0 +1,58 @@
+"""The order of the passes."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from brograph.ir.graph import Graph
+from brograph.ir.passes.buffers import own_buffers
+from brograph.ir.passes.common import merge_common
+from brograph.ir.passes.decompose import decompose
+from brograph.ir.passes.fold import Folded, fold_constants
+from brograph.ir.passes.fuse import Fusion, fuse
+from brograph.ir.passes.memory import Arena, plan_memory
+from brograph.ir.passes.order import Order, put_in_order
+from brograph.ir.passes.products import shape_products
+from brograph.ir.passes.reductions import split_reductions
+from brograph.ir.passes.simplify import simplify
+
+# The passes from graph to graph. Each gives a new graph, and `fold` also the weights that it took out.
+PASSES: dict[str, Callable[[Graph], Graph | tuple[Graph, list[Folded]]]] = {
+    # First, so that no other pass has to know composites.
+    "decompose": decompose,
+    # Makes equal what was only written differently...
+    "simplify": simplify,
+    # ...for this to find. The passes that follow count a node's users.
+    "common": merge_common,
+    "products": shape_products,
+    "reductions": split_reductions,
+    # After `products`, whose slices of weights are worth folding.
+    "fold": fold_constants,
+    # Last, because its copies must be neither merged nor folded.
+    "buffers": own_buffers,
+}
+
+
+@dataclass
+class Schedule:
+    """All that the passes decide."""
+
+    folded: list[Folded]
+    fusion: Fusion
+    order: Order
+    arena: Arena
+
+
+def after_each_pass(graph: Graph) -> Iterator[tuple[str, Graph, list[Folded]]]:
+    """Each pass's name and result, with the weights that have been folded so far."""
+    folded: list[Folded] = []
+    for name, apply in PASSES.items():
+        result = apply(graph)
+        graph, folded = (result, folded) if isinstance(result, Graph) else result
+        yield name, graph, folded
+
+
+def schedule(graph: Graph) -> Schedule:
+    *_, (_, graph, folded) = after_each_pass(graph)
+    fusion = fuse(graph)
+    order = put_in_order(fusion)
+    return Schedule(folded, fusion, order, plan_memory(order))

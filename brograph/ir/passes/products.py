@@ -1,0 +1,85 @@
+"""Brings matrix products into the forms that their kernel is good at."""
+
+from collections.abc import Mapping
+
+from brograph.ir import build
+from brograph.ir.graph import Graph
+from brograph.ir.lengths import Length, at_most, total
+from brograph.ir.node import Kind, Node, stretch
+
+# How much elementwise work may lie between a product and the slices of it. This bounds the recursion below.
+_MAX_DEPTH = 8
+
+
+def shape_products(graph: Graph) -> Graph:
+    """Makes slices of a product's columns into products of their own, and a product with one column into a sum.
+
+    A gate such as `swiglu(linear(x, w))` then reads both halves at the same position, which lets it fuse.
+    """
+    if not any(node.name == "matmul" for node in graph.nodes):
+        return graph
+    outputs = set(graph.outputs)
+
+    def leads_to_product(node: Node, depth: int) -> bool:
+        if node.name == "matmul":
+            return True
+        keeps_columns = node.name == "reshape" and node.operands[0].shape[-1:] == node.shape[-1:]
+        if depth == 0 or not (keeps_columns or node.kind is Kind.ELEMENTWISE):
+            return False
+        return any(is_private(operand) and leads_to_product(operand, depth - 1) for operand in node.operands)
+
+    def is_private(node: Node) -> bool:
+        return len(graph.users[node]) == 1 and node not in outputs
+
+    def is_divided(node: Node) -> bool:
+        users = graph.users[node]
+        return (
+            bool(users)
+            and all(map(_takes_columns, users))
+            and node not in outputs
+            and at_most(total(user.shape[-1] for user in users), node.shape[-1])
+            and leads_to_product(node, _MAX_DEPTH)
+        )
+
+    divided = set(filter(is_divided, graph.nodes))
+
+    def columns(node: Node, cut: tuple[Length, Length, int], new: Mapping[Node, Node], depth: int) -> Node:
+        if node.name == "matmul":
+            left, right = (new[operand] for operand in node.operands)
+            return _summed_if_one_column(node.primitive(left, build.narrow(right, right.ndim - 1, *cut)))
+        operands = tuple(
+            columns(operand, cut, new, depth - 1)
+            if is_private(operand) and leads_to_product(operand, depth - 1)
+            else build.narrow(new[operand], operand.ndim - 1, *cut)
+            for operand in node.operands
+        )
+        if node.name == "reshape":
+            return build.reshape(operands[0], (*node.shape[:-1], cut[1]))
+        return node.primitive.make(operands, node.attributes, node.source)
+
+    def rule(node: Node, new: Mapping[Node, Node]) -> Node:
+        if node.name == "slice" and node.operands[0] in divided:
+            window = node.attributes
+            return columns(node.operands[0], (window.starts[-1], window.shape[-1], window.steps[-1]), new, _MAX_DEPTH)
+        node = node.with_operands(tuple(new[operand] for operand in node.operands))
+        return _summed_if_one_column(node) if node.name == "matmul" else node
+
+    return graph.rebuilt(rule)
+
+
+def _takes_columns(node: Node) -> bool:
+    if node.name != "slice" or not node.shape:
+        return False
+    window = node.attributes
+    return window == build.axis_window(
+        node.operands[0], node.ndim - 1, window.starts[-1], window.shape[-1], window.steps[-1]
+    )
+
+
+def _summed_if_one_column(node: Node) -> Node:
+    """A register tile would waste all its lanes but one."""
+    left, right = node.operands
+    if node.shape[-1] != 1:
+        return node
+    row = build.reshape(build.convert(right, left.dtype), (*right.shape[:-2], 1, right.shape[-2]))
+    return build.reduce(left * stretch(row, left.shape), "add", [-1])

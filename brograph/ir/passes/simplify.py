@@ -1,0 +1,92 @@
+"""Rewrites that keep every bit of the result: NaN, infinities, signed zeros and explicit casts all survive."""
+
+from brograph.ir import build, dtypes
+from brograph.ir.graph import Graph
+from brograph.ir.node import Kind, Node, full, stretch
+from brograph.ir.primitives import reductions, views
+
+# The operand that leaves the other as it is. For floats there is nothing to gain: theirs are kernel arguments.
+_INTEGER_IDENTITY = {"add": 0, "subtract": 0, "multiply": 1, "floor_divide": 1}
+
+
+def simplify(graph: Graph) -> Graph:
+    return graph.rewritten(_simplified)
+
+
+def _simplified(node: Node) -> Node:
+    if node.kind in (Kind.LEAF, Kind.EAGER):
+        return node
+    if 0 in node.shape:
+        return full(0, node.shape, node.dtype)
+    if node.kind is Kind.VIEW:
+        return _view(node)
+    if node.kind is Kind.ELEMENTWISE:
+        return _elementwise(node)
+    if node.kind is Kind.REDUCTION:
+        return _reduction(node)
+    if node.kind is Kind.UPDATE and 0 in node.operands[-1].shape:
+        return node.operands[0]
+    return node
+
+
+def _view(node: Node) -> Node:
+    if node.name == "gather":
+        return node
+    if node.name == "concat":
+        return build.concat([piece for piece in node.operands if 0 not in piece.shape], node.attributes.axis)
+    (x,) = node.operands
+    if x.name == "full":
+        return x.primitive.make((), x.attributes._replace(shape=node.shape))
+    if node.name == "permute":
+        axes = node.attributes.axes
+        if x.name == "permute":
+            x, axes = x.operands[0], tuple(x.attributes.axes[axis] for axis in axes)
+        moved = [axis for axis in axes if x.shape[axis] != 1]
+        return _reshaped(x, node) if moved == sorted(moved) else views.permute(x, axes=axes)
+    if node.name == "reshape":
+        return _reshaped(x, node)
+    if node.name == "broadcast":
+        return stretch(x.operands[0] if x.name == "broadcast" else x, node.shape)
+    return x if node.attributes == ((0,) * x.ndim, (1,) * x.ndim, x.shape) else node
+
+
+def _reshaped(x: Node, like: Node) -> Node:
+    return build.reshape(x.operands[0] if x.name == "reshape" else x, like.shape)
+
+
+def _elementwise(node: Node) -> Node:
+    first, last = node.operands[0], node.operands[-1]
+    if node.name in ("convert", "bitcast") and first.dtype == node.dtype:
+        return first
+    if node.name == first.name and node.name in ("negative", "bitwise_not"):
+        return first.operands[0]
+    is_integer_with_scalar = node.dtype in dtypes.INTEGERS and last.name == "full"
+    if is_integer_with_scalar and last.attributes.value == _INTEGER_IDENTITY.get(node.name):
+        return first
+    return node if node.name == "copy" else _before_broadcasting(node)
+
+
+def _before_broadcasting(node: Node) -> Node:
+    """Does work whose operands are all repeated once, and repeats its result."""
+    if any(operand.name not in ("broadcast", "full") for operand in node.operands):
+        return node
+    sources = [operand.operands[0] for operand in node.operands if operand.name == "broadcast"]
+    shape = tuple(
+        length if any(source.shape[axis] != 1 for source in sources) else 1 for axis, length in enumerate(node.shape)
+    )
+    if shape == node.shape:
+        return node
+    operands = tuple(
+        stretch(operand.operands[0], shape)
+        if operand.name == "broadcast"
+        else operand.primitive.make((), operand.attributes._replace(shape=shape))
+        for operand in node.operands
+    )
+    return stretch(node.primitive.make(operands, node.attributes), node.shape)
+
+
+def _reduction(node: Node) -> Node:
+    (x,) = node.operands
+    if 0 in x.shape:
+        return full(reductions.identity(node.attributes.combine, node.dtype), node.shape, node.dtype)
+    return x if x.shape == node.shape else node

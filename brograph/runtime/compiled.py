@@ -1,0 +1,185 @@
+"""Runs a plan: native code, with NumPy only for the steps of custom ops."""
+
+import itertools
+import math
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from brograph.ir.buffer import ALIGNMENT, Buffer, aligned_empty
+from brograph.ir.dtypes import DType
+from brograph.ir.interpret import bind_lengths
+from brograph.ir.lengths import Length, Shape, evaluate
+from brograph.ir.node import Array
+from brograph.ir.primitives.custom import custom
+from brograph.runtime import runner as native
+from brograph.runtime.counters import Counters
+from brograph.runtime.executable import Interrupted, PartialUpdate
+from brograph.runtime.loader import Library
+from brograph.runtime.plan import EagerStep, Fold, KernelStep, Place, Plan
+
+# Aligning a smaller output costs more than it saves.
+_ALIGNED_BYTES = 2**14
+# A workspace of this size is freed with the last program that needed it.
+_LARGE_ARENA_BYTES = 2**26
+
+
+class Code(NamedTuple):
+    """A plan whose functions are in memory."""
+
+    plan: Plan
+    library: Library
+    runner: native.Runner
+
+
+@dataclass(eq=False)
+class Compiled:
+    """An `Executable`. `fold` computes a folded weight, and `counters` counts the launches."""
+
+    code: Code
+    # An array for each of the plan's weights.
+    arrays: list[Array]
+    fold: Callable[[Fold, Sequence[Buffer]], Buffer]
+    counters: Counters
+
+    def bind(self, symbols: Mapping[str, int]) -> "Bound":
+        for requirement in self.code.plan.requirements:
+            requirement.check(symbols)
+        return Bound(self, dict(symbols))
+
+    def with_weights(self, weights: Sequence[Buffer]) -> "Compiled":
+        plan = self.code.plan
+        sources = [*weights, *(self.fold(fold, [weights[source] for source in fold.sources]) for fold in plan.folds)]
+        # Row-major forms first, since packing lets go of one that nothing holds.
+        arrays = {each: sources[each.source].array for each in plan.weights if each.layout is None}
+        arrays |= {each: sources[each.source].in_layout(each.layout) for each in plan.weights}
+        return Compiled(self.code, [arrays[each] for each in plan.weights], self.fold, self.counters)
+
+
+class _Segment(NamedTuple):
+    """Consecutive kernels from step `start` on, or one eager step."""
+
+    start: int
+    table: native.Table | None
+
+
+class Bound:
+    def __init__(self, compiled: Compiled, symbols: dict[str, int]) -> None:
+        self._compiled, self._symbols = compiled, symbols
+        self._plan = plan = compiled.code.plan
+        self._runner, self._counters = compiled.code.runner, compiled.counters
+        self._values: dict[Length, int] = {}
+        self._constants = native.references(compiled.arrays)
+        self._fresh = [self._maker(each.shape, each.dtype) for each in plan.outputs if each.updates is None]
+        # The runner's arrays are the call's, the fresh outputs, and then the weights.
+        fresh_numbers = itertools.count(plan.input_count)
+        self._output_arrays = [next(fresh_numbers) if each.updates is None else each.updates for each in plan.outputs]
+        self._first_weight = plan.input_count + len(self._fresh)
+        sizes = (-(-max(map(self._value, slot)) // ALIGNMENT) * ALIGNMENT for slot in plan.slots)
+        *self._slot_offsets, self._arena_bytes = itertools.accumulate(sizes, initial=0)
+        self._scratch_bytes = 0
+        self._segments = self._make_segments()
+        self._launches = sum(isinstance(step, KernelStep) for step in plan.steps)
+        is_plain = len(self._segments) == 1 and len(self._fresh) == len(plan.outputs)
+        self._only_table = self._segments[0].table if is_plain else None
+        if self._arena_bytes > _LARGE_ARENA_BYTES:
+            weakref.finalize(self, native.release_workspaces, _LARGE_ARENA_BYTES)
+
+    def run(self, arrays: Sequence[Array], threads: int) -> list[Array]:
+        outputs = [make(shape, dtype) for make, shape, dtype in self._fresh]
+        if self._only_table is None:
+            return self._run_in_segments([*arrays, *outputs], threads)
+        self._counters.kernel_launches += self._launches
+        try:
+            self._runner.run(self._only_table, (*arrays, *outputs), threads, self._constants)
+        except native.KernelFault as fault:
+            raise self._refusal(fault, 0) from None
+        return outputs
+
+    def _run_in_segments(self, arrays: list[Array], threads: int) -> list[Array]:
+        self._counters.kernel_launches += self._launches
+        first_write = self._plan.first_write
+        with self._runner.workspace(self._arena_bytes, self._scratch_bytes, threads) as workspace:
+            for start, table in self._segments:
+                try:
+                    if table is None:
+                        self._call(self._plan.steps[start], arrays, workspace.arena)
+                    else:
+                        self._runner.run(table, arrays, threads, self._constants, workspace)
+                except native.KernelFault as fault:
+                    if start + fault.step >= first_write:
+                        raise PartialUpdate from self._refusal(fault, start)
+                    raise self._refusal(fault, start) from None
+                except BaseException as error:
+                    stop = start if table is None else start + table.step_count
+                    if stop <= first_write:
+                        raise
+                    # Python sees a signal only before or after a native call.
+                    is_whole = table is not None and start <= first_write and stop == len(self._plan.steps)
+                    raise (Interrupted if is_whole else PartialUpdate) from error
+        return [arrays[number] for number in self._output_arrays]
+
+    def _call(self, step: Any, arrays: list[Array], arena: Array) -> None:
+        assert isinstance(step, EagerStep) and custom.reference is not None
+
+        def view(place: Place, shape: Shape, dtype: DType) -> Array:
+            base, offset = self._argument(place)
+            memory = arena if base == native.ARENA else [*arrays, *self._compiled.arrays][base - native.FIRST_ARRAY]
+            return np.ndarray(bind_lengths(shape, self._symbols), dtype, memory.reshape(-1).view(np.uint8), offset)
+
+        self._counters.eager_ops += 1
+        # Copies, since the function may keep an operand, whose memory is used again.
+        operands = [view(*operand).copy() for operand in step.operands]
+        results = custom.reference(bind_lengths(step.custom, self._symbols), *operands)
+        for place, result in zip(step.results, results, strict=True):
+            if place is not None:
+                view(place, result.shape, result.dtype)[...] = result
+
+    def _refusal(self, fault: native.KernelFault, start: int) -> IndexError:
+        step = self._plan.steps[start + fault.step]
+        assert isinstance(step, KernelStep)
+        check = step.checks[fault.check - 1]
+        return check.error(fault.value, self._value(check.limit))
+
+    def _make_segments(self) -> list[_Segment]:
+        segments = []
+        for is_native, run in itertools.groupby(enumerate(self._plan.steps), lambda it: isinstance(it[1], KernelStep)):
+            numbered: list[Any] = list(run)
+            if not is_native:
+                segments += [_Segment(number, None) for number, _ in numbered]
+                continue
+            scratch_bytes = max(self._value(step.scratch_bytes) for _, step in numbered)
+            table = native.Table([self._native(step) for _, step in numbered], self._arena_bytes, scratch_bytes)
+            self._scratch_bytes = max(self._scratch_bytes, table.scratch_bytes)
+            segments.append(_Segment(numbered[0][0], table))
+        return segments
+
+    def _native(self, step: KernelStep) -> native.Step:
+        address = self._compiled.code.library[step.symbol]
+        arguments = [self._argument(argument) for argument in step.arguments]
+        return native.Step(address, self._value(step.tasks), step.flush_subnormals, arguments)
+
+    def _argument(self, argument: Place | Length) -> tuple[int, int]:
+        if not isinstance(argument, Place):
+            return native.LITERAL, self._value(argument)
+        kind, number, offset = argument
+        if kind == "slot":
+            return native.ARENA, self._slot_offsets[number] + self._value(offset)
+        if kind != "input":
+            number = self._output_arrays[number] if kind == "output" else self._first_weight + number
+        return native.FIRST_ARRAY + number, self._value(offset)
+
+    def _value(self, length: Length) -> int:
+        if isinstance(length, int):
+            return length
+        value = self._values.get(length)
+        if value is None:
+            value = self._values[length] = evaluate(length, self._symbols)
+        return value
+
+    def _maker(self, shape: Shape, dtype: DType) -> tuple[Callable[..., Array], tuple[int, ...], DType]:
+        lengths = tuple(map(self._value, shape))
+        return aligned_empty if math.prod(lengths) * dtype.itemsize >= _ALIGNED_BYTES else np.empty, lengths, dtype
