@@ -1,0 +1,46 @@
+"""The peers at their best settings for float32. Each is imported only by the process that runs it."""
+
+import importlib.util
+from pathlib import Path
+from types import ModuleType
+
+import numpy as np
+
+from benchmarks.row import Run
+
+
+def onnxruntime_run(model: Path | bytes, inputs: dict[str, np.ndarray], threads: int) -> Run:
+    """Computes the model's first output. Symbolic lengths stay: fixing them made MiniLM up to 20% slower."""
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
+    options.intra_op_num_threads = threads
+    options.inter_op_num_threads = 1
+    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    outputs = [session.get_outputs()[0].name]
+    return lambda: session.run(outputs, inputs)[0]
+
+
+def openvino_run(model: Path, inputs: dict[str, np.ndarray], threads: int) -> Run:
+    """Computes the model's first output, compiled for these inputs' shapes, which is 5 to 15% faster on MiniLM."""
+    if importlib.util.find_spec("openvino_telemetry"):
+        raise RuntimeError("importing OpenVINO would send usage data: run `pip uninstall openvino-telemetry` first")
+    import openvino
+
+    core = openvino.Core()
+    graph = core.read_model(model)
+    graph.reshape({name: list(array.shape) for name, array in inputs.items()})
+    # Without the precision hint, OpenVINO computes in bfloat16 on the CPUs that have it.
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+    request = core.compile_model(graph, "CPU", settings).create_infer_request()
+    return lambda: request.infer(inputs, share_inputs=True, share_outputs=True)[0]
+
+
+def torch_for_inference(threads: int) -> ModuleType:
+    import torch
+
+    torch.set_num_threads(threads)
+    torch.set_grad_enabled(False)
+    return torch
