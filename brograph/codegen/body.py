@@ -154,14 +154,14 @@ class Body:
         before, along, after = _around(position, node.shape, axis)
         unit, index = product(node.shape[axis + 1 :]), self.integer(along)
         start: Length = 0
-        reached = None
+        reached, result = None, -1
         for number, piece in enumerate(node.operands):
             length = piece.shape[axis]
             inside = self._both(guard, reached)
             if number + 1 < len(node.operands):
                 inside = self._both(inside, self.add("less", bool_, index, self._size(start + length)))
             value = self.value(piece, lengths.recombine((before * length + along - start) * unit + after), inside)
-            result: int = value if reached is None else self.add("where", node.dtype, reached, value, result)
+            result = value if reached is None else self.add("where", node.dtype, reached, value, result)
             start = start + length
             reached = self.add("less_equal", bool_, self._size(start), index)
         return result

@@ -1,11 +1,11 @@
 """From a group to a kernel: which template it takes, and which of its sizes become constants."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 
 from brograph.codegen.kernels import attention, loops, matmul, top
 from brograph.codegen.target import Target
-from brograph.codegen.units import Kernel, Launch, Pointer, Word
+from brograph.codegen.units import Kernel, Launch, Pointer, Spec, Word
 from brograph.ir.groups import Group
 
 _LOWERINGS: dict[str, Callable[[Group, Target], Launch]] = {
@@ -19,7 +19,7 @@ _LOWERINGS: dict[str, Callable[[Group, Target], Launch]] = {
 _MAX_REMEMBERED = 4096
 
 # For each spec, the sizes that have had one value in every launch so far.
-_steady: OrderedDict[Hashable, dict[str, int]] = OrderedDict()
+_steady: OrderedDict[Spec, dict[str, int]] = OrderedDict()
 
 
 def lower(group: Group, target: Target) -> Launch:

@@ -117,13 +117,13 @@ def _fill_roots(body: Body, position: Length, row: Length) -> list[int]:
     return [body.store_root(root, position) for root in group.writes if root.size == group.size]
 
 
-def _fill_slice(body: Body, position: Length, _: Length) -> list[int]:
+def _fill_slice(body: Body, position: Length, _row: Length) -> list[int]:
     (root,) = body.group.roots
     window = Strided.contiguous(root.shape).windowed(root.attributes)
     return [body.store(root, window.at(position), body.value(root.operands[1], position))]
 
 
-def _fill_scatter(body: Body, position: Length, _: Length) -> list[int]:
+def _fill_scatter(body: Body, position: Length, _row: Length) -> list[int]:
     (root,) = body.group.roots
     _, positions, source = root.operands
     destination, guard = body.looked_up(root.shape, root.attributes.axis, positions, position, None)
