@@ -1,5 +1,6 @@
 """Takes a graph through the passes and the lowering, and writes down the result as a plan."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from brograph.codegen.kernels.joined import Joined
@@ -23,6 +24,8 @@ class Planned:
     units: dict[str, Unit]
     # Step for step, its order has the groups that the plan runs.
     schedule: Schedule
+    # Where a stored node is kept.
+    place: Callable[[Pointer], Place]
 
 
 def make_plan(graph: Graph, target: Target, specialise: bool) -> Planned:
@@ -59,7 +62,7 @@ class _Planner:
             requirements=graph.requirements,
             first_write=[*writes, True].index(True),
         )
-        return Planned(plan, {symbol: unit for unit, symbol in self.symbols.items()}, self.schedule)
+        return Planned(plan, {symbol: unit for unit, symbol in self.symbols.items()}, self.schedule, self._place)
 
     def _kernel(self, groups: list[Group]) -> KernelStep:
         launches = [lower(group, self.target) for group in groups]

@@ -1,9 +1,11 @@
 """Runs a plan: native code, with NumPy only for the steps of custom ops."""
 
+import functools
 import itertools
 import math
+import time
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -122,14 +124,43 @@ class Bound:
                     raise (Interrupted if is_whole else PartialUpdate) from error
         return [arrays[number] for number in self._output_arrays]
 
+    def profile(self, arrays: Sequence[Array], threads: int) -> list[int]:
+        """Runs the plan, and returns the nanoseconds that each step took."""
+        arrays = [*arrays, *(make(shape, dtype) for make, shape, dtype in self._fresh)]
+        with self._runner.workspace(self._arena_bytes, self._scratch_bytes, threads) as workspace:
+            return [each for segment in self._segments for each in self._timed(segment, arrays, threads, workspace)]
+
+    def stepwise(self, arrays: Sequence[Array], threads: int) -> Iterator[Callable[[Place, Shape, DType], Array]]:
+        """Runs the plan, pausing before the first step and after each. Yields a function that views any place."""
+        arrays = [*arrays, *(make(shape, dtype) for make, shape, dtype in self._fresh)]
+        with self._runner.workspace(self._arena_bytes, self._scratch_bytes, threads) as workspace:
+            view = functools.partial(self._view, arrays, workspace.arena)
+            yield view
+            for number, step in enumerate(self._plan.steps):
+                table = None
+                if isinstance(step, KernelStep):
+                    table = native.Table([self._native(step)], self._arena_bytes, self._value(step.scratch_bytes))
+                self._timed(_Segment(number, table), arrays, threads, workspace)
+                yield view
+
+    def _timed(self, segment: _Segment, arrays: list[Array], threads: int, workspace: native.Workspace) -> list[int]:
+        if segment.table is None:
+            began = time.perf_counter_ns()
+            self._call(self._plan.steps[segment.start], arrays, workspace.arena)
+            return [time.perf_counter_ns() - began]
+        try:
+            return self._runner.profile(segment.table, arrays, threads, self._constants, workspace)
+        except native.KernelFault as fault:
+            raise self._refusal(fault, segment.start) from None
+
+    def _view(self, arrays: list[Array], arena: Array, place: Place, shape: Shape, dtype: DType) -> Array:
+        base, offset = self._argument(place)
+        memory = arena if base == native.ARENA else [*arrays, *self._compiled.arrays][base - native.FIRST_ARRAY]
+        return np.ndarray(bind_lengths(shape, self._symbols), dtype, memory.reshape(-1).view(np.uint8), offset)
+
     def _call(self, step: Any, arrays: list[Array], arena: Array) -> None:
         assert isinstance(step, EagerStep) and custom.reference is not None
-
-        def view(place: Place, shape: Shape, dtype: DType) -> Array:
-            base, offset = self._argument(place)
-            memory = arena if base == native.ARENA else [*arrays, *self._compiled.arrays][base - native.FIRST_ARRAY]
-            return np.ndarray(bind_lengths(shape, self._symbols), dtype, memory.reshape(-1).view(np.uint8), offset)
-
+        view = functools.partial(self._view, arrays, arena)
         self._counters.eager_ops += 1
         # Copies, since the function may keep an operand, whose memory is used again.
         operands = [view(*operand).copy() for operand in step.operands]
