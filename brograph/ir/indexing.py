@@ -11,7 +11,7 @@ from brograph.ir.lengths import Length, Shape, divide_exactly, product, recombin
 from brograph.ir.node import Node
 from brograph.ir.primitives.views import Window
 
-STRIDED_VIEWS = frozenset({"reshape", "permute", "broadcast", "slice"})
+STRIDED_VIEWS = frozenset({"reshape", "permute", "broadcast", "slice", "windows"})
 
 # A shape as alternating runs of axes: each one's length, and whether it is reduced (or, the other way, broadcast).
 Pattern: TypeAlias = tuple[tuple[Length, bool], ...]
@@ -48,6 +48,10 @@ class Strided(NamedTuple):
         if view.name == "broadcast":
             strides = (0 if length == 1 else stride for length, stride in zip(self.shape, self.strides, strict=True))
             return Strided(view.shape, tuple(strides), self.offset)
+        if view.name == "windows":
+            axis, step = attributes.axis, self.strides[attributes.axis]
+            steps = (step * attributes.stride, step * attributes.dilation)
+            return Strided(view.shape, (*self.strides[:axis], *steps, *self.strides[axis + 1 :]), self.offset)
         return self.windowed(attributes)
 
     def windowed(self, window: Window) -> "Strided":

@@ -60,6 +60,8 @@ class _Path(NamedTuple):
             relation = ELSEWHERE if self.steps else pattern
             # What is repeated along the last axis is computed outside the inner loop.
             repeats = not (relation and relation[-1][1] and estimate(relation[-1][0]) >= 16)
+        elif view.name == "windows":
+            repeats, skips = view.attributes.size > view.attributes.stride, True
         elif view.name not in STRIDED_VIEWS:
             step, skips = (view, position), view.name != "concat"
             repeats = view.name != "gather" or estimate(view.size) > estimate(operand.size)

@@ -37,6 +37,9 @@ def _view(node: Node) -> Node:
     (x,) = node.operands
     if x.name == "full":
         return x.primitive.make((), x.attributes._replace(shape=node.shape))
+    if node.name == "windows":
+        axis, size, stride, _ = node.attributes
+        return _reshaped(build.narrow(x, axis, 0, node.shape[axis], stride), node) if size == 1 else node
     if node.name == "permute":
         axes = node.attributes.axes
         if x.name == "permute":
