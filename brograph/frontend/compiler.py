@@ -23,6 +23,7 @@ from brograph.runtime.runner import Runner
 
 if TYPE_CHECKING:
     from brograph.codegen.units import Unit
+    from brograph.frontend.planner import Planned
 
 _RUNNER = "runner"
 # How many values folded from one weight are kept with it.
@@ -39,6 +40,16 @@ def build(graph: Graph, weights: Sequence[Buffer], specialise: bool = False) -> 
     if options.EAGER.get():
         return Interpreted(graph, weights)
     return Compiled(_code_for(graph, specialise, counters), [], folded, counters).with_weights(weights)
+
+
+def build_afresh(graph: Graph, weights: Sequence[Buffer]) -> tuple["Planned", Compiled]:
+    """As `build` does for a program, but with the planner's decisions, which a cached plan does not keep."""
+    from brograph.frontend.planner import make_plan
+
+    store = store_for(options.CACHE_DIR.get(), _runnable_target(options.TARGET.get()))
+    planned = make_plan(graph, store.target, True)
+    library = load(list(object_codes(planned.units, store, counters).values()), _launched(planned.plan))
+    return planned, Compiled(Code(planned.plan, library, _runner()), [], folded, counters).with_weights(weights)
 
 
 def folded(fold: Fold, sources: Sequence[Buffer]) -> Buffer:

@@ -1,14 +1,16 @@
 """A graph at each stage of compiling, as text."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from brograph.codegen import llvm
-from brograph.codegen.target import parse_target
+from brograph.codegen.target import Target, parse_target
+from brograph.codegen.units import Unit
 from brograph.frontend import options
 from brograph.frontend.planner import make_plan
 from brograph.ir.graph import Graph
 from brograph.ir.groups import Group
-from brograph.ir.node import Kind, Node, Source, type_text
+from brograph.ir.node import Kind, Node, Source
 from brograph.ir.passes.pipeline import PASSES, Schedule, after_each_pass, schedule
 from brograph.ir.text import name_nodes, print_graph, print_node
 
@@ -17,25 +19,38 @@ STAGES = ("graph", *PASSES, "kernels", "llvm", "asm")
 
 class KernelSummary(NamedTuple):
     kind: str
+    # The nodes that do work. Those that need a loop of their own come first, and the rest in order.
     operations: tuple[str, ...]
-    outputs: str
+    # That of the first of them.
     source: Source | None
 
 
 def stage_text(graph: Graph, stage: str) -> str:
     if stage not in STAGES:
         raise ValueError(f"unknown stage {stage!r}: use one of {', '.join(STAGES)}")
-    if stage == "graph":
-        return print_graph(graph)
-    if stage in PASSES:
-        return next(print_graph(result) for name, result, _ in after_each_pass(graph) if name == stage)
+    if stage == "graph" or stage in PASSES:
+        return print_graph(graph_after(graph, stage))
     if stage == "kernels":
         return _kernels_text(schedule(graph))
     target = parse_target(options.TARGET.get())
-    sources = {symbol: unit.source(target) for symbol, unit in make_plan(graph, target, True).units.items()}
+    units = make_plan(graph, target, True).units.values()
     if stage == "asm":
-        return "\n".join(llvm.assembly(source, target) for source in sources.values())
-    return "\n".join(f"; {symbol}\n{_tidied(source)}\n" for symbol, source in sources.items())
+        return "\n".join(llvm.assembly(unit.source(target), target) for unit in units)
+    return "\n".join(llvm_text(unit, target) for unit in units)
+
+
+def graph_after(graph: Graph, stage: str) -> Graph:
+    """`stage` is "graph" or a pass."""
+    return graph if stage == "graph" else next(result for name, result, _ in after_each_pass(graph) if name == stage)
+
+
+def llvm_text(unit: Unit, target: Target) -> str:
+    # Templates indent by their own structure. LLVM's convention is to indent all but labels.
+    lines = filter(None, map(str.strip, unit.source(target).splitlines()))
+    tidied = (
+        line if line.endswith(":") or line.startswith(("define", "declare", "}")) else f"  {line}" for line in lines
+    )
+    return "\n".join([f"; {unit.symbol}", *tidied, ""])
 
 
 def kernel_summaries(graph: Graph) -> list[KernelSummary]:
@@ -44,52 +59,59 @@ def kernel_summaries(graph: Graph) -> list[KernelSummary]:
 
 
 def summarise(step: list[Group]) -> KernelSummary:
-    nodes = [node for group in step for node in (*group.roots[:1], *group.inlined, *group.roots[1:])]
-    work = [node for node in nodes if node.kind not in (Kind.VIEW, Kind.GENERATED) or node.name == "gather"] or nodes
-    return KernelSummary(
-        step[0].kind,
-        tuple(node.name for node in work),
-        ", ".join(type_text(node.shape, node.dtype) for group in step for node in group.writes),
-        work[0].source,
-    )
+    nodes = [node for group in step for node in nodes_of(group)]
+    work = [node for node in nodes if node.kind not in (Kind.VIEW, Kind.GENERATED) or node.name == "gather"]
+    work = sorted(work, key=lambda node: node.kind in (Kind.ELEMENTWISE, Kind.VIEW)) or nodes[::-1]
+    return KernelSummary(step[0].kind, tuple(node.name for node in work), work[0].source)
+
+
+def nodes_of(group: Group) -> list[Node]:
+    """All that lies between what a group reads and its roots, each after its operands.
+
+    Unlike `Group.inlined`, this has the views that the kernel reads through strides.
+    """
+    order: dict[Node, None] = {}
+    stack = group.roots[::-1]
+    while stack:
+        node = stack[-1]
+        waiting = [operand for operand in node.operands if operand not in order and operand not in group.reads]
+        if waiting:
+            stack += waiting[::-1]
+        else:
+            order[stack.pop()] = None
+    return list(order)
+
+
+def names_in(decided: Schedule) -> dict[Node, str]:
+    """What the `kernels` stage calls each node, in the graph's order."""
+    # The copies that put a state's new value in place are not in the graph.
+    return name_nodes(dict.fromkeys([*decided.fusion.graph.nodes, *decided.order.outputs]))
+
+
+def why_stored(decided: Schedule, node: Node) -> str:
+    return decided.fusion.reasons.get(node, "it is the new value of a state")
+
+
+def where_stored(decided: Schedule, node: Node, names: Mapping[Node, str]) -> str:
+    owner = decided.order.owner(node)
+    if owner.name == "input":
+        return f"place of {names[owner]}"
+    return f"slot {decided.arena.slot_of[owner]}" if owner in decided.arena.slot_of else "an output"
+
+
+def step_title(kind: str) -> str:
+    return "eager step" if kind == "eager" else f"{kind} kernel"
 
 
 def _kernels_text(decided: Schedule) -> str:
-    order, fusion = decided.order, decided.fusion
-    # The copies that put a state's new value in place are not in the graph.
-    nodes = list(dict.fromkeys([*fusion.graph.nodes, *order.outputs]))
-    names, rank = name_nodes(nodes), {node: number for number, node in enumerate(nodes)}
-
-    def note(node: Node) -> str:
-        owner = order.owner(node)
-        where = f"slot {decided.arena.slot_of[owner]}" if owner in decided.arena.slot_of else "an output"
-        where = f"place of {names[owner]}" if owner.name == "input" else where
-        return f"  # stored in {where}: {fusion.reasons.get(node, 'it is the new value of a state')}"
-
-    lines = [print_node(node, names) for node in fusion.graph.inputs]
-    for number, step in enumerate(order.steps):
+    names = names_in(decided)
+    rank = {node: number for number, node in enumerate(names)}
+    lines = [print_node(node, names) for node in decided.fusion.graph.inputs]
+    for number, step in enumerate(decided.order.steps):
         for group in step:
-            title = "eager step" if group.kind == "eager" else f"{group.kind} kernel"
-            lines.append(f"\n# {number}: {title}" + (", joined" if len(step) > 1 else ""))
-            viewed = [
-                view for (node, position), (base, _) in group.strided.items() for view in _views(node, position, base)
-            ]
-            for node in sorted({*group.roots, *group.inlined, *viewed}, key=rank.__getitem__):
-                lines.append(print_node(node, names) + (note(node) if node in group.writes else ""))
+            lines.append(f"\n# {number}: {step_title(group.kind)}" + (", joined" if len(step) > 1 else ""))
+            for node in sorted(nodes_of(group), key=rank.__getitem__):
+                lines.append(print_node(node, names))
+                if node in group.writes:
+                    lines[-1] += f"  # stored in {where_stored(decided, node, names)}: {why_stored(decided, node)}"
     return "\n".join(lines) + "\n"
-
-
-def _views(node: Node, position: int, base: Node) -> list[Node]:
-    """The views between an operand of `node` and the buffer that it is read from."""
-    chain = [node.operands[position]]
-    while chain[-1] is not base:
-        chain.append(chain[-1].operands[0])
-    return chain[:-1]
-
-
-def _tidied(source: str) -> str:
-    """Templates indent by their own structure. LLVM's convention is to indent all but labels."""
-    lines = filter(None, map(str.strip, source.splitlines()))
-    return "\n".join(
-        line if line.endswith(":") or line.startswith(("define", "declare", "}")) else f"  {line}" for line in lines
-    )

@@ -1,0 +1,46 @@
+"""One call of a program, as data that can be run any number of times without touching the program's states."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from brograph.frontend.program import Program
+from brograph.frontend.runnable import dense_argument, prepare
+from brograph.frontend.state import read_together
+from brograph.frontend.tensor import realize
+from brograph.ir.buffer import Buffer, aligned_empty
+from brograph.ir.graph import Graph
+from brograph.ir.node import Array, Node
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    graph: Graph
+    arguments: list[Array]
+    # The values of the states that the graph writes.
+    states: list[Array]
+    weights: list[Buffer]
+    symbols: dict[str, int]
+
+    def arrays(self) -> list[Array]:
+        """What a run takes. It overwrites the states, so they are copies."""
+        copies = [aligned_empty(state.shape, state.dtype) for state in self.states]
+        for copy, state in zip(copies, self.states, strict=True):
+            copy[...] = state
+        return [*self.arguments, *copies]
+
+    def input_values(self) -> dict[Node, Array]:
+        values = [*self.arguments, *self.states, *(weight.peek() for weight in self.weights)]
+        return dict(zip(self.graph.inputs, values, strict=True))
+
+
+def call_of(program: Program, inputs: tuple[Any, ...]) -> Call:
+    """Refuses the inputs that the program would."""
+    signature, traced = program._signature, program._runnable.traced
+    values = zip(signature.inputs, signature.flatten(inputs, {}), strict=True)
+    arguments, _ = prepare([dense_argument(value, f"program: input {spec.name!r}") for spec, value in values])
+    symbols = signature.symbols(arguments)
+    for requirement in traced.graph.requirements:
+        requirement.check(symbols)
+    buffers = [each._node.attributes.buffer for each in realize(read_together(traced.written + traced.read))]
+    written, read = buffers[: len(traced.written)], buffers[len(traced.written) :]
+    return Call(traced.graph, arguments, [each.peek() for each in written], [*read, *traced.constants], symbols)

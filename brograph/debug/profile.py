@@ -1,0 +1,147 @@
+"""Times each kernel of a program, as in `print(profile(program, ids))`."""
+
+import statistics
+import time
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from brograph.debug.call import call_of
+from brograph.debug.costs import cost_of
+from brograph.debug.wording import counted, source_text, table_text
+from brograph.frontend import compiler, options
+from brograph.frontend.program import Program
+from brograph.frontend.stages import summarise
+from brograph.ir.groups import Group
+from brograph.ir.interpret import bind_lengths
+from brograph.ir.node import Source, type_text
+from brograph.runtime.plan import KernelStep
+
+_MIN_RUNS, _MAX_RUNS = 3, 2000
+
+
+@dataclass(frozen=True)
+class KernelTime:
+    # Its place in the order of launches, as in the `kernels` stage.
+    number: int
+    kind: str
+    # None for an eager step.
+    symbol: str | None
+    operations: tuple[str, ...]
+    outputs: tuple[str, ...]
+    source: Source | None
+    # The median over the runs.
+    seconds: float
+    flops: int
+    bytes: int
+
+    @property
+    def gflops_per_second(self) -> float:
+        return _billions_per_second(self.flops, self.seconds)
+
+    @property
+    def gb_per_second(self) -> float:
+        return _billions_per_second(self.bytes, self.seconds)
+
+
+@dataclass(frozen=True)
+class Profile:
+    kernels: list[KernelTime]
+    runs: int
+    threads: int
+    lengths: dict[str, int]
+
+    @property
+    def seconds(self) -> float:
+        return sum(kernel.seconds for kernel in self.kernels)
+
+    def as_json(self) -> dict[str, Any]:
+        return {**asdict(self), "seconds": self.seconds, "kernels": list(map(_kernel_json, self.kernels))}
+
+    def as_trace(self) -> dict[str, Any]:
+        """Chrome's trace event format: one call, in which each kernel takes its median time."""
+        events, start = [], 0.0
+        for kernel in self.kernels:
+            name, duration = f"{kernel.kind} {source_text(kernel.source)}".strip(), kernel.seconds * 1e6
+            span = {"ph": "X", "pid": 1, "tid": 1, "ts": start, "dur": duration}
+            events.append({"name": name, "cat": kernel.kind, **span, "args": _kernel_json(kernel)})
+            start += duration
+        return {"traceEvents": events, "displayTimeUnit": "ns"}
+
+    def text(self, merged: bool = True) -> str:
+        """With `merged`, launches that do the same work share a row and the slowest come first. Else, launch order."""
+        alike: dict[Any, list[KernelTime]] = {}
+        for each in self.kernels:
+            key = (each.symbol, each.source, each.outputs, each.flops, each.bytes) if merged else each.number
+            alike.setdefault(key, []).append(each)
+        rows = list(alike.values())
+        if merged:
+            rows.sort(key=lambda row: -sum(kernel.seconds for kernel in row))
+        titles = ("Kernel", "Count", "Total us", "Share", "GFLOP/s", "GB/s", "Kind", "Source", "Writes", "Holds")
+        rate = _billions_per_second(sum(kernel.flops for kernel in self.kernels), self.seconds)
+        return (
+            f"{table_text(titles, list(map(self._row, rows)), numeric=6)}\n\n"
+            f"Launches: {len(self.kernels)}, in {self.seconds * 1e3:.3f} ms at {rate:.1f} GFLOP/s. "
+            f"Times are medians of {self.runs} runs. Threads: {self.threads}."
+        )
+
+    __str__ = text
+
+    def _row(self, kernels: list[KernelTime]) -> list[str]:
+        first, seconds = kernels[0], sum(kernel.seconds for kernel in kernels)
+        return [
+            str(first.number),
+            str(len(kernels)),
+            f"{seconds * 1e6:.1f}",
+            f"{seconds / (self.seconds or 1):.1%}",
+            f"{_billions_per_second(first.flops * len(kernels), seconds):.1f}",
+            f"{_billions_per_second(first.bytes * len(kernels), seconds):.1f}",
+            first.kind,
+            source_text(first.source),
+            counted(first.outputs),
+            counted(first.operations, most=4),
+        ]
+
+
+def profile(program: Program, *inputs: Any, seconds: float = 0.5) -> Profile:
+    """Runs the program's graph for about `seconds`, under the options in force. Its states stay as they are."""
+    call, threads = call_of(program, inputs), options.THREADS.get()
+    planned, compiled = compiler.build_afresh(call.graph, call.weights)
+    bound = compiled.bind(call.symbols)
+    # The first run pays for fresh pages and for starting the threads.
+    bound.profile(call.arrays(), threads)
+    runs: list[list[int]] = []
+    deadline = time.perf_counter() + seconds
+    while len(runs) < _MIN_RUNS or (len(runs) < _MAX_RUNS and time.perf_counter() < deadline):
+        runs.append(bound.profile(call.arrays(), threads))
+    steps = zip(planned.schedule.order.steps, planned.plan.steps, zip(*runs, strict=True), strict=True)
+    kernels = [
+        _kernel_time(number, groups, step.symbol if isinstance(step, KernelStep) else None, times, call.symbols)
+        for number, (groups, step, times) in enumerate(steps)
+    ]
+    return Profile(kernels, len(runs), threads, call.symbols)
+
+
+def _kernel_time(
+    number: int, groups: list[Group], symbol: str | None, nanoseconds: tuple[int, ...], lengths: dict[str, int]
+) -> KernelTime:
+    summary, costs = summarise(groups), [cost_of(group, lengths) for group in groups]
+    written = [node for group in groups for node in group.writes]
+    return KernelTime(
+        number,
+        summary.kind,
+        symbol,
+        summary.operations,
+        tuple(type_text(bind_lengths(node.shape, lengths), node.dtype) for node in written),
+        summary.source,
+        statistics.median(nanoseconds) / 1e9,
+        sum(cost.flops for cost in costs),
+        sum(cost.bytes for cost in costs),
+    )
+
+
+def _kernel_json(kernel: KernelTime) -> dict[str, Any]:
+    return {**asdict(kernel), "gflops_per_second": kernel.gflops_per_second, "gb_per_second": kernel.gb_per_second}
+
+
+def _billions_per_second(count: int, seconds: float) -> float:
+    return count / seconds / 1e9 if seconds else 0.0

@@ -1,0 +1,27 @@
+"""Phrases and tables that the reports share."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from brograph.ir.node import Source
+
+
+def source_text(source: Source | None) -> str:
+    return f"{os.path.basename(source[0])}:{source[1]}" if source and source[0] else ""
+
+
+def counted(names: Iterable[str], most: int = 3) -> str:
+    """As in "matmul, 2 add, ...", in the order in which the names first appear."""
+    parts = [name if count == 1 else f"{count} {name}" for name, count in Counter(names).items()]
+    return ", ".join(parts if len(parts) <= most else [*parts[:most], "..."])
+
+
+def table_text(titles: Sequence[str], rows: Sequence[Sequence[str]], numeric: int) -> str:
+    """One line for each row however long, to suit `grep` and `sort`. The first `numeric` columns align right."""
+    widths = [max(map(len, column)) for column in zip(titles, *rows, strict=True)]
+    aligners = [str.rjust] * numeric + [str.ljust] * (len(titles) - numeric)
+    return "\n".join(
+        "  ".join(align(cell, width) for align, cell, width in zip(aligners, row, widths, strict=True)).rstrip()
+        for row in (titles, *rows)
+    )
