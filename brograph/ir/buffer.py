@@ -25,28 +25,28 @@ def aligned_empty(shape: tuple[int, ...], dtype: DType) -> Array:
 class Panels(NamedTuple):
     """The layout of a matrix that is the right side of a product: `[panel][depth][width]`, padded with zeros.
 
-    The matrix is `(depth, columns)`, or `(columns, depth)` if `transposed`.
+    The matrix is `(depth, columns)`, or `(columns, depth)` if `transposed`. Leading axes stay in front.
     """
 
     width: int
     transposed: bool
 
     def pack(self, matrix: Array) -> Array:
-        source = matrix.T if self.transposed else matrix
-        depth, columns = source.shape
-        packed = aligned_empty((-(-columns // self.width), depth, self.width), matrix.dtype)
-        for panel, start in zip(packed, range(0, columns, self.width), strict=True):
-            part = source[:, start : start + self.width]
-            panel[:, : part.shape[1]] = part
-            panel[:, part.shape[1] :] = 0
+        source = matrix.mT if self.transposed else matrix
+        *batch, depth, columns = source.shape
+        packed = aligned_empty((*batch, -(-columns // self.width), depth, self.width), matrix.dtype)
+        for panel, start in zip(np.moveaxis(packed, -3, 0), range(0, columns, self.width), strict=True):
+            part = source[..., start : start + self.width]
+            panel[..., : part.shape[-1]] = part
+            panel[..., part.shape[-1] :] = 0
         return packed
 
     def unpack(self, packed: Array, shape: tuple[int, ...]) -> Array:
         matrix = aligned_empty(shape, packed.dtype)
-        target = matrix.T if self.transposed else matrix
-        for number, panel in enumerate(packed):
-            part = target[:, number * self.width : (number + 1) * self.width]
-            part[...] = panel[:, : part.shape[1]]
+        target = matrix.mT if self.transposed else matrix
+        for number, panel in enumerate(np.moveaxis(packed, -3, 0)):
+            part = target[..., number * self.width : (number + 1) * self.width]
+            part[...] = panel[..., : part.shape[-1]]
         return matrix
 
 

@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
-from brograph.ir.indexing import Pattern, Strided
+from brograph.ir.indexing import Pattern
 from brograph.ir.lengths import Length
+from brograph.ir.matrices import Matrices
 from brograph.ir.node import Node
 
 GroupKind: TypeAlias = Literal["map", "rows", "matmul", "attention", "top", "update", "eager", "empty"]
@@ -35,7 +36,7 @@ class Group:
     # Permutations that are done by storing their operand's elements in another order.
     reordered: set[Node] = field(default_factory=set)
     # For a product and the position of an operand: the stored node that the operand is a view of, and how.
-    strided: dict[tuple[Node, int], tuple[Node, Strided]] = field(default_factory=dict)
+    strided: dict[tuple[Node, int], tuple[Node, Matrices]] = field(default_factory=dict)
     # The roots that are needed outside.
     writes: list[Node] = field(default_factory=list)
 

@@ -30,13 +30,9 @@ class Strided(NamedTuple):
 
     def at(self, position: Length) -> Length:
         """The position in the base of the view's element at `position`."""
-        runs = self._runs()
+        runs = self.runs()
         steps = zip(digits(position, [length for length, _ in runs]), runs, strict=True)
         return recombine(total([self.offset, *(digit * stride for digit, (_, stride) in steps)]))
-
-    def leading(self, count: int) -> "Strided":
-        """The first `count` axes alone."""
-        return Strided(self.shape[:count], self.strides[:count], self.offset)
 
     def viewed(self, view: Node) -> "Strided | None":
         """This after one more view, unless that is a reshape that strides cannot express."""
@@ -59,7 +55,7 @@ class Strided(NamedTuple):
         strides = (step * stride for step, stride in zip(window.steps, self.strides, strict=True))
         return Strided(window.shape, tuple(strides), self.offset + skipped)
 
-    def _runs(self) -> list[tuple[Length, Length]]:
+    def runs(self) -> list[tuple[Length, Length]]:
         """Lengths and strides, with axes of length 1 dropped and neighbours that step evenly joined."""
         runs: list[tuple[Length, Length]] = []
         for length, stride in zip(self.shape, self.strides, strict=True):
@@ -71,7 +67,7 @@ class Strided(NamedTuple):
         return runs
 
     def _reshaped(self, shape: Shape) -> "Strided | None":
-        runs = self._runs()
+        runs = self.runs()
         if len(runs) <= 1:
             unit = runs[0][1] if runs else 1
             return Strided(shape, tuple(unit * stride for stride in Strided.contiguous(shape).strides), self.offset)

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from brograph.codegen.body import Body, loop_index
 from brograph.codegen.emit import PARTS, Emitter, Form, Scope, Value, effects
-from brograph.codegen.kernels.matmul import epilogue, even_blocks, lower_epilogue, matrix_operand
+from brograph.codegen.kernels.matmul import epilogue, even_blocks, lower_epilogue, matrix_operand, scratch_regions
 from brograph.codegen.kernels.tiles import Multiply, Pack, choose_tile
 from brograph.codegen.target import Target
-from brograph.codegen.units import SCRATCH_HEADER, Kernel, Launch, Op, Pointer, Unit
+from brograph.codegen.units import Kernel, Launch, Op, Pointer, Unit
 from brograph.ir import lengths
 from brograph.ir.groups import Group
 from brograph.ir.lengths import Length, ceil_div, maximum, product, round_up
@@ -109,21 +109,18 @@ def lower(group: Group, target: Target) -> Launch:
     arguments |= {"block_rows": block_rows, "blocks": blocks, "units": units, "units_per_task": per_task}
 
     tall, sum_stride = block_rows + max(key_tile.rows, value_tile.rows), round_up(columns, value_tile.width)
-    regions = {
-        "firsts": block_rows * 8,
-        "stops": block_rows * 8,
-        "peaks": block_rows * dtype.itemsize,
-        "masses": block_rows * dtype.itemsize,
-        "scores": tall * _score_stride(spec.score) * dtype.itemsize,
-        "sums": tall * sum_stride * dtype.itemsize,
-        "panel": maximum(round_up(depth, key_tile.lanes) * key_tile.width, _block_keys(spec.score) * value_tile.width)
-        * dtype.itemsize,
-    }
-    scratch: Length = SCRATCH_HEADER
-    for name, size in regions.items():
-        arguments[f"{name}_at"], scratch = scratch, scratch + round_up(size, 64)
+    panel = maximum(round_up(depth, key_tile.lanes) * key_tile.width, _block_keys(spec.score) * value_tile.width)
+    offsets, scratch = scratch_regions(
+        firsts=block_rows * 8,
+        stops=block_rows * 8,
+        peaks=block_rows * dtype.itemsize,
+        masses=block_rows * dtype.itemsize,
+        scores=tall * _score_stride(spec.score) * dtype.itemsize,
+        sums=tall * sum_stride * dtype.itemsize,
+        panel=panel * dtype.itemsize,
+    )
     arguments["sum_stride"] = sum_stride
-    return body.launch(spec, ceil_div(units, per_task), {"columns": columns}, arguments, scratch)
+    return body.launch(spec, ceil_div(units, per_task), {"columns": columns}, arguments | offsets, scratch)
 
 
 def _score(body: Body, node: Node, position: Length) -> int:

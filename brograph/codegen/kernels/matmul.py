@@ -11,12 +11,16 @@ from brograph.codegen.units import SCRATCH_HEADER, Kernel, Launch, Op, Pointer, 
 from brograph.ir import lengths
 from brograph.ir.buffer import Panels
 from brograph.ir.groups import Group
+from brograph.ir.indexing import Strided
 from brograph.ir.lengths import Length, ceil_div, maximum, product, round_up
 from brograph.ir.node import Node
 from brograph.ir.passes.fold import packable
 
 # A panel is read from memory once for each block of rows, and a right side that is no weight is packed as often.
 _BLOCK_ROWS = 128
+# Blocks are smaller where that is needed to keep many threads busy to the end.
+_MIN_BLOCK_ROWS = 48
+_ENOUGH_UNITS = 32
 # So much of a panel stays in the L2 cache, beside the next part and the block's rows.
 _DEPTH_BLOCK = 512
 # Multiply-adds that are worth handing to another thread.
@@ -29,6 +33,8 @@ class Product(NamedTuple):
     pack: Pack | None
     # The ops that give where this batch entry's two matrices start.
     starts: tuple[int, ...]
+    # For an indirect left side, the ops that give where row `inner` and segment `segment` of the depth start.
+    tables: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -47,11 +53,18 @@ class Matmul:
         entry.hoist(roots)
         batch = entry.inside(outer=Value("%outer"))
         batch.hoist([*roots, *(start for each in self.products for start in each.starts)])
-        starts = [[batch.values[start].text for start in each.starts] for each in self.products]
+        code = [_product_code(batch, n, each) for n, each in enumerate(self.products)]
         row, step = epilogue(batch, roots, len(self.products))
-        return emitter.render(
-            "matmul", entry=entry.take(), batch=batch.take(), starts=starts, row=row, step=step, header=SCRATCH_HEADER
-        )
+        return emitter.render("matmul", entry=entry.take(), batch=batch.take(), code=code, row=row, step=step)
+
+
+def _product_code(batch: Scope, n: int, product: Product) -> dict[str, str]:
+    code = {"left_start": batch.values[product.starts[0]].text, "right_start": batch.values[product.starts[1]].text}
+    scopes = {"row": batch.inside(inner=Value(f"%listed{n}")), "segment": batch.inside(segment=Value(f"%segment{n}"))}
+    for (name, scope), start in zip(scopes.items(), product.tables, strict=False):
+        scope.hoist([start])
+        code |= {name: scope.take(), f"{name}_start": scope.values[start].text}
+    return code
 
 
 def epilogue(batch: Scope, roots: list[int], products: int) -> tuple[str, dict[str, str]]:
@@ -82,13 +95,20 @@ def lower_epilogue(body: Body, products: list[Node]) -> None:
 
 
 def matrix_operand(body: Body, node: Node, position: int) -> tuple[Pointer, int, Length, Length]:
-    """An operand's buffer, the op that gives where the batch entry starts in it, and its two last strides."""
-    base, layout = body.group.strided[node, position]
-    batch = layout.leading(len(layout.shape) - 2)
-    start = batch.at(lengths.index("outer", product(batch.shape))) - layout.offset
-    # Along an axis of length 1 any stride will do, and 1 selects the fastest code.
-    down, across = (1 if layout.shape[axis] == 1 else layout.strides[axis] for axis in (-2, -1))
-    return Pointer(base, layout.offset), body.integer(start), down, across
+    """An operand's buffer, the op that gives where the batch entry starts in it, and its innermost strides."""
+    base, (batch, rows, columns) = body.group.strided[node, position]
+    start = batch.at(lengths.index("outer", product(batch.shape))) - batch.offset
+    return Pointer(base, batch.offset), body.integer(start), rows.strides[-1], columns.strides[-1]
+
+
+def packed_weight(body: Body, node: Node, tile: Tile) -> tuple[Pointer, int] | None:
+    """If the right side of `node` is a weight: its panels, and the op that gives where the batch entry's start."""
+    weight = packable(node.operands[1])
+    if weight is None or weight[0] is not body.group.strided[node, 1][0]:
+        return None
+    *batch, depth, columns = node.operands[1].shape
+    start = lengths.index("outer", product(batch)) * depth * round_up(columns, tile.width)
+    return Pointer(weight[0], 0, Panels(tile.width, transposed=weight[1])), body.integer(start)
 
 
 def lower(group: Group, target: Target) -> Launch:
@@ -96,36 +116,64 @@ def lower(group: Group, target: Target) -> Launch:
     *batch, rows, columns = nodes[0].shape
     dtype = nodes[0].dtype
     tile = choose_tile(columns, dtype, target)
-    body = Body(group, ("outer", "inner", "lane"))
+    body = Body(group, ("outer", "segment", "inner", "lane"))
     products = []
     arguments: dict[str, Pointer | Length] = {}
     for n, node in enumerate(nodes):
-        left, left_start, row_stride, step = matrix_operand(body, node, 0)
-        right, right_start, depth_stride, column_stride = matrix_operand(body, node, 1)
-        stored, weight = node.operands[1].dtype, packable(node.operands[1])
-        if weight is not None and weight[0] is right.node:
-            right = Pointer(right.node, 0, Panels(tile.width, transposed=weight[1]))
-            multiply, pack = Multiply(tile, stored, step == 1, prefetch=True), None
-        else:
-            multiply = Multiply(tile, dtype, step == 1, prefetch=False)
-            pack = Pack.for_strides(tile, stored, depth_stride, column_stride)
-            arguments |= {f"depth_stride{n}": depth_stride, f"column_stride{n}": column_stride}
-        products.append(Product(multiply, pack, (left_start, right_start)))
-        depth = node.operands[0].shape[-1]
-        arguments |= {f"left{n}": left, f"row_stride{n}": row_stride, f"step{n}": step, f"right{n}": right}
-        arguments |= {f"depth{n}": depth, f"depth_block{n}": even_blocks(depth, _DEPTH_BLOCK, tile.lanes)}
+        lowered, own = _lower_product(body, node, tile)
+        products.append(lowered)
+        arguments |= {f"{name}{n}": value for name, value in own.items()}
     lower_epilogue(body, nodes)
 
-    block_rows = even_blocks(rows, round_up(_BLOCK_ROWS, tile.rows), tile.rows)
-    blocks, panels = ceil_div(rows, block_rows), ceil_div(columns, tile.width)
+    panels = ceil_div(columns, tile.width)
+    least = _BLOCK_ROWS if any(each.pack for each in products) else _MIN_BLOCK_ROWS
+    wanted = lengths.minimum(maximum(product(batch) * rows * panels // _ENOUGH_UNITS, least), _BLOCK_ROWS)
+    block_rows = even_blocks(rows, round_up(wanted, tile.rows), tile.rows)
+    blocks = ceil_div(rows, block_rows)
     units = product(batch) * blocks * panels
     unit_products = block_rows * tile.width * maximum(lengths.total(node.operands[0].shape[-1] for node in nodes), 16)
     per_task = maximum(_TASK_PRODUCTS // unit_products, 1)
     arguments |= {"rows": rows, "block_rows": block_rows, "blocks": blocks, "panels": panels}
     arguments |= {"units": units, "units_per_task": per_task}
-    scratch = SCRATCH_HEADER + (block_rows * len(nodes) + _DEPTH_BLOCK) * tile.width * dtype.itemsize
+    room = (block_rows * len(nodes) + _DEPTH_BLOCK) * tile.width * dtype.itemsize
+    offsets, scratch = scratch_regions(room=room, row_starts=block_rows * 8, segment_starts=_DEPTH_BLOCK * 8)
     spec = Matmul(tuple(body.ops), tile, tuple(products))
-    return body.launch(spec, ceil_div(units, per_task), {"columns": columns}, arguments, scratch)
+    return body.launch(spec, ceil_div(units, per_task), {"columns": columns}, arguments | offsets, scratch)
+
+
+def _lower_product(body: Body, node: Node, tile: Tile) -> tuple[Product, dict[str, Pointer | Length]]:
+    left, left_start, row_stride, step = matrix_operand(body, node, 0)
+    _, view = body.group.strided[node, 0]
+    segments, run = Strided(view.columns.shape[:-1], view.columns.strides[:-1]), view.columns.shape[-1]
+    segment_count = product(segments.shape)
+    tables: tuple[int, ...] = ()
+    if not view.is_even:
+        row, segment = lengths.index("inner", node.shape[-2]), lengths.index("segment", segment_count)
+        tables = body.integer(view.rows.at(row)), body.integer(segments.at(segment))
+
+    stored, weight = node.operands[1].dtype, packed_weight(body, node, tile)
+    depth_stride: Length
+    if weight is None:
+        right, right_start, depth_stride, column_stride = matrix_operand(body, node, 1)
+        multiply = Multiply(tile, node.dtype, step == 1, prefetch=False, indirect=bool(tables))
+        pack = Pack.for_strides(tile, stored, depth_stride, column_stride)
+    else:
+        (right, right_start), depth_stride, column_stride = weight, tile.width, node.operands[0].shape[-1]
+        multiply, pack = Multiply(tile, stored, step == 1, prefetch=True, indirect=bool(tables)), None
+    arguments: dict[str, Pointer | Length] = {"left": left, "row_stride": row_stride, "step": step, "right": right}
+    arguments |= {"depth_stride": depth_stride, "column_stride": column_stride, "run": run, "segments": segment_count}
+    arguments["run_block"] = even_blocks(run, _DEPTH_BLOCK, tile.lanes)
+    arguments["segment_block"] = even_blocks(segment_count, maximum(_DEPTH_BLOCK // maximum(run, 1), 1), 1)
+    return Product(multiply, pack, (left_start, right_start), tables), arguments
+
+
+def scratch_regions(**sizes: Length) -> tuple[dict[str, Length], Length]:
+    """The argument `<name>_at` for each region of so many bytes, and the bytes that they all take."""
+    offsets = {}
+    end: Length = SCRATCH_HEADER
+    for name, size in sizes.items():
+        offsets[f"{name}_at"], end = end, end + round_up(size, SCRATCH_HEADER)
+    return offsets, end
 
 
 def even_blocks(length: Length, largest: Length, multiple: int) -> Length:

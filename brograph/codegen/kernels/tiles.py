@@ -57,10 +57,13 @@ class Multiply(Unit):
     unit_step: bool
     # Whether to fetch the memory that follows the panel, which for packed weights is the next one.
     prefetch: bool
+    # Whether the left side's rows, and the segments of its depth, start where two tables say.
+    indirect: bool = False
 
     @property
     def declaration(self) -> str:
-        return f"declare void @{self.symbol}(ptr, i64, i64, ptr, ptr, i64, i64, i64, i1)"
+        tables = ", ptr, ptr, i64" if self.indirect else ""
+        return f"declare void @{self.symbol}(ptr, i64, i64, ptr, ptr, i64, i64, i64, i1{tables})"
 
     def source(self, target: Target) -> str:
         tile, math = self.tile, Instructions(target)
@@ -74,7 +77,7 @@ class Multiply(Unit):
             heights=sorted({height for height in (1, 2, 4, 6) if height < tile.rows} | {tile.rows}),
             unroll=1 if tile.rows * tile.vectors >= 24 else 2,
             row_bytes=row_bytes,
-            prefetch_offsets=range(0, row_bytes, _CACHE_LINE) if self.prefetch else (),
+            prefetch_offsets=range(0, row_bytes if self.prefetch else 0, _CACHE_LINE),
         )
         return text + "\n" + math.definitions()
 

@@ -9,6 +9,7 @@ from brograph.ir.indexing import STRIDED_VIEWS
 from brograph.ir.lengths import Sym
 from brograph.ir.node import Kind, Node
 from brograph.ir.primitives import leaves
+from brograph.ir.primitives.products import PRODUCTS
 
 # A folded value may be larger than the weights that it comes from only if it is this small.
 _SMALL_BYTES = 2**16
@@ -41,9 +42,10 @@ def fold_constants(graph: Graph) -> tuple[Graph, list[Folded]]:
 
 
 def packable(right: Node) -> tuple[Node, bool] | None:
-    """If the right side of a product is a whole weight matrix: that input, and whether it is read transposed."""
-    matrix = right.operands[0] if right.name == "permute" else right
-    is_weight = matrix.name == "input" and matrix.attributes.weight and matrix.ndim == 2
+    """If the right side of a product is a whole weight: that input, and whether it is read transposed."""
+    transposes = right.name == "permute" and right.attributes.axes[:-2] == tuple(range(right.ndim - 2))
+    matrix = right.operands[0] if transposes else right
+    is_weight = matrix.name == "input" and matrix.attributes.weight
     return (matrix, matrix is not right) if is_weight else None
 
 
@@ -82,8 +84,8 @@ def _saves_work(node: Node, users: list[Node], source_bytes: int) -> bool:
     if node.name == "input":
         return False
     if node.name in STRIDED_VIEWS:
-        # A view is free, but only a whole matrix can be packed.
-        is_right_side = node.ndim == 2 and any(user.name == "matmul" and user.operands[1] is node for user in users)
+        # A view is free, but only a whole weight can be packed.
+        is_right_side = any(user.name in PRODUCTS and user.operands[1] is node for user in users)
         if not is_right_side or packable(node):
             return False
     largest = source_bytes * len(node.operands) if node.name == "concat" else source_bytes

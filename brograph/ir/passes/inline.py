@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from brograph.ir.graph import Graph
 from brograph.ir.groups import ELSEWHERE, SAME, Group, GroupKind, Relation
-from brograph.ir.indexing import STRIDED_VIEWS, pattern_of, strided_view, without_reshapes
+from brograph.ir.indexing import STRIDED_VIEWS, pattern_of, without_reshapes
 from brograph.ir.lengths import Shape, estimate
+from brograph.ir.matrices import even_matrices, left_matrices
 from brograph.ir.node import Kind, Node
 
 # These bound a kernel's compile time, and the depth to which its lowering recurses.
@@ -166,7 +167,8 @@ class _Inliner:
         self.groups[root] = Group(kind, [root], [], {}, size, pattern)
         for position, (operand, path) in enumerate(_operand_paths(root, _DIRECT)):
             if position < _STRIDED_OPERANDS.get(root.name, 0):
-                base, layout = strided_view(operand, self.reasons)
+                find = left_matrices if (kind, position) == ("matmul", 0) else even_matrices
+                base, layout = find(operand, self.reasons)
                 operand, path = self._stored(base, root), _BY_KERNEL
                 self.groups[root].strided[root, position] = operand, layout
             elif kind in ("top", "eager") or (kind == "update" and position == 0):

@@ -9,6 +9,7 @@ from brograph.ir.passes.common import merge_common
 from brograph.ir.passes.decompose import decompose
 from brograph.ir.passes.fold import Folded, fold_constants
 from brograph.ir.passes.fuse import Fusion, fuse
+from brograph.ir.passes.layout import choose_layouts
 from brograph.ir.passes.memory import Arena, plan_memory
 from brograph.ir.passes.order import Order, put_in_order
 from brograph.ir.passes.products import shape_products
@@ -19,6 +20,8 @@ from brograph.ir.passes.simplify import simplify
 PASSES: dict[str, Callable[[Graph], Graph | tuple[Graph, list[Folded]]]] = {
     # First, so that no other pass has to know composites.
     "decompose": decompose,
+    # Before `simplify` turns the permutations that move only axes of length 1 into reshapes.
+    "layout": choose_layouts,
     # Makes equal what was only written differently...
     "simplify": simplify,
     # ...for this to find. The passes that follow count a node's users.

@@ -1,0 +1,114 @@
+"""Leaves values in the order that products give them, which makes a convolutional network channels-last throughout.
+
+A permutation that follows a product is moved after whatever comes next, until it meets its inverse and cancels.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from brograph.ir import build
+from brograph.ir.graph import Graph
+from brograph.ir.lengths import Length
+from brograph.ir.node import Kind, Node
+from brograph.ir.primitives import views
+from brograph.ir.primitives.products import PRODUCTS
+
+Axes = tuple[int, ...]
+
+_MOVABLE = frozenset({"reduce", "slice", "broadcast", "concat", "gather", "windows", "reshape"})
+
+
+def choose_layouts(graph: Graph) -> Graph:
+    if not any(node.name == "permute" and node.attributes.axes[-1] != node.ndim - 1 for node in graph.nodes):
+        return graph
+    # Values whose order is that of a product's result.
+    settled: set[Node] = set()
+    # Values that no product leads to, such as an optimiser's moments. They are read and written in the user's order.
+    given: set[Node] = set()
+
+    def rule(node: Node) -> Node:
+        if node.name == "permute" and node.operands[0].name == "permute":
+            return _unpermuted(node.operands[0], _inverse(node.attributes.axes))
+        orders = [each.attributes.axes for each in node.operands if _is_movable(each, settled)]
+        is_held = node.kind is Kind.ELEMENTWISE and any(
+            each in given and each.name not in ("broadcast", "full", "permute") for each in node.operands
+        )
+        if orders and not is_held and (moved := _moved(node, orders[0])) is not None:
+            settled.add(moved[0])
+            return build.permute(*moved)
+        follows = node.kind in (Kind.ELEMENTWISE, Kind.VIEW, Kind.REDUCTION) and node.name != "permute"
+        if node.name in PRODUCTS or (follows and not settled.isdisjoint(node.operands)):
+            settled.add(node)
+        elif given.issuperset(node.operands):
+            given.add(node)
+        return node
+
+    return graph.rewritten(rule)
+
+
+def _is_movable(node: Node, settled: set[Node]) -> bool:
+    """A permutation that keeps the last axis costs nothing where it is."""
+    return node.name == "permute" and node.attributes.axes[-1] != node.ndim - 1 and node.operands[0] in settled
+
+
+def _moved(node: Node, axes: Axes) -> tuple[Node, Axes] | None:
+    """`node` as a permutation of the same work done on its operands before their permutation by `axes`."""
+    if node.kind is not Kind.ELEMENTWISE and node.name not in _MOVABLE:
+        return None
+    attributes: Any = node.attributes
+    if node.name == "reshape":
+        return _split_before(node, axes)
+    operands = tuple(_unpermuted(operand, axes) for operand in node.operands)
+    if node.name == "reduce":
+        attributes = attributes._replace(axes=tuple(sorted(axes[axis] for axis in attributes.axes)))
+    elif node.name in ("slice", "broadcast"):
+        attributes = type(attributes)(*(_in_order(field, axes) for field in attributes))
+    elif node.kind is not Kind.ELEMENTWISE:
+        attributes = attributes._replace(axis=axes[attributes.axis])
+    if node.name == "windows":
+        axes = _with_axes_split(axes, [1 + (axis == node.attributes.axis) for axis in range(len(axes))])
+    return node.primitive.make(operands, attributes), axes
+
+
+def _split_before(reshape: Node, axes: Axes) -> tuple[Node, Axes] | None:
+    """Moves a reshape that only splits axes, such as the channels into groups."""
+    (x,) = reshape.operands
+    parts: list[list[Length]] = []
+    remaining = list(reshape.shape)
+    for length in x.shape:
+        parts.append([])
+        size: Length = 1
+        while remaining and (size != length or not parts[-1]):
+            parts[-1].append(remaining.pop(0))
+            size = size * parts[-1][-1]
+        if size != length or not parts[-1]:
+            return None
+    if remaining:
+        return None
+    shape = [length for part in _in_order(parts, axes) for length in part]
+    return build.reshape(_unpermuted(x, axes), shape), _with_axes_split(axes, list(map(len, parts)))
+
+
+def _with_axes_split(axes: Axes, counts: Sequence[int]) -> Axes:
+    """The permutation `axes`, once each axis of its result has become `counts` of them."""
+    sizes = _in_order(counts, axes)
+    return tuple(sum(sizes[:axis]) + part for axis, count in zip(axes, counts, strict=True) for part in range(count))
+
+
+def _unpermuted(node: Node, axes: Axes) -> Node:
+    """What gives `node` when it is permuted by `axes`. Repetition stays outermost, where fusion looks for it."""
+    inverse = _inverse(axes)
+    if node.name == "permute":
+        return build.permute(node.operands[0], (node.attributes.axes[axis] for axis in inverse))
+    if node.name == "broadcast":
+        return views.broadcast(_unpermuted(node.operands[0], axes), shape=_in_order(node.shape, axes))
+    return build.permute(node, inverse)
+
+
+def _inverse(axes: Axes) -> Axes:
+    return tuple(sorted(range(len(axes)), key=axes.__getitem__))
+
+
+def _in_order(values: Sequence[Any], axes: Axes) -> tuple[Any, ...]:
+    """One value for each axis of a permutation's result, in the order of its operand's axes."""
+    return tuple(values[axis] for axis in _inverse(axes))
