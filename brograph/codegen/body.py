@@ -10,7 +10,7 @@ from typing import Any
 from brograph.codegen.units import SCRATCH_HEADER, Launch, Op, Pointer, Spec
 from brograph.ir import dtypes, lengths
 from brograph.ir.dtypes import DType, bool_, int64
-from brograph.ir.groups import Group
+from brograph.ir.groups import WITH_EPILOGUE, Group
 from brograph.ir.indexing import STRIDED_VIEWS, Strided, digits, strided_view
 from brograph.ir.lengths import Atom, Length, Shape, product
 from brograph.ir.node import Node
@@ -60,7 +60,7 @@ class Body:
         scratch_bytes: Length = SCRATCH_HEADER,
     ) -> Launch:
         """Adds the template's own arguments to those of the body."""
-        is_product = self.group.kind in ("matmul", "attention")
+        is_product = self.group.kind in WITH_EPILOGUE
         arguments = {**self.arguments, **sizes, **others}
         return Launch(spec, arguments, self.sizes | set(sizes), tasks, scratch_bytes, self.checks, is_product)
 

@@ -1,14 +1,18 @@
 """What fusion makes of a graph: groups of nodes, each of which becomes one kernel."""
 
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import TypeAlias
 
 from brograph.ir.indexing import Pattern
 from brograph.ir.lengths import Length
 from brograph.ir.matrices import Matrices
 from brograph.ir.node import Node
 
-GroupKind: TypeAlias = Literal["map", "rows", "matmul", "attention", "top", "update", "eager", "empty"]
+# map, rows, update, eager, empty, or the name of a primitive that has a kernel template of its own.
+GroupKind: TypeAlias = str
+
+# The kernels that can go on to do elementwise work on each result.
+WITH_EPILOGUE = frozenset({"matmul", "attention", "from_tiles"})
 
 # How a value is read: at the reader's own position (SAME), repeated by one broadcast (its pattern), or in another way.
 Relation: TypeAlias = Pattern | None

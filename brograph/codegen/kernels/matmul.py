@@ -12,7 +12,7 @@ from brograph.ir import lengths
 from brograph.ir.buffer import Panels
 from brograph.ir.groups import Group
 from brograph.ir.indexing import Strided
-from brograph.ir.lengths import Length, ceil_div, maximum, product, round_up
+from brograph.ir.lengths import Length, Shape, ceil_div, maximum, product, round_up
 from brograph.ir.node import Node
 from brograph.ir.passes.fold import packable
 
@@ -80,9 +80,12 @@ def epilogue(batch: Scope, roots: list[int], products: int) -> tuple[str, dict[s
     return row.take(), steps
 
 
-def lower_epilogue(body: Body, products: list[Node]) -> None:
-    """Adds the group's roots and stores to `body`, at row `inner` and column `lane` of batch entry `outer`."""
-    *batch, rows, columns = products[0].shape
+def lower_epilogue(body: Body, products: list[Node], shape: Shape = ()) -> None:
+    """Adds the group's roots and stores to `body`, at row `inner` and column `lane` of batch entry `outer`.
+
+    `shape` is that of the products as the kernel walks them, if it is not their own.
+    """
+    *batch, rows, columns = shape or products[0].shape
     row = lengths.index("outer", product(batch)) * rows + lengths.index("inner", rows)
     position = row * columns + loop_index("lane", columns)
     for number, node in enumerate(products):

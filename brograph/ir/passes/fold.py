@@ -5,14 +5,15 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from brograph.ir.graph import Graph, in_order
-from brograph.ir.indexing import STRIDED_VIEWS
+from brograph.ir.indexing import STRIDED_VIEWS, without_reshapes
 from brograph.ir.lengths import Sym
 from brograph.ir.node import Kind, Node
 from brograph.ir.primitives import leaves
-from brograph.ir.primitives.products import PRODUCTS
 
 # A folded value may be larger than the weights that it comes from only if it is this small.
 _SMALL_BYTES = 2**16
+# Or if it is a 3 x 3 filter as a tile of up to 6 x 6.
+_WINOGRAD_GROWTH = 4
 
 
 class Folded(NamedTuple):
@@ -85,9 +86,10 @@ def _saves_work(node: Node, users: list[Node], source_bytes: int) -> bool:
         return False
     if node.name in STRIDED_VIEWS:
         # A view is free, but only a whole weight can be packed.
-        is_right_side = any(user.name in PRODUCTS and user.operands[1] is node for user in users)
+        is_right_side = any(user.name == "matmul" and user.operands[1] is node for user in users)
         if not is_right_side or packable(node):
             return False
+        source_bytes *= _WINOGRAD_GROWTH if without_reshapes(node).name == "to_tiles" else 1
     largest = source_bytes * len(node.operands) if node.name == "concat" else source_bytes
     return _bytes(node) <= max(largest, _SMALL_BYTES)
 

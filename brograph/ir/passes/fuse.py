@@ -7,7 +7,7 @@ along that row. So a norm or a softmax that is written by hand fuses like the na
 from dataclasses import dataclass
 
 from brograph.ir.graph import Graph
-from brograph.ir.groups import SAME, Group
+from brograph.ir.groups import SAME, WITH_EPILOGUE, Group
 from brograph.ir.indexing import STRIDED_VIEWS, part_of, without_reshapes
 from brograph.ir.lengths import product
 from brograph.ir.node import Node
@@ -89,7 +89,7 @@ class _Merger:
     def _becomes_layout(self, first: Group, second: Group) -> bool:
         """Whether `second` only permutes whole rows of a product, which can as well store them in that order."""
         root = second.roots[0]
-        if first.kind not in ("matmul", "attention") or root.name != "permute" or len(second.roots) > 1:
+        if first.kind not in WITH_EPILOGUE or root.name != "permute" or len(second.roots) > 1:
             return False
         source = without_reshapes(root.operands[0])
         keeps_rows = root.attributes.axes[-1] == root.ndim - 1 and root.shape[-1] == _anchor(first).shape[-1]
@@ -97,14 +97,14 @@ class _Merger:
 
     def _kinds_refusal(self, first: Group, second: Group) -> str | None:
         for group in (first, second):
-            if group.kind not in ("map", "rows", "matmul", "attention"):
+            if group.kind not in ("map", "rows", *WITH_EPILOGUE):
                 return f"{group.roots[0].name} shares its kernel with nothing"
             if self.graph.updates and group.named("check"):
                 return "indices are checked before any state is written"
             if self.graph.updates and is_plain_copy(group):
                 return "it is a copy that an update in place may spare"
         if "map" not in (first.kind, second.kind):
-            if first.kind != second.kind or first.kind == "attention":
+            if first.kind != second.kind or first.kind not in ("rows", "matmul"):
                 return f"{first.kind} and {second.kind} need different loops"
             if first.kind == "matmul":
                 products = first.named("matmul") + second.named("matmul")

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from brograph.ir.graph import Graph
-from brograph.ir.groups import ELSEWHERE, SAME, Group, GroupKind, Relation
+from brograph.ir.groups import ELSEWHERE, SAME, WITH_EPILOGUE, Group, GroupKind, Relation
 from brograph.ir.indexing import STRIDED_VIEWS, pattern_of, without_reshapes
 from brograph.ir.lengths import Shape, estimate
 from brograph.ir.matrices import even_matrices, left_matrices
@@ -28,9 +28,6 @@ _SMALL = 4096
 
 _KINDS: dict[str, GroupKind] = {
     "reduce": "rows",
-    "matmul": "matmul",
-    "attention": "attention",
-    "top_positions": "top",
     "scatter": "update",
     "update_slice": "update",
     "custom": "eager",
@@ -39,6 +36,8 @@ _KINDS: dict[str, GroupKind] = {
 }
 # How many leading operands a kernel reads through strides instead of computing them.
 _STRIDED_OPERANDS = {"matmul": 2, "attention": 3}
+# The kernels that compute their other operands where they need them. The rest read theirs from memory.
+_COMPUTES_OPERANDS = frozenset({"attention"})
 
 
 class _Path(NamedTuple):
@@ -99,9 +98,9 @@ class _Inliner:
         self.free: dict[Node, int] = {}
         for node in graph.nodes:
             follows = node.kind is Kind.ELEMENTWISE or node.name == "reshape"
-            if node.name in _STRIDED_OPERANDS or (follows and not self.after_product.isdisjoint(node.operands)):
+            if node.name in WITH_EPILOGUE or (follows and not self.after_product.isdisjoint(node.operands)):
                 self.after_product.add(node)
-            is_plain = node.name not in _KINDS and node.name not in ("input", "check")
+            is_plain = _kind(node) == "map" and node.name not in ("input", "check")
             if is_plain and all(operand in self.free for operand in node.operands):
                 cost = node.primitive.cost + sum(self.free[operand] for operand in node.operands)
                 if cost <= 4 * _CHEAP:
@@ -127,7 +126,7 @@ class _Inliner:
         return list(self.groups.values())[::-1], self.reasons
 
     def _reason_to_store(self, node: Node, uses: list[_Use]) -> str | None:
-        if node.name in _KINDS:
+        if _kind(node) != "map":
             return f"{node.name} needs a loop of its own"
         if node.name == "reshape" or node.kind is Kind.GENERATED:
             return None
@@ -161,7 +160,7 @@ class _Inliner:
                 self.uses[operand][_Use(use.root, path)] = None
 
     def _start_group(self, root: Node) -> None:
-        kind = _KINDS.get(root.name, "map")
+        kind = _kind(root)
         size = root.operands[-1].size if kind in ("rows", "update") else root.size
         pattern = pattern_of(root.operands[0].shape, root.attributes.axes) if kind == "rows" else None
         self.groups[root] = Group(kind, [root], [], {}, size, pattern)
@@ -171,10 +170,10 @@ class _Inliner:
                 base, layout = find(operand, self.reasons)
                 operand, path = self._stored(base, root), _BY_KERNEL
                 self.groups[root].strided[root, position] = operand, layout
-            elif kind in ("top", "eager") or (kind == "update" and position == 0):
-                operand, path = self._stored(operand, root), _BY_KERNEL
-            elif kind == "attention":
+            elif kind in _COMPUTES_OPERANDS:
                 path = _Path(((root, position),), ELSEWHERE, skips=True)
+            elif root.kind in (Kind.KERNEL, Kind.EAGER) or (kind == "update" and position == 0):
+                operand, path = self._stored(operand, root), _BY_KERNEL
             self.uses[operand][_Use(root, path)] = None
 
     def _stored(self, node: Node, reader: Node) -> Node:
@@ -182,6 +181,10 @@ class _Inliner:
         if node.name != "input":
             self.reasons.setdefault(node, f"{reader.name} reads it from memory")
         return node
+
+
+def _kind(node: Node) -> GroupKind:
+    return node.name if node.kind is Kind.KERNEL else _KINDS.get(node.name, "map")
 
 
 def _operand_paths(node: Node, path: _Path) -> Iterator[tuple[Node, _Path]]:

@@ -8,10 +8,10 @@ from typing import Any
 
 from brograph.ir import build
 from brograph.ir.graph import Graph
+from brograph.ir.groups import WITH_EPILOGUE
 from brograph.ir.lengths import Length
 from brograph.ir.node import Kind, Node
 from brograph.ir.primitives import views
-from brograph.ir.primitives.products import PRODUCTS
 
 Axes = tuple[int, ...]
 
@@ -37,7 +37,7 @@ def choose_layouts(graph: Graph) -> Graph:
             settled.add(moved[0])
             return build.permute(*moved)
         follows = node.kind in (Kind.ELEMENTWISE, Kind.VIEW, Kind.REDUCTION) and node.name != "permute"
-        if node.name in PRODUCTS or (follows and not settled.isdisjoint(node.operands)):
+        if node.name in WITH_EPILOGUE or (follows and not settled.isdisjoint(node.operands)):
             settled.add(node)
         elif given.issuperset(node.operands):
             given.add(node)

@@ -15,10 +15,13 @@ from brograph.ir.passes.order import Order, put_in_order
 from brograph.ir.passes.products import shape_products
 from brograph.ir.passes.reductions import split_reductions
 from brograph.ir.passes.simplify import simplify
+from brograph.ir.passes.winograd import use_winograd
 
 # The passes from graph to graph. Each gives a new graph, and `fold` also the weights that it took out.
 PASSES: dict[str, Callable[[Graph], Graph | tuple[Graph, list[Folded]]]] = {
-    # First, so that no other pass has to know composites.
+    # Looks for whole convolutions.
+    "winograd": use_winograd,
+    # Early, so that the other passes need not know composites.
     "decompose": decompose,
     # Before `simplify` turns the permutations that move only axes of length 1 into reshapes.
     "layout": choose_layouts,

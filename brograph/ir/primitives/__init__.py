@@ -7,9 +7,21 @@ from brograph.ir.primitives import (
     leaves,
     products,
     reductions,
+    tiles,
     updates,
     views,
     windows,
 )
 
-__all__ = ["composites", "custom", "elementwise", "leaves", "products", "reductions", "updates", "views", "windows"]
+__all__ = [
+    "composites",
+    "custom",
+    "elementwise",
+    "leaves",
+    "products",
+    "reductions",
+    "tiles",
+    "updates",
+    "views",
+    "windows",
+]

@@ -10,9 +10,6 @@ from brograph.ir.lengths import Shape
 from brograph.ir.node import Array, Kind, Node, Primitive, full
 from brograph.ir.primitives.rules import expect, expect_dtype
 
-# The primitives whose second operand is packed into panels if it is a weight.
-PRODUCTS = frozenset({"matmul", "winograd_product"})
-
 
 def _matmul_type(_: Any, left: Node, right: Node) -> tuple[Shape, DType]:
     expect_dtype("matmul", dtypes.WIDE_FLOATS, left)
