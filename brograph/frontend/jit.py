@@ -4,7 +4,7 @@ import functools
 import pkgutil
 import warnings
 import weakref
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Hashable
 from types import MethodType
 from typing import Any, TypeVar
@@ -13,6 +13,8 @@ from brograph.frontend import trees
 from brograph.frontend.fingerprint import fingerprint, is_array
 from brograph.frontend.options import EAGER, INT8_ACTIVATIONS, TARGET
 from brograph.frontend.runnable import Runnable, borrow, dense_argument, prepare, remember
+from brograph.frontend.settings import SettingsUsed, noting_settings
+from brograph.frontend.tape import open_tapes
 from brograph.frontend.tensor import Tensor, asarray
 from brograph.frontend.tracing import active_trace, as_results, function_name, parameter_names, placeholder, trace
 from brograph.frontend.trees import Path, Tree
@@ -22,6 +24,8 @@ from brograph.ir.node import Array, Node
 Result = TypeVar("Result")
 
 MANY_TRACES = 16
+# How many traces for one kind of arguments are kept, each for other values of the settings.
+_MAX_VARIANTS = 16
 
 
 class _Traces:
@@ -29,13 +33,15 @@ class _Traces:
 
     def __init__(self) -> None:
         self._cache: OrderedDict[Hashable, Runnable] = OrderedDict()
+        # The traces that read or assign a `Setting`, apart, so that no other call pays for checking them.
+        self._variants: OrderedDict[Hashable, deque[tuple[SettingsUsed, Runnable]]] = OrderedDict()
         self._count = 0
         self._last_arguments: dict[str, Hashable] = {}
         self._changes: Counter[str] = Counter()
         self._warned = False
 
     def call(self, function: Callable[..., Tree], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
-        if active_trace() is not None:
+        if active_trace() is not None or open_tapes():
             args, kwargs = _map_arrays(lambda _, array: asarray(array), (args, kwargs))
             return as_results(function(*args, **kwargs))
         settings = EAGER.get(), TARGET.get(), INT8_ACTIVATIONS.get()
@@ -44,10 +50,27 @@ class _Traces:
         if runnable is None:
             structure, arrays, types = _flatten(function, args, kwargs)
             key = structure, types, settings
-            runnable = self._cache.get(key)
+            runnable = self._cache.get(key) or self._variant(key)
             if runnable is None:
-                runnable = remember(self._cache, key, self._trace(function, args, kwargs, arrays))
+                with noting_settings() as used:
+                    runnable = self._trace(function, args, kwargs, arrays)
+                self._keep(key, used, runnable)
         return runnable.run(arrays, ())
+
+    def _variant(self, key: Hashable) -> Runnable | None:
+        # Copied, since another thread may add to them.
+        for used, runnable in tuple(self._variants.get(key, ())):
+            if used.still_hold():
+                used.assign_again()
+                return runnable
+        return None
+
+    def _keep(self, key: Hashable, used: SettingsUsed, runnable: Runnable) -> None:
+        if used.found or used.left:
+            variants = self._variants.get(key) or remember(self._variants, key, deque(maxlen=_MAX_VARIANTS))
+            variants.appendleft((used, runnable))
+        else:
+            remember(self._cache, key, runnable)
 
     def _trace(
         self, function: Callable[..., Tree], args: tuple[Any, ...], kwargs: dict[str, Any], arrays: list[Array]
@@ -165,7 +188,8 @@ def jit(fn: Callable[..., Result]) -> Callable[..., Result]:
     """`fn`, traced once for each set of shapes, dtypes and other arguments, and from then on run as one native call.
 
     Arguments and results are trees. Tensors that `fn` captures are constants, as are the attributes of the object
-    whose method it is: what must change between calls belongs in an argument or a `State`.
+    whose method it is: what must change between calls belongs in an argument or a `State`. A module's training mode,
+    what is frozen and an optimiser's options are followed: each combination of them has its own trace.
     """
     if not callable(fn):
         raise TypeError(f"jit: needs a function, but got {type(fn).__name__}")

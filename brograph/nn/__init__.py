@@ -1,0 +1,25 @@
+"""Layers that hold their parameters as states, with PyTorch's arguments, key names and weight layouts."""
+
+from brograph.nn.attention import MultiheadAttention
+from brograph.nn.checkpoints import load_checkpoint, save_checkpoint
+from brograph.nn.layers import Dropout, Embedding, Linear
+from brograph.nn.module import Module, Sequential, value_and_grad
+from brograph.nn.norms import BatchNorm2d, GroupNorm, LayerNorm, RMSNorm
+from brograph.nn.randomness import seed
+
+__all__ = [
+    "BatchNorm2d",
+    "Dropout",
+    "Embedding",
+    "GroupNorm",
+    "LayerNorm",
+    "Linear",
+    "Module",
+    "MultiheadAttention",
+    "RMSNorm",
+    "Sequential",
+    "load_checkpoint",
+    "save_checkpoint",
+    "seed",
+    "value_and_grad",
+]

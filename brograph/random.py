@@ -1,0 +1,9 @@
+"""Random numbers that depend on their arguments alone.
+
+`key` and `counter` are ints or 0-d `int32` or `int64` tensors, taken modulo `2**64`. Element `i`, in row-major order,
+comes from block `counter + i` of the key's stream. For fresh numbers, change the key or add the size to the counter.
+"""
+
+from brograph.ops.random import bernoulli, normal, truncated_normal, uniform
+
+__all__ = ["bernoulli", "normal", "truncated_normal", "uniform"]
