@@ -60,7 +60,7 @@ class Body:
         scratch_bytes: Length = SCRATCH_HEADER,
     ) -> Launch:
         """Adds the template's own arguments to those of the body."""
-        is_product = self.group.kind in WITH_EPILOGUE
+        is_product = self.group.kind in (*WITH_EPILOGUE, "attention_gradient")
         arguments = {**self.arguments, **sizes, **others}
         return Launch(spec, arguments, self.sizes | set(sizes), tasks, scratch_bytes, self.checks, is_product)
 

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable
 
-from brograph.codegen.kernels import attention, loops, matmul, top, transforms
+from brograph.codegen.kernels import attention, loops, matmul, running, top, transforms
 from brograph.codegen.target import Target
 from brograph.codegen.units import Kernel, Launch, Pointer, Spec, Word
 from brograph.ir.groups import Group
@@ -14,7 +14,11 @@ _LOWERINGS: dict[str, Callable[[Group, Target], Launch]] = {
     "update": loops.lower,
     "matmul": matmul.lower,
     "attention": attention.lower,
+    "attention_gradient": attention.lower_gradient,
     "top_positions": top.lower,
+    "running_sum": running.lower,
+    "running_product": running.lower,
+    "recurrence": running.lower,
     "to_tiles": transforms.lower,
     "from_tiles": transforms.lower,
 }

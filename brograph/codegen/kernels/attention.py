@@ -1,37 +1,64 @@
-"""Attention in tiles, with a running softmax: the scores of a block of queries never leave the cache."""
+"""Attention and its gradient in tiles: the scores of a block of queries never leave the cache."""
 
 import math
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from brograph.codegen.body import Body, loop_index
-from brograph.codegen.emit import PARTS, Emitter, Form, Scope, Value, effects
+from brograph.codegen.emit import PARTS, Emitter, Form, Scope, Value, effects, needed_for
 from brograph.codegen.kernels.matmul import epilogue, even_blocks, lower_epilogue, matrix_operand, scratch_regions
-from brograph.codegen.kernels.tiles import Multiply, Pack, choose_tile
+from brograph.codegen.kernels.tiles import MAX_ROWS, Multiply, Pack, Tile, choose_tile
 from brograph.codegen.target import Target
 from brograph.codegen.units import Kernel, Launch, Op, Pointer, Unit
 from brograph.ir import lengths
 from brograph.ir.groups import Group
 from brograph.ir.lengths import Length, ceil_div, maximum, product, round_up
-from brograph.ir.node import Node
 from brograph.ir.primitives.products import AttentionOperands
 
 # Keys and values are packed once for each block of queries, but a causal mask saves more with small blocks.
 _BLOCK_QUERIES = 128
+_BLOCK_CAUSAL_QUERIES = 64
 _BLOCK_KEYS = 256
 _TASK_PRODUCTS = 2**16
+_LOOPS = ("outer", "inner", "key", "lane")
+
+
+class Scoring(NamedTuple):
+    """The ops that give where a batch entry's matrices start, a query's range of keys, the scale and a score."""
+
+    starts: tuple[int, ...]
+    bounds: tuple[int, int]
+    scale: int
+    score: int
+
+    def code(self, entry: Scope, others: list[int]) -> tuple[Scope, dict[str, Any]]:
+        """The scope of a batch entry, and the text that `attention_parts` needs. `others` are hoisted too."""
+        entry.hoist([*others, self.score, *self.bounds])
+        batch = entry.inside(outer=Value("%outer"))
+        batch.hoist([*others, self.score, *self.bounds, *self.starts])
+        ranges = batch.inside(inner=Value("%ranged"))
+        ranges.hoist(self.bounds)
+        query = batch.inside(inner=Value("%query"))
+        query.hoist([self.score])
+        scores = {}
+        for part in PARTS:
+            step = query.in_vector_loop("key", "key", part, dot=Value(f"%dot.{part}", Form.VARYING))
+            step.hoist([self.score])
+            scores[part] = (step.take(), step.values[self.score].text)
+        code: dict[str, Any] = {name: scope.take() for name, scope in {"entry": entry, "batch": batch}.items()}
+        code |= {"ranges": ranges.take(), "query": query.take(), "scores": scores, "hidden": -math.inf}
+        code |= {"starts": [batch.values[start].text for start in self.starts], "scale": batch.values[self.scale].text}
+        return batch, code | {"bounds": [ranges.values[bound].text for bound in self.bounds]}
 
 
 @dataclass(frozen=True)
 class Attention:
     ops: tuple[Op, ...]
+    scoring: Scoring
     pack_keys: Pack
     score: Multiply
     pack_values: Pack
     weigh: Multiply
-    # The ops that give where this batch entry's queries, keys and values start, a query's range of keys, and a score.
-    starts: tuple[int, ...]
-    bounds: tuple[int, int]
-    final_score: int
     # The ops from here on are the epilogue.
     epilogue_start: int
 
@@ -41,101 +68,145 @@ class Attention:
     def source(self, kernel: Kernel, target: Target) -> str:
         emitter = Emitter(kernel, self.ops, self.score.tile.lanes, target)
         roots = effects(self.ops, self.epilogue_start)
-        entry = Scope(emitter)
-        entry.hoist([*roots, self.final_score, *self.bounds])
-        batch = entry.inside(outer=Value("%outer"))
-        batch.hoist([*roots, self.final_score, *self.bounds, *self.starts])
-        ranges = batch.inside(inner=Value("%ranged"))
-        ranges.hoist(self.bounds)
-        query = batch.inside(inner=Value("%query"))
-        query.hoist([self.final_score])
-        scores = {}
-        for part in PARTS:
-            step = query.in_vector_loop("key", "key", part, dot=Value(f"%dot.{part}", Form.VARYING))
-            step.hoist([self.final_score])
-            scores[part] = (step.take(), step.values[self.final_score].text)
+        batch, code = self.scoring.code(Scope(emitter), roots)
         row, steps = epilogue(batch, roots, 1)
-        return emitter.render(
-            "attention",
-            entry=entry.take(),
-            batch=batch.take(),
-            starts=[batch.values[start].text for start in self.starts],
-            ranges=ranges.take(),
-            bounds=[ranges.values[bound].text for bound in self.bounds],
-            query=query.take(),
-            scores=scores,
-            row=row,
-            step=steps,
-            hidden=-math.inf,
-            block_keys=_block_keys(self.score),
-            score_stride=_score_stride(self.score),
+        return emitter.render("attention", row=row, step=steps, **code)
+
+
+@dataclass(frozen=True)
+class AttentionGradient:
+    ops: tuple[Op, ...]
+    scoring: Scoring
+    pack_keys: Pack
+    score: Multiply
+    # For the products of the cotangents with the values.
+    pack_values: Pack
+    pull: Multiply
+    for_queries: tuple[Pack, Multiply]
+    for_keys: tuple[Pack, Multiply]
+    for_values: tuple[Pack, Multiply]
+
+    def callees(self) -> tuple[Unit, ...]:
+        sums = (*self.for_queries, *self.for_keys, *self.for_values)
+        return self.pack_keys, self.score, self.pack_values, self.pull, *sums
+
+    def source(self, kernel: Kernel, target: Target) -> str:
+        emitter = Emitter(kernel, self.ops, self.score.tile.lanes, target)
+        return emitter.render("attention_gradient", **self.scoring.code(Scope(emitter), [])[1])
+
+
+class _Lowering:
+    """What lowering the two kernels has in common. `names` are those of the operands that are read through strides."""
+
+    def __init__(self, group: Group, operands: AttentionOperands, names: tuple[str, ...], target: Target) -> None:
+        (self.node,) = group.named(group.kind)
+        self.dtype, self.body = self.node.dtype, Body(group, _LOOPS)
+        *batch, self.rows, self.depth = operands.queries.shape
+        self.batch, (self.key_count, self.columns) = product(batch), operands.values.shape[-2:]
+        self.stored = {name: operand.dtype for name, operand in zip(names, self.node.operands, strict=False)}
+        self.arguments: dict[str, Pointer | Length] = {"rows": self.rows, "key_count": self.key_count}
+        self.strides: dict[str, tuple[Length, Length]] = {}
+        starts = []
+        for position, name in enumerate(names):
+            pointer, start, down, across = matrix_operand(self.body, self.node, position)
+            self.arguments |= {name: pointer, f"{name}_stride": down, f"{name}_step": across}
+            self.strides[name] = down, across
+            starts.append(start)
+        self.scoring = self._scoring(operands, tuple(starts))
+        # How many keys a call sees is rarely known, and one tile for all lengths means one kernel.
+        self.key_tile = choose_tile(_BLOCK_KEYS // 2, self.dtype, target)
+        for_bounds = (self.body.ops[op] for op in needed_for(self.body.ops, self.scoring.bounds, set()))
+        is_causal = any(op.name == "index" and op.detail == "inner" for op in for_bounds)
+        self.block_rows = even_blocks(self.rows, _BLOCK_CAUSAL_QUERIES if is_causal else _BLOCK_QUERIES, 1)
+
+    def _scoring(self, operands: AttentionOperands, starts: tuple[int, ...]) -> Scoring:
+        body, dtype = self.body, self.dtype
+        row = lengths.index("outer", self.batch) * self.rows + lengths.index("inner", self.rows)
+        bounds = body.value(operands.first, row), body.value(operands.stop, row)
+        scale = body.value(operands.scale, 0)
+        score = body.add("multiply", dtype, body.add("given", dtype, detail="dot"), scale)
+        if operands.cap is not None:
+            cap = body.value(operands.cap, 0)
+            score = body.add("multiply", dtype, cap, body.add("tanh", dtype, body.add("divide", dtype, score, cap)))
+        bias = body.value(operands.bias, row * self.key_count + loop_index("key", self.key_count))
+        return Scoring(starts, bounds, scale, body.add("add", dtype, score, bias))
+
+    def dot_rows(self, left: str, right: str) -> tuple[Pack, Multiply]:
+        """The routines for the products of the rows of two operands."""
+        down, across = self.strides[right]
+        pack = Pack.for_strides(self.key_tile, self.stored[right], across, down)
+        return pack, Multiply(self.key_tile, self.dtype, self.strides[left][1] == 1, prefetch=False)
+
+    def sum_rows(self, right: str, tile: Tile, transposed: bool = False) -> tuple[Pack, Multiply]:
+        """The routines for weighted sums of an operand's rows."""
+        pack = Pack.for_strides(tile, self.stored[right], *self.strides[right])
+        return pack, Multiply(tile, self.dtype, not transposed, prefetch=False)
+
+    def launch(self, spec: Any, units: Length, unit_rows: Length, score_stride: Length, **regions: Length) -> Launch:
+        """`regions` are those of the scratch memory that only this kernel has, in elements."""
+        size, rows = self.dtype.itemsize, self.block_rows
+        regions |= {"peaks": rows, "masses": rows, "scores": (rows + MAX_ROWS) * score_stride}
+        offsets, scratch = scratch_regions(
+            firsts=rows * 8, stops=rows * 8, **{name: count * size for name, count in regions.items()}
         )
+        per_task = maximum(_TASK_PRODUCTS // maximum(unit_rows * self.key_count * (self.depth + self.columns), 1), 1)
+        arguments = self.arguments | offsets | {"block_rows": rows, "score_stride": score_stride, "depth": self.depth}
+        arguments |= {"units": units, "units_per_task": per_task}
+        return self.body.launch(spec, ceil_div(units, per_task), {"columns": self.columns}, arguments, scratch)
 
 
 def lower(group: Group, target: Target) -> Launch:
     (node,) = group.named("attention")
     operands = AttentionOperands(*node.operands)
-    *batch, rows, columns = node.shape
-    key_count, depth = operands.keys.shape[-2:]
-    body = Body(group, ("outer", "inner", "key", "lane"))
-    queries, keys, values = (matrix_operand(body, node, position) for position in range(3))
-    row = lengths.index("outer", product(batch)) * rows + lengths.index("inner", rows)
-    bounds = body.value(operands.first, row), body.value(operands.stop, row)
-    final_score = _score(body, node, row * key_count + loop_index("key", key_count))
-    epilogue_start = len(body.ops)
-    lower_epilogue(body, [node])
-
-    dtype = node.dtype
-    # How many keys a call sees is rarely known, and one tile for all lengths means one kernel.
-    key_tile, value_tile = choose_tile(_BLOCK_KEYS // 2, dtype, target), choose_tile(columns, dtype, target)
-    spec = Attention(
-        tuple(body.ops),
-        Pack.for_strides(key_tile, operands.keys.dtype, keys[3], keys[2]),
-        Multiply(key_tile, dtype, queries[3] == 1, prefetch=False),
-        Pack.for_strides(value_tile, operands.values.dtype, values[2], values[3]),
-        Multiply(value_tile, dtype, True, prefetch=False),
-        (queries[1], keys[1], values[1]),
-        bounds,
-        final_score,
-        epilogue_start,
+    operands = operands if node.attributes.capped else operands._replace(cap=None)
+    shared = _Lowering(group, operands, ("queries", "keys", "values"), target)
+    epilogue_start = len(shared.body.ops)
+    lower_epilogue(shared.body, [node])
+    key_tile, value_tile = shared.key_tile, choose_tile(shared.columns, node.dtype, target)
+    routines = (*shared.dot_rows("queries", "keys"), *shared.sum_rows("values", value_tile))
+    block_keys, sum_stride = _BLOCK_KEYS // key_tile.width * key_tile.width, round_up(shared.columns, value_tile.width)
+    blocks = ceil_div(shared.rows, shared.block_rows)
+    shared.arguments |= {"blocks": blocks, "block_keys": block_keys, "sum_stride": sum_stride}
+    return shared.launch(
+        Attention(tuple(shared.body.ops), shared.scoring, *routines, epilogue_start),
+        shared.batch * blocks,
+        shared.block_rows,
+        # A vector more than a block, since a row's last vector may start anywhere.
+        block_keys + key_tile.lanes,
+        sums=(shared.block_rows + MAX_ROWS) * sum_stride,
+        panel=maximum(round_up(shared.depth, key_tile.lanes) * key_tile.width, block_keys * value_tile.width),
     )
-    block_rows = even_blocks(rows, _BLOCK_QUERIES, 1)
-    blocks = ceil_div(rows, block_rows)
-    units = product(batch) * blocks
-    per_task = maximum(_TASK_PRODUCTS // maximum(block_rows * key_count * (depth + columns), 1), 1)
-    arguments: dict[str, Pointer | Length] = {"rows": rows, "key_count": key_count, "depth": depth}
-    for name, (pointer, _, down, across) in {"queries": queries, "keys": keys, "values": values}.items():
-        arguments |= {name: pointer, f"{name}_stride": down, f"{name}_step": across}
-    arguments |= {"block_rows": block_rows, "blocks": blocks, "units": units, "units_per_task": per_task}
 
-    tall, sum_stride = block_rows + max(key_tile.rows, value_tile.rows), round_up(columns, value_tile.width)
-    panel = maximum(round_up(depth, key_tile.lanes) * key_tile.width, _block_keys(spec.score) * value_tile.width)
-    offsets, scratch = scratch_regions(
-        firsts=block_rows * 8,
-        stops=block_rows * 8,
-        peaks=block_rows * dtype.itemsize,
-        masses=block_rows * dtype.itemsize,
-        scores=tall * _score_stride(spec.score) * dtype.itemsize,
-        sums=tall * sum_stride * dtype.itemsize,
-        panel=panel * dtype.itemsize,
+
+def lower_gradient(group: Group, target: Target) -> Launch:
+    (node,) = group.roots
+    queries, keys, values, _, *others = node.operands
+    operands = AttentionOperands(queries, keys, values, *others, None)  # type: ignore[call-arg]
+    shared = _Lowering(group, operands, ("queries", "keys", "values", "cotangents"), target)
+    key_tile, depth, columns = shared.key_tile, shared.depth, shared.columns
+    depth_tile, column_tile = (choose_tile(length, node.dtype, target) for length in (depth, columns))
+    spec = AttentionGradient(
+        tuple(shared.body.ops),
+        shared.scoring,
+        *shared.dot_rows("queries", "keys"),
+        *shared.dot_rows("cotangents", "values"),
+        shared.sum_rows("keys", depth_tile),
+        shared.sum_rows("queries", depth_tile, transposed=True),
+        shared.sum_rows("cotangents", column_tile, transposed=True),
     )
-    arguments["sum_stride"] = sum_stride
-    return body.launch(spec, ceil_div(units, per_task), {"columns": columns}, arguments | offsets, scratch)
-
-
-def _score(body: Body, node: Node, position: Length) -> int:
-    operands, dtype = AttentionOperands(*node.operands), node.dtype
-    score = body.add("multiply", dtype, body.add("given", dtype, detail="dot"), body.value(operands.scale, 0))
-    if node.attributes.capped:
-        cap = body.value(operands.cap, 0)
-        score = body.add("multiply", dtype, cap, body.add("tanh", dtype, body.add("divide", dtype, score, cap)))
-    return body.add("add", dtype, score, body.value(operands.bias, position))
-
-
-def _block_keys(score: Multiply) -> int:
-    return _BLOCK_KEYS // score.tile.width * score.tile.width
-
-
-def _score_stride(score: Multiply) -> int:
-    """A vector more than a block, since a row's last vector may start anywhere."""
-    return _block_keys(score) + score.tile.lanes
+    depth_stride, column_stride = round_up(depth, depth_tile.width), round_up(columns, column_tile.width)
+    shared.arguments |= {"results": Pointer(node), "result_size": node.shape[-1]}
+    shared.arguments |= {"depth_stride": depth_stride, "column_stride": column_stride}
+    score_stride, tall = round_up(shared.key_count, key_tile.width) + key_tile.lanes, shared.block_rows + MAX_ROWS
+    deepest = maximum(maximum(depth, columns), maximum(shared.key_count, shared.block_rows))
+    return shared.launch(
+        spec,
+        shared.batch,
+        shared.rows,
+        score_stride,
+        slopes=tall * score_stride,
+        query_sums=tall * depth_stride,
+        key_sums=shared.key_count * depth_stride,
+        value_sums=shared.key_count * column_stride,
+        panel=round_up(deepest, key_tile.lanes) * max(key_tile.width, depth_tile.width, column_tile.width),
+    )

@@ -12,7 +12,7 @@ from brograph.ir.dtypes import DType
 from brograph.ir.lengths import Length, estimate
 
 # Each row of a tile takes a general register for its address.
-_MAX_ROWS = 8
+MAX_ROWS = 8
 _CACHE_LINE = 64
 
 
@@ -42,7 +42,7 @@ def choose_tile(columns: Length, dtype: DType, target: Target) -> Tile:
         return -(-estimate(columns) // tile.width) * tile.width * (1 + loads_per_product / 2)
 
     widths = range(1, 5 if target.registers > 16 else 3)
-    tiles = [Tile(dtype, target.lanes(dtype), min((target.registers - n - 1) // n, _MAX_ROWS), n) for n in widths]
+    tiles = [Tile(dtype, target.lanes(dtype), min((target.registers - n - 1) // n, MAX_ROWS), n) for n in widths]
     return min(tiles, key=time)
 
 

@@ -1,12 +1,15 @@
 """The primitives, a file for each family. Importing this package fills `node.PRIMITIVES`."""
 
 from brograph.ir.primitives import (
+    attention_gradient,
     composites,
     custom,
     elementwise,
+    functions,
     leaves,
     products,
     reductions,
+    running,
     tiles,
     updates,
     views,
@@ -14,12 +17,15 @@ from brograph.ir.primitives import (
 )
 
 __all__ = [
+    "attention_gradient",
     "composites",
     "custom",
     "elementwise",
+    "functions",
     "leaves",
     "products",
     "reductions",
+    "running",
     "tiles",
     "updates",
     "views",
