@@ -18,11 +18,18 @@ class Graph:
     requirements: tuple[Requirement, ...] = ()
     # Output position -> position of the input whose buffer it may take over: a state's new and old value.
     updates: Mapping[int, int] = field(default_factory=dict)
+    # Checks that must still run, though a rewrite has left no output that depends on them.
+    kept: tuple[Node, ...] = ()
+
+    @property
+    def results(self) -> tuple[Node, ...]:
+        """All that must be computed."""
+        return self.outputs + self.kept
 
     @functools.cached_property
     def nodes(self) -> list[Node]:
-        """The inputs, and then all that the outputs depend on, each after its operands."""
-        return in_order(self.inputs + self.outputs)
+        """The inputs, and then all that the results depend on, each after its operands."""
+        return in_order(self.inputs + self.results)
 
     @functools.cached_property
     def users(self) -> dict[Node, list[Node]]:
@@ -47,8 +54,8 @@ class Graph:
                 if result.shape != node.shape or result.dtype != node.dtype:
                     raise CompilerError(f"a rewrite turned {node} into {result}")
                 new[node] = result
-        outputs = tuple(new[node] for node in self.outputs)
-        return self if outputs == self.outputs else replace(self, outputs=outputs)
+        outputs, kept = (tuple(new[node] for node in nodes) for nodes in (self.outputs, self.kept))
+        return self if outputs + kept == self.results else replace(self, outputs=outputs, kept=kept)
 
     @functools.cached_property
     def structure(self) -> Hashable:

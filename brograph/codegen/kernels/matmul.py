@@ -10,6 +10,7 @@ from brograph.codegen.target import Target
 from brograph.codegen.units import SCRATCH_HEADER, Kernel, Launch, Op, Pointer, Unit
 from brograph.ir import lengths
 from brograph.ir.buffer import Panels
+from brograph.ir.dtypes import DType
 from brograph.ir.groups import Group
 from brograph.ir.indexing import Strided
 from brograph.ir.lengths import Length, Shape, ceil_div, maximum, product, round_up
@@ -35,6 +36,8 @@ class Product(NamedTuple):
     starts: tuple[int, ...]
     # For an indirect left side, the ops that give where row `inner` and segment `segment` of the depth start.
     tables: tuple[int, ...]
+    # A left side of 16-bit floats is widened block by block.
+    left: DType
 
 
 @dataclass(frozen=True)
@@ -139,7 +142,10 @@ def lower(group: Group, target: Target) -> Launch:
     arguments |= {"rows": rows, "block_rows": block_rows, "blocks": blocks, "panels": panels}
     arguments |= {"units": units, "units_per_task": per_task}
     room = (block_rows * len(nodes) + _DEPTH_BLOCK) * tile.width * dtype.itemsize
-    offsets, scratch = scratch_regions(room=room, row_starts=block_rows * 8, segment_starts=_DEPTH_BLOCK * 8)
+    widened = block_rows * _DEPTH_BLOCK * dtype.itemsize * any(each.left != dtype for each in products)
+    offsets, scratch = scratch_regions(
+        room=room, row_starts=block_rows * 8, segment_starts=_DEPTH_BLOCK * 8, widened=widened
+    )
     spec = Matmul(tuple(body.ops), tile, tuple(products))
     return body.launch(spec, ceil_div(units, per_task), {"columns": columns}, arguments | offsets, scratch)
 
@@ -167,7 +173,7 @@ def _lower_product(body: Body, node: Node, tile: Tile) -> tuple[Product, dict[st
     arguments |= {"depth_stride": depth_stride, "column_stride": column_stride, "run": run, "segments": segment_count}
     arguments["run_block"] = even_blocks(run, _DEPTH_BLOCK, tile.lanes)
     arguments["segment_block"] = even_blocks(segment_count, maximum(_DEPTH_BLOCK // maximum(run, 1), 1), 1)
-    return Product(multiply, pack, (left_start, right_start), tables), arguments
+    return Product(multiply, pack, (left_start, right_start), tables, left.node.dtype), arguments
 
 
 def scratch_regions(**sizes: Length) -> tuple[dict[str, Length], Length]:

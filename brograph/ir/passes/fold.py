@@ -61,7 +61,7 @@ def _worth_folding(graph: Graph) -> list[Node]:
             behind[node] = max((behind[operand] for operand in node.operands), default=0)
 
     chosen = []
-    needed = set(graph.outputs)
+    needed = set(graph.results)
     outputs = set(graph.outputs)
     for node in reversed(graph.nodes):
         if node not in needed:

@@ -8,11 +8,12 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
+from brograph.ir import dtypes
 from brograph.ir.graph import Graph
 from brograph.ir.groups import ELSEWHERE, SAME, WITH_EPILOGUE, Group, GroupKind, Relation
 from brograph.ir.indexing import STRIDED_VIEWS, pattern_of, without_reshapes
-from brograph.ir.lengths import Shape, estimate
-from brograph.ir.matrices import even_matrices, left_matrices
+from brograph.ir.lengths import Shape, at_most, estimate
+from brograph.ir.matrices import Matrices, even_matrices, left_matrices
 from brograph.ir.node import Kind, Node
 
 # These bound a kernel's compile time, and the depth to which its lowering recurses.
@@ -60,6 +61,7 @@ class _Path(NamedTuple):
             relation = ELSEWHERE if self.steps else pattern
             # What is repeated along the last axis is computed outside the inner loop.
             repeats = not (relation and relation[-1][1] and estimate(relation[-1][0]) >= 16)
+            skips = not all(at_most(1, length) for length, is_repeated in pattern if is_repeated)
         elif view.name == "windows":
             repeats, skips = view.attributes.size > view.attributes.stride, True
         elif view.name not in STRIDED_VIEWS:
@@ -90,6 +92,7 @@ class _Inliner:
         self.graph = graph
         self.uses: dict[Node, dict[_Use, None]] = defaultdict(dict)
         self.reasons = {without_reshapes(node): "it is an output" for node in graph.outputs}
+        self.reasons |= dict.fromkeys(graph.kept, "every index must be checked")
         self.groups: dict[Node, Group] = {}
         self.operations: Counter[Node] = Counter()
         self.repeated: Counter[Node] = Counter()
@@ -168,6 +171,8 @@ class _Inliner:
             if position < _STRIDED_OPERANDS.get(root.name, 0):
                 find = left_matrices if (kind, position) == ("matmul", 0) else even_matrices
                 base, layout = find(operand, self.reasons)
+                if find is left_matrices and _can_be_widened_on_the_way(base, layout):
+                    base = base.operands[0]
                 operand, path = self._stored(base, root), _BY_KERNEL
                 self.groups[root].strided[root, position] = operand, layout
             elif kind in _COMPUTES_OPERANDS:
@@ -185,6 +190,14 @@ class _Inliner:
 
 def _kind(node: Node) -> GroupKind:
     return node.name if node.kind is Kind.KERNEL else _KINDS.get(node.name, "map")
+
+
+def _can_be_widened_on_the_way(left: Node, layout: Matrices) -> bool:
+    """Whether a product's left side is an input of 16-bit floats. A computed one is widened where it is computed."""
+    if left.name != "convert" or left.dtype != dtypes.float32 or not layout.is_even or layout.columns.strides != (1,):
+        return False
+    source = without_reshapes(left.operands[0])
+    return source.name == "input" and source.dtype in dtypes.HALVES
 
 
 def _operand_paths(node: Node, path: _Path) -> Iterator[tuple[Node, _Path]]:

@@ -18,7 +18,7 @@ def shape_products(graph: Graph) -> Graph:
     """
     if not any(node.name == "matmul" for node in graph.nodes):
         return graph
-    outputs = set(graph.outputs)
+    outputs = set(graph.results)
 
     def leads_to_product(node: Node, depth: int) -> bool:
         if node.name == "matmul":

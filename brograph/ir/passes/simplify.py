@@ -1,7 +1,11 @@
 """Rewrites that keep every bit of the result: NaN, infinities, signed zeros and explicit casts all survive."""
 
+from dataclasses import replace
+
 from brograph.ir import build, dtypes
 from brograph.ir.graph import Graph
+from brograph.ir.indexing import Strided
+from brograph.ir.lengths import product
 from brograph.ir.node import Kind, Node, full, stretch
 from brograph.ir.primitives import reductions, views
 
@@ -10,7 +14,19 @@ _INTEGER_IDENTITY = {"add": 0, "subtract": 0, "multiply": 1, "floor_divide": 1}
 
 
 def simplify(graph: Graph) -> Graph:
-    return graph.rewritten(_simplified)
+    checks: list[Node] = []
+
+    def rule(node: Node) -> Node:
+        if node.name != "check" or 0 in node.shape:
+            return _simplified(node)
+        checks.append(node)
+        return node
+
+    simplified = graph.rewritten(rule)
+    # A bad index is refused even where it would have picked nothing.
+    alive = set(simplified.nodes)
+    lost = [check for check in checks if check not in alive]
+    return replace(simplified, kept=(*simplified.kept, *lost)) if lost else simplified
 
 
 def _simplified(node: Node) -> Node:
@@ -50,7 +66,23 @@ def _view(node: Node) -> Node:
         return _reshaped(x, node)
     if node.name == "broadcast":
         return stretch(x.operands[0] if x.name == "broadcast" else x, node.shape)
-    return x if node.attributes == ((0,) * x.ndim, (1,) * x.ndim, x.shape) else node
+    return x if node.attributes == ((0,) * x.ndim, (1,) * x.ndim, x.shape) else _as_columns(node)
+
+
+def _as_columns(node: Node) -> Node:
+    """Writes `x.reshape(n, -1, 2)[..., 0]` and its like as `x[:, ::2]`, the form in which a gate is recognised."""
+    (split,), window = node.operands, node.attributes
+    if split.name != "reshape" or not split.operands[0].shape:
+        return node
+    (x,) = split.operands
+    first = next((axis for axis in range(split.ndim - 1) if product(split.shape[axis:]) == x.shape[-1]), None)
+    if first is None or window.shape[:first] != split.shape[:first] or window.steps[:first] != (1,) * first:
+        return node
+    columns = Strided.contiguous(split.shape[first:]).windowed(views.Window(*(field[first:] for field in window)))
+    runs = columns.runs()
+    if len(runs) != 1 or not isinstance(runs[0][1], int):
+        return node
+    return build.reshape(build.narrow(x, x.ndim - 1, columns.offset, runs[0][0], runs[0][1]), node.shape)
 
 
 def _reshaped(x: Node, like: Node) -> Node:

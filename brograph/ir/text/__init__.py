@@ -11,6 +11,7 @@
 A line defines a node from earlier ones. Its attributes are the fields of its primitive's record, less those that have
 their default and those that the line gives anyway: `shape` and `dtype`, and an input's `name`. The type may be left out
 where the operands decide it. `@` gives the source line, and `#` starts a comment. Inputs count in the order written.
+`keep %2` names a check that runs though no output depends on it.
 
 A value is a number, a JSON string, a dtype, `True`, `False`, `None`, a tuple, or a length such as `min(2*seq - 1, 64)`.
 A length whose name is not a plain word is written `dim("its name")`. Anything else, such as the function of a custom

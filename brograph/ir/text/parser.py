@@ -20,6 +20,7 @@ _NAMES = rf"{_NAME.pattern}(?:\s*,\s*{_NAME.pattern})*"
 _DEFINITION = re.compile(rf"({_NAME.pattern})\s*=\s*(\w+)\s*\(\s*(?:({_NAMES})\s*(?:,|(?=\))))?(.*)", re.ASCII)
 _REQUIRE = re.compile(r"require\b(.*)")
 _UPDATE = re.compile(rf"update\s+({_NAME.pattern})\s+with\s+output\s+(\d+)\s*(?:#.*)?", re.ASCII)
+_KEEP = re.compile(rf"keep\s+({_NAME.pattern})\s*(?:#.*)?", re.ASCII)
 _RETURN = re.compile(rf"return(?:\s+({_NAMES}))?\s*(?:#.*)?", re.ASCII)
 _LABEL = re.compile(r'\s*label=("(?:[^"\\]|\\.)*")')
 
@@ -66,6 +67,7 @@ class _Parser:
         self._inputs: dict[Node, int] = {}
         self._requirements: list[Requirement] = []
         self._updates: dict[int, int] = {}
+        self._kept: list[Node] = []
         # The layers of a model repeat, so most lines end as an earlier one did.
         self._details: dict[tuple[Primitive, str], _Details] = {}
 
@@ -80,6 +82,8 @@ class _Parser:
             self._require(Reader(match[1], self._bound))
         elif match := _UPDATE.fullmatch(line):
             self._update(match[1], int(match[2]))
+        elif match := _KEEP.fullmatch(line):
+            self._keep(match[1])
         elif match := _RETURN.fullmatch(line):
             self._finish(self._look_up(match[1] or ""))
         else:
@@ -136,6 +140,12 @@ class _Parser:
             raise ValueError(f"output {output} updates two inputs")
         self._updates[output] = self._inputs[node]
 
+    def _keep(self, name: str) -> None:
+        (node,) = self._look_up(name)
+        if node.name != "check":
+            raise ValueError(f"only a check can be kept, and {name} is not one")
+        self._kept.append(node)
+
     def _finish(self, outputs: tuple[Node, ...]) -> None:
         inputs = tuple(self._inputs)
         if len(set(self._updates.values())) < len(self._updates):
@@ -146,7 +156,7 @@ class _Parser:
             new, old = outputs[output], inputs[source]
             if (new.shape, new.dtype) != (old.shape, old.dtype):
                 raise ValueError(f"output {output}, {new}, cannot update {old}")
-        self.graph = Graph(inputs, outputs, tuple(self._requirements), self._updates)
+        self.graph = Graph(inputs, outputs, tuple(self._requirements), self._updates, tuple(self._kept))
 
 
 def _read_details(primitive: Primitive, reader: Reader, **implied: Any) -> _Details:

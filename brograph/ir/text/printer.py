@@ -18,6 +18,7 @@ def print_graph(graph: Graph, sources: bool = False) -> str:
         lines.append(f"require {print_length(small)} <= {print_length(large)}, {print_value(message)}")
     for output, source in graph.updates.items():
         lines.append(f"update {names[graph.inputs[source]]} with output {output}")
+    lines += [f"keep {names[node]}" for node in graph.kept]
     lines.append(f"return {', '.join(names[node] for node in graph.outputs)}".rstrip())
     return "\n".join(lines) + "\n"
 
