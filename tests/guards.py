@@ -1,0 +1,44 @@
+"""Memory between pages that cannot be touched, so that a stray access ends the process instead of going unseen."""
+
+import contextlib
+import ctypes
+import math
+import mmap
+from unittest import mock
+
+import numpy as np
+
+from brograph.runtime import compiled, runner
+
+_mprotect = ctypes.CDLL(None).mprotect
+_mprotect.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+_PROT_NONE = 0
+
+
+def poisoned(shape, dtype, at_end=True):
+    """An array with all bits set, which is NaN for floats, whose last (or first) byte borders on a guard page."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    room = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, room + 2 * mmap.PAGESIZE), np.uint8)
+    memory[:] = 255
+    for offset in (0, mmap.PAGESIZE + room):
+        assert _mprotect(memory.ctypes.data + offset, mmap.PAGESIZE, _PROT_NONE) == 0
+    return np.ndarray(shape, dtype, memory, mmap.PAGESIZE + (room - size if at_end else 0))
+
+
+def guarded(array, at_end=True):
+    copy = poisoned(array.shape, array.dtype, at_end)
+    copy[...] = array
+    return copy
+
+
+@contextlib.contextmanager
+def guarded_runtime(at_end=True):
+    """Poisons and guards the arena and the scratch memory, and the outputs of what is first called inside the block."""
+    with (
+        mock.patch.object(runner, "_idle", []),
+        mock.patch.object(runner, "_aligned", lambda size: poisoned((size,), np.uint8, at_end)),
+        mock.patch.object(compiled, "_ALIGNED_BYTES", 0),
+        mock.patch.object(compiled, "aligned_empty", lambda shape, dtype: poisoned(shape, dtype, at_end)),
+    ):
+        yield

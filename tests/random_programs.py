@@ -1,0 +1,270 @@
+"""Writes random programs as Python source, so that one that fails can be read and run by itself.
+
+Each value carries a bound on its size and on how far a right result may lie from the eager one. Most data are whole
+numbers, whose sums are exact in any order, so most results must be equal. Only those feed comparisons and indices.
+"""
+
+import contextlib
+import math
+import random
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+import brograph as bg
+from brograph.frontend.tracing import placeholder
+from brograph.ir import dtypes, lengths
+
+SYMBOLS = (lengths.symbol("n"), lengths.symbol("m"))
+LONGEST = {"n": 37, "m": 18}
+LENGTHS = (1, 1, 2, 2, 3, 3, 4, 5, 6, 8, 12, 16, 17, 33, 48, 64, 130, 300, 1100)
+MAX_ELEMENTS = 150_000
+DTYPES = [name for name in dtypes.BY_NAME if name != "complex64"]
+FLOATS = ["float32"] * 6 + ["float64", "float16", "bfloat16"]
+
+
+class Known(NamedTuple):
+    """Of every element. Without a finite bound it may be NaN, an infinity or an extreme integer."""
+
+    bound: float = math.inf
+    whole: bool = False
+    error: float = 0
+
+
+class Leaf(NamedTuple):
+    name: str
+    role: str  # input, weight or state
+    shape: tuple
+    dtype: np.dtype
+    # The range of its whole numbers, or None for any values at all.
+    between: tuple | None
+
+    def draw(self, rng, symbols):
+        shape = [lengths.evaluate(length, symbols) for length in self.shape]
+        if self.between is not None:
+            low, high = (lengths.evaluate(end, symbols) for end in self.between)
+            return np.asarray(rng.integers(low, max(low, high), shape, endpoint=True)).astype(self.dtype)
+        if self.dtype in dtypes.FLOATS:
+            choices = [np.nan, np.inf, -np.inf, -0.0, 0.0, *rng.normal(0, 30, 40)]
+        else:
+            choices = [*dtypes.extremes(self.dtype), 0, 1, 2, 7, 100, -1 if self.dtype in dtypes.SIGNED else 3]
+        return np.asarray(np.array(choices, self.dtype)[rng.integers(0, len(choices), shape)])
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    text: str
+    tensor: bg.Tensor
+    known: Known
+
+    def __str__(self):
+        return self.text
+
+    @property
+    def shape(self):
+        return self.tensor._node.shape
+
+    @property
+    def dtype(self):
+        return self.tensor.dtype
+
+    def lengths(self):
+        return [f"{self}.shape[{axis}]" if isinstance(n, lengths.Sym) else str(n) for axis, n in enumerate(self.shape)]
+
+
+@dataclass
+class Program:
+    leaves: list = field(default_factory=list)
+    # Name -> expression.
+    lines: dict = field(default_factory=dict)
+    # For each line, the values that it reads.
+    operands: dict = field(default_factory=dict)
+    outputs: list = field(default_factory=list)
+    # A state's name -> its new value.
+    assigned: dict = field(default_factory=dict)
+
+    @property
+    def inputs(self):
+        return [leaf for leaf in self.leaves if leaf.role == "input"]
+
+    def __str__(self):
+        notes = [f"# {leaf.role} {leaf.name}: {leaf.dtype}{list(leaf.shape)} in {leaf.between}" for leaf in self.leaves]
+        body = [f"{name} = {expression}" for name, expression in self.lines.items()]
+        body += [f"{name}.value = {value}" for name, value in self.assigned.items()]
+        body.append(f"return [{', '.join(map(str, self.outputs))}]")
+        header = f"def function({', '.join(leaf.name for leaf in self.inputs)}):"
+        return "\n".join([*notes, header, *(f"    {line}" for line in body)])
+
+    def function(self, captured):
+        """`captured` has a tensor for each weight and a `State` for each state."""
+        names = NAMES | captured
+        exec(str(self), names)
+        return names["function"]
+
+    def smaller(self):
+        """Programs with one result fewer, or an earlier one, and without the lines that are then unused."""
+        for number, output in enumerate(self.outputs):
+            others = self.outputs[:number] + self.outputs[number + 1 :]
+            if others or self.assigned:
+                yield replace(self, outputs=others).pruned()
+            for operand in self.operands.get(output.text, ()):
+                yield replace(self, outputs=[*others, operand]).pruned()
+        for name in self.assigned:
+            yield replace(self, assigned={each: new for each, new in self.assigned.items() if each != name}).pruned()
+
+    def pruned(self):
+        used = {value.text for value in (*self.outputs, *self.assigned.values())}
+        for name in reversed(self.lines):
+            if name in used:
+                used.update(value.text for value in self.operands[name])
+        return replace(self, lines={name: line for name, line in self.lines.items() if name in used})
+
+
+NAMES = {
+    "bg": bg,
+    "flipped": bg.custom_op(np.flip, lambda x: x),
+    "swapped": bg.custom_op(lambda x, y: (y, x), lambda x, y: (y, x)),
+}
+
+
+class Unsuitable(Exception):
+    """The step that was being written does not fit the values that it drew."""
+
+
+def need(condition):
+    if not condition:
+        raise Unsuitable
+
+
+def union(*values):
+    bounds, wholes, errors = zip(*(value.known for value in values), strict=True)
+    return Known(max(bounds), all(wholes), max(errors))
+
+
+def summed(known, count):
+    """A sum of `count` such elements in an unknown order."""
+    bound = known.bound * max(count, 1)
+    need(bound < 2**22)
+    return Known(bound, known.whole, known.error * count + (0 if known.whole else bound * 2e-6))
+
+
+def multiplied(first, second):
+    error = sum(
+        one.error * (other.bound + other.error) for one, other in ((first, second), (second, first)) if one.error
+    )
+    return Known(max(first.bound, 1) * max(second.bound, 1), first.whole and second.whole, error)
+
+
+def longest(*shape):
+    return lengths.evaluate(lengths.product(shape), LONGEST)
+
+
+def listed(items):
+    return "(" + "".join(f"{item}, " for item in items) + ")"
+
+
+class Writer:
+    """Has the values so far, and makes new ones. The steps below say which."""
+
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+        self.program, self.values, self.names = Program(), [], dict(NAMES)
+        self.is_symbolic, self.has_states, self.has_bad_indices = self.chance(0.35), self.chance(0.3), self.chance(0.1)
+        self.states = {}
+
+    def chance(self, probability):
+        return self.random.random() < probability
+
+    def one_of(self, *choices):
+        return self.random.choice(choices)
+
+    def length(self):
+        if self.is_symbolic and self.chance(0.35):
+            return self.one_of(*SYMBOLS)
+        return 0 if self.chance(0.015) else self.one_of(*LENGTHS)
+
+    def axis(self, x):
+        need(x.shape)
+        return self.random.randrange(len(x.shape))
+
+    def leaf(self, shape, dtype, between=None):
+        """A length that no input can have becomes 1."""
+        shape = tuple(length if isinstance(length, int) or length in SYMBOLS else 1 for length in shape)
+        need(longest(*shape) <= MAX_ELEMENTS)
+        dtype = dtypes.as_dtype(dtype)
+        roles = ["input"] * 3
+        if all(isinstance(length, int) for length in (*shape, *(between or ()))):
+            roles += ["weight"] * 2 + ["state"] * 4 * self.has_states
+        if between is None and (dtype == bg.bool or self.chance(0.8)):
+            between = (0, 1) if dtype == bg.bool else (0, 3) if dtype.kind == "u" else (-3, 3)
+        role = self.one_of(*roles)
+        name = f"{role[0]}{len(self.program.leaves)}"
+        self.program.leaves.append(Leaf(name, role, shape, dtype, between))
+        tensor = bg.Tensor(placeholder(name, shape, dtype))
+        known = Known() if between is None else Known(max(abs(longest(end)) for end in between), True)
+        self.names[name] = tensor
+        value = Value(name, tensor, known)
+        if role == "state":
+            self.program.lines[f"{name}_old"], self.program.operands[f"{name}_old"] = f"{name}.value", []
+            self.names[f"{name}_old"] = tensor
+            value = self.states[name] = replace(value, text=f"{name}_old")
+        self.values.append(value)
+        return value
+
+    def pick(self, suits=lambda value: True):
+        """Mostly a recent value, so that programs are deep."""
+        found = [value for value in self.values if suits(value)]
+        need(found)
+        return found[-1 - min(int(self.random.expovariate(0.6)), len(found) - 1)]
+
+    def pick_float(self, rank=0):
+        return self.pick(lambda x: x.dtype in dtypes.FLOATS and x.known.bound < 1e4 and len(x.shape) >= rank)
+
+    def operand(self, shape, dtype, tame=False):
+        """An old or a new value of this type, perhaps behind a view."""
+        shape = tuple(shape)
+        with contextlib.suppress(Unsuitable):
+            need(self.chance(0.6))
+            return self.pick(lambda x: (x.shape, x.dtype) == (shape, dtype) and not (tame and x.known.bound > 1e4))
+        between = (-2, 2) if tame else None
+        if len(shape) > 1 and self.chance(0.25):
+            x = self.leaf((*shape[:-2], shape[-1], shape[-2]), dtype, between)
+            x = self.let(f"{x}.mT", x.known)
+        else:
+            x = self.leaf(shape, dtype, between)
+        need(x.shape == shape)
+        return x
+
+    def indices(self, shape, length):
+        beyond = self.has_bad_indices and self.chance(0.5)
+        dtype = self.one_of("int64", "int32", "int16", "uint32")
+        return self.leaf(shape, dtype, (0 if dtype == "uint32" else -length, length - 1 + beyond))
+
+    def let(self, expression, known):
+        """Adds a line, unless the ops refuse it."""
+        code = compile(expression, "<line>", "eval")
+        try:
+            tensor = eval(code, self.names)
+        except (TypeError, ValueError, IndexError, OverflowError):
+            raise Unsuitable from None
+        need(longest(*tensor._node.shape) <= MAX_ELEMENTS and tensor.ndim <= 5)
+        bound, whole, error = known
+        if tensor.dtype == bg.bool:
+            bound, whole = 1, True
+        elif tensor.dtype in dtypes.FLOATS:
+            if error or not whole:
+                rounding = float(ml_dtypes.finfo(tensor.dtype).eps) * 2 * bound
+                bound, error = bound + rounding, error and error + rounding
+            bound = bound if bound < min(float(ml_dtypes.finfo(tensor.dtype).max) / 2, 2**22) else math.inf
+        else:
+            wraps = tensor.dtype.kind == "u" or bound > min(np.iinfo(tensor.dtype).max, 2**22)
+            bound, whole = math.inf if wraps else bound, True
+        # A margin as wide as the values would prove nothing.
+        need(error == 0 or (tensor.dtype in dtypes.FLOATS and error < 0.1 * bound < math.inf))
+        value = Value(f"v{len(self.program.lines)}", tensor, Known(bound, whole, error))
+        self.program.lines[value.text], self.names[value.text] = expression, tensor
+        self.program.operands[value.text] = [each for each in self.values if each.text in code.co_names]
+        self.values.append(value)
+        return value
