@@ -1,7 +1,13 @@
 """A graph-compiling tensor runtime for CPUs. The public API is what `__all__` lists."""
 
+import importlib as _importlib
+import typing as _typing
+from math import e, inf, nan, pi
+
+from brograph.frontend.artifact.loading import load
 from brograph.frontend.custom import custom_op
 from brograph.frontend.dim import Dim
+from brograph.frontend.gradients import grad, value_and_grad, vjp
 from brograph.frontend.inspection import dump, stats
 from brograph.frontend.jit import jit
 from brograph.frontend.options import options
@@ -27,9 +33,26 @@ from brograph.ir.dtypes import (
 from brograph.ir.dtypes import bool_ as bool
 from brograph.ir.errors import FormatError
 from brograph.ops import methods as _methods
+from brograph.ops import namespace as _namespace
 from brograph.ops.activations import elu, geglu, gelu, leaky_relu, relu, sigmoid, silu, snake, softplus, swiglu
+from brograph.ops.arranging import broadcast_arrays, meshgrid, moveaxis, roll, tile, unstack
 from brograph.ops.attention import scaled_dot_product_attention
-from brograph.ops.creation import arange, full, full_like, ones, ones_like, zeros, zeros_like
+from brograph.ops.contractions import einsum, tensordot, vecdot
+from brograph.ops.creation import (
+    arange,
+    empty,
+    empty_like,
+    eye,
+    from_dlpack,
+    full,
+    full_like,
+    linspace,
+    ones,
+    ones_like,
+    zeros,
+    zeros_like,
+)
+from brograph.ops.cumulative import cumulative_prod, cumulative_sum, diff
 from brograph.ops.elementwise import (
     abs,
     add,
@@ -84,6 +107,27 @@ from brograph.ops.elementwise import (
     trunc,
     where,
 )
+from brograph.ops.functions import (
+    acos,
+    acosh,
+    asin,
+    asinh,
+    atan,
+    atanh,
+    conj,
+    copysign,
+    cosh,
+    hypot,
+    log2,
+    log10,
+    logaddexp,
+    nextafter,
+    real,
+    reciprocal,
+    sign,
+    signbit,
+    sinh,
+)
 from brograph.ops.gather import embedding, index_add, index_copy, nonzero, slice_scatter, take, take_along_axis
 from brograph.ops.losses import (
     binary_cross_entropy_with_logits,
@@ -93,7 +137,9 @@ from brograph.ops.losses import (
     segment_softmax_stats,
     softmax,
 )
+from brograph.ops.namespace import can_cast, finfo, iinfo, isdtype, result_type
 from brograph.ops.norms import batch_norm, batch_norm_train, group_norm, layer_norm, normalize, rms_norm
+from brograph.ops.optim import adam_step, sgd_step, xavier_uniform
 from brograph.ops.products import linear, matmul
 from brograph.ops.reductions import (
     all,
@@ -127,8 +173,28 @@ from brograph.ops.shapes import (
     tril,
     triu,
 )
+from brograph.ops.sorting import argsort, searchsorted, sort, unique_all, unique_counts, unique_inverse, unique_values
+
+if _typing.TYPE_CHECKING:
+    from brograph import nn as nn
+    from brograph import optim as optim
+    from brograph import random as random
 
 _methods.attach()
+
+# Imported when they are first used, which keeps `import brograph` quick.
+_LAZY_MODULES = ("nn", "optim", "random")
+
+
+def __getattr__(name: str) -> _typing.Any:
+    if name not in _LAZY_MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _importlib.import_module(f"{__name__}.{name}")
+
+
+newaxis = None
+__array_api_version__ = _namespace.API_VERSION
+__array_namespace_info__ = _namespace.NamespaceInfo
 
 __all__ = [
     "Dim",
@@ -138,15 +204,23 @@ __all__ = [
     "State",
     "Tensor",
     "abs",
+    "acos",
+    "acosh",
+    "adam_step",
     "add",
     "all",
     "any",
     "arange",
     "argmax",
     "argmin",
+    "argsort",
     "asarray",
+    "asin",
+    "asinh",
     "astype",
+    "atan",
     "atan2",
+    "atanh",
     "batch_norm",
     "batch_norm_train",
     "bfloat16",
@@ -158,24 +232,38 @@ __all__ = [
     "bitwise_right_shift",
     "bitwise_xor",
     "bool",
+    "broadcast_arrays",
     "broadcast_to",
+    "can_cast",
     "ceil",
     "clip",
     "compile",
     "concat",
+    "conj",
+    "copysign",
     "cos",
+    "cosh",
     "count_nonzero",
     "cross_entropy",
+    "cumulative_prod",
+    "cumulative_sum",
     "custom_op",
+    "diff",
     "divide",
     "dump",
+    "e",
+    "einsum",
     "elu",
     "embedding",
+    "empty",
+    "empty_like",
     "equal",
     "erf",
     "exp",
     "expand_dims",
     "expm1",
+    "eye",
+    "finfo",
     "flatten",
     "flip",
     "float16",
@@ -183,19 +271,25 @@ __all__ = [
     "float64",
     "floor",
     "floor_divide",
+    "from_dlpack",
     "full",
     "full_like",
     "geglu",
     "gelu",
+    "grad",
     "greater",
     "greater_equal",
     "group_norm",
+    "hypot",
+    "iinfo",
     "index_add",
     "index_copy",
+    "inf",
     "int8",
     "int16",
     "int32",
     "int64",
+    "isdtype",
     "isfinite",
     "isinf",
     "isnan",
@@ -205,10 +299,15 @@ __all__ = [
     "less",
     "less_equal",
     "linear",
+    "linspace",
+    "load",
     "load_weights",
     "log",
     "log1p",
+    "log2",
+    "log10",
     "log_softmax",
+    "logaddexp",
     "logical_and",
     "logical_not",
     "logical_or",
@@ -219,11 +318,16 @@ __all__ = [
     "max",
     "maximum",
     "mean",
+    "meshgrid",
     "min",
     "minimum",
+    "moveaxis",
     "mse_loss",
     "multiply",
+    "nan",
     "negative",
+    "newaxis",
+    "nextafter",
     "nonzero",
     "normalize",
     "not_equal",
@@ -231,27 +335,38 @@ __all__ = [
     "ones_like",
     "options",
     "permute_dims",
+    "pi",
     "positive",
     "pow",
     "prod",
+    "real",
     "realize",
+    "reciprocal",
     "relu",
     "remainder",
     "repeat",
     "reshape",
+    "result_type",
     "rms_norm",
+    "roll",
     "round",
     "rsqrt",
     "save_weights",
     "scaled_dot_product_attention",
+    "searchsorted",
     "segment_softmax_stats",
+    "sgd_step",
     "sigmoid",
+    "sign",
+    "signbit",
     "silu",
     "sin",
+    "sinh",
     "slice_scatter",
     "snake",
     "softmax",
     "softplus",
+    "sort",
     "split",
     "sqrt",
     "square",
@@ -267,6 +382,8 @@ __all__ = [
     "take_along_axis",
     "tan",
     "tanh",
+    "tensordot",
+    "tile",
     "topk",
     "tril",
     "triu",
@@ -275,8 +392,17 @@ __all__ = [
     "uint16",
     "uint32",
     "uint64",
+    "unique_all",
+    "unique_counts",
+    "unique_inverse",
+    "unique_values",
+    "unstack",
+    "value_and_grad",
     "var",
+    "vecdot",
+    "vjp",
     "where",
+    "xavier_uniform",
     "zeros",
     "zeros_like",
 ]

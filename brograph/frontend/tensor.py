@@ -10,6 +10,7 @@ import numpy as np
 from brograph.frontend import dlpack, trees
 from brograph.frontend.arrays import to_array
 from brograph.frontend.capture import TracerError
+from brograph.frontend.devices import CPU, require_cpu
 from brograph.frontend.dim import Dim, wrap_length
 from brograph.frontend.lazy import settle
 from brograph.frontend.trees import Tree
@@ -56,6 +57,17 @@ class Tensor:
         """The number of elements: an int, or a `Dim` if a length is symbolic."""
         return wrap_length(self._value.size)
 
+    @property
+    def device(self) -> str:
+        return CPU
+
+    def to_device(self, device: str, /, *, stream: None = None) -> "Tensor":
+        """This tensor, which is on the only device."""
+        require_cpu("to_device", device)
+        if stream is not None:
+            raise ValueError(f"to_device: stream must be None, but got {stream!r}")
+        return self
+
     def realize(self) -> "Tensor":
         """Computes the value, lets go of the graph behind it, and returns this tensor."""
         if isinstance(self._value, Node):
@@ -87,6 +99,9 @@ class Tensor:
 
     def __bool__(self) -> bool:
         return bool(self._only_element("bool", ValueError))
+
+    def __complex__(self) -> complex:
+        return complex(self._only_element("complex", TypeError))
 
     def __int__(self) -> int:
         return int(self._only_element("int", TypeError))
@@ -185,6 +200,7 @@ class Tensor:
         def __ge__(self, other: Any) -> "Tensor": ...
         def __eq__(self, other: Any) -> "Tensor": ...  # type: ignore[override]
         def __ne__(self, other: Any) -> "Tensor": ...  # type: ignore[override]
+        def __array_namespace__(self, *, api_version: str | None = None) -> Any: ...
         def __neg__(self) -> "Tensor": ...
         def __pos__(self) -> "Tensor": ...
         def __abs__(self) -> "Tensor": ...
@@ -224,20 +240,21 @@ def constant_node(buffer: Buffer) -> Node:
     return Node(constant, (), Constant(buffer), buffer.shape, buffer.dtype, None)
 
 
-def asarray(obj: Any, *, dtype: Any = None, copy: bool = True) -> Tensor:
+def asarray(obj: Any, *, dtype: Any = None, device: str | None = None, copy: bool | None = True) -> Tensor:
     """A tensor from a NumPy array, a DLPack producer, nested lists or a scalar.
 
     An array keeps its dtype; Python floats give `float32` and ints `int64`. The data is copied, so later writes to
     `obj` change nothing. With `copy=False` the caller promises not to write, and memory is shared unless its layout or
-    dtype has to change.
+    dtype has to change. `copy=None` makes no such promise, so it copies.
     """
+    require_cpu("asarray", device)
     try:
         wanted = None if dtype is None else dtypes.as_dtype(dtype)
         if isinstance(obj, Dim):
             return Tensor(full(obj._length, (), dtypes.int64 if wanted is None else wanted))
         if isinstance(obj, Tensor):
             return obj if wanted is None or wanted == obj.dtype else Tensor(build.convert(obj._node, wanted))
-        return Tensor(constant_node(Buffer(to_array(obj, wanted, copy), reusable=True)))
+        return Tensor(constant_node(Buffer(to_array(obj, wanted, copy is None or copy), reusable=True)))
     except (TypeError, ValueError, OverflowError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
         raise kind(f"asarray: cannot convert this {type(obj).__name__}: {error}") from None

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from brograph.frontend.devices import require_cpu
 from brograph.frontend.dim import wrap_length
 from brograph.frontend.tensor import Tensor
 from brograph.ir import build, dtypes, lengths
@@ -38,8 +39,8 @@ class _Takes(NamedTuple):
 
 
 _ANY = _Takes("any", dtypes.ALL)
-_REALS = _Takes("any", dtypes.ALL, fractional=True)
-_NUMBERS = _Takes("integer or float", dtypes.INTEGERS | dtypes.FLOATS)
+REALS = _Takes("any", dtypes.ALL, fractional=True)
+NUMBERS = _Takes("integer or float", dtypes.INTEGERS | dtypes.FLOATS)
 _INTEGERS = _Takes("integer", dtypes.INTEGERS)
 _BITS = _Takes("integer or bool", pointwise.BITS)
 _BOOLS = _Takes("bool", [dtypes.bool_])
@@ -57,7 +58,8 @@ def _prepared(op: str, takes: _Takes, values: Sequence[TensorLike]) -> tuple[lis
     return [expand(computable(op, operand, dtype, shape), shape) for operand in operands], dtype
 
 
-def _apply(op: str, takes: _Takes, function: Callable[..., Node], *values: TensorLike) -> Tensor:
+def apply(op: str, takes: _Takes, function: Callable[..., Node], *values: TensorLike) -> Tensor:
+    """`function` of the promoted and broadcast operands, rounded once."""
     nodes, dtype = _prepared(op, takes, values)
     result = function(*nodes)
     return Tensor(result) if result.dtype == dtypes.bool_ else rounded(result, dtype)
@@ -65,32 +67,32 @@ def _apply(op: str, takes: _Takes, function: Callable[..., Node], *values: Tenso
 
 def add(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1 + x2`. Integers wrap."""
-    return _apply("add", _NUMBERS, pointwise.add, x1, x2)
+    return apply("add", NUMBERS, pointwise.add, x1, x2)
 
 
 def subtract(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1 - x2`. Integers wrap."""
-    return _apply("subtract", _NUMBERS, pointwise.subtract, x1, x2)
+    return apply("subtract", NUMBERS, pointwise.subtract, x1, x2)
 
 
 def multiply(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1 * x2`. Integers wrap."""
-    return _apply("multiply", _NUMBERS, pointwise.multiply, x1, x2)
+    return apply("multiply", NUMBERS, pointwise.multiply, x1, x2)
 
 
 def divide(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1 / x2`. Integers give `float32`."""
-    return _apply("divide", _REALS, pointwise.divide, x1, x2)
+    return apply("divide", REALS, pointwise.divide, x1, x2)
 
 
 def floor_divide(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1 // x2`, rounded down. Integer division by zero gives 0."""
-    return _apply("floor_divide", _NUMBERS, pointwise.floor_divide, x1, x2)
+    return apply("floor_divide", NUMBERS, pointwise.floor_divide, x1, x2)
 
 
 def remainder(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1 % x2`, which has the sign of `x2`. An integer modulo zero is 0."""
-    return _apply("remainder", _NUMBERS, pointwise.remainder, x1, x2)
+    return apply("remainder", NUMBERS, pointwise.remainder, x1, x2)
 
 
 def pow(x1: TensorLike, x2: TensorLike, /) -> Tensor:
@@ -98,17 +100,17 @@ def pow(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     # Squares and cubes are most of the powers in models, and a general power costs dozens of products.
     exponent = as_scalar(x2)
     if exponent == 2:
-        return _apply("pow", _NUMBERS, lambda x, _: x * x, x1, x2)
+        return apply("pow", NUMBERS, lambda x, _: x * x, x1, x2)
     if exponent == 3:
-        return _apply("pow", _NUMBERS, lambda x, _: x * x * x, x1, x2)
-    return _apply("pow", _NUMBERS, pointwise.power, x1, x2)
+        return apply("pow", NUMBERS, lambda x, _: x * x * x, x1, x2)
+    return apply("pow", NUMBERS, pointwise.power, x1, x2)
 
 
 def _extreme(op: str, of_nodes: Callable[..., Node], of_lengths: Callable[..., Length], *values: TensorLike) -> Any:
     scalars = [as_scalar(value) for value in values]
     if all(type(scalar) in (int, Sym) for scalar in scalars):
         return wrap_length(of_lengths(*scalars))
-    return _apply(op, _ANY, of_nodes, *values)
+    return apply(op, _ANY, of_nodes, *values)
 
 
 def maximum(x1: TensorLike, x2: TensorLike, /) -> Any:
@@ -123,181 +125,181 @@ def minimum(x1: TensorLike, x2: TensorLike, /) -> Any:
 
 def equal(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1 == x2`."""
-    return _apply("equal", _ANY, pointwise.equal, x1, x2)
+    return apply("equal", _ANY, pointwise.equal, x1, x2)
 
 
 def not_equal(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1 != x2`."""
-    return _apply("not_equal", _ANY, pointwise.not_equal, x1, x2)
+    return apply("not_equal", _ANY, pointwise.not_equal, x1, x2)
 
 
 def less(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1 < x2`."""
-    return _apply("less", _ANY, pointwise.less, x1, x2)
+    return apply("less", _ANY, pointwise.less, x1, x2)
 
 
 def less_equal(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1 <= x2`."""
-    return _apply("less_equal", _ANY, pointwise.less_equal, x1, x2)
+    return apply("less_equal", _ANY, pointwise.less_equal, x1, x2)
 
 
 def greater(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1 > x2`."""
-    return _apply("greater", _ANY, Node.__gt__, x1, x2)
+    return apply("greater", _ANY, Node.__gt__, x1, x2)
 
 
 def greater_equal(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1 >= x2`."""
-    return _apply("greater_equal", _ANY, Node.__ge__, x1, x2)
+    return apply("greater_equal", _ANY, Node.__ge__, x1, x2)
 
 
 def logical_and(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1 & x2`, of bools."""
-    return _apply("logical_and", _BOOLS, pointwise.bitwise_and, x1, x2)
+    return apply("logical_and", _BOOLS, pointwise.bitwise_and, x1, x2)
 
 
 def logical_or(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1 | x2`, of bools."""
-    return _apply("logical_or", _BOOLS, pointwise.bitwise_or, x1, x2)
+    return apply("logical_or", _BOOLS, pointwise.bitwise_or, x1, x2)
 
 
 def logical_xor(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1 ^ x2`, of bools."""
-    return _apply("logical_xor", _BOOLS, pointwise.bitwise_xor, x1, x2)
+    return apply("logical_xor", _BOOLS, pointwise.bitwise_xor, x1, x2)
 
 
 def logical_not(x: TensorLike, /) -> Tensor:
     """`~x`, of bools."""
-    return _apply("logical_not", _BOOLS, pointwise.bitwise_not, x)
+    return apply("logical_not", _BOOLS, pointwise.bitwise_not, x)
 
 
 def bitwise_and(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1 & x2`."""
-    return _apply("bitwise_and", _BITS, pointwise.bitwise_and, x1, x2)
+    return apply("bitwise_and", _BITS, pointwise.bitwise_and, x1, x2)
 
 
 def bitwise_or(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1 | x2`."""
-    return _apply("bitwise_or", _BITS, pointwise.bitwise_or, x1, x2)
+    return apply("bitwise_or", _BITS, pointwise.bitwise_or, x1, x2)
 
 
 def bitwise_xor(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1 ^ x2`."""
-    return _apply("bitwise_xor", _BITS, pointwise.bitwise_xor, x1, x2)
+    return apply("bitwise_xor", _BITS, pointwise.bitwise_xor, x1, x2)
 
 
 def bitwise_invert(x: TensorLike, /) -> Tensor:
     """`~x`."""
-    return _apply("bitwise_invert", _BITS, pointwise.bitwise_not, x)
+    return apply("bitwise_invert", _BITS, pointwise.bitwise_not, x)
 
 
 def bitwise_left_shift(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1 << x2`. A shift that is negative, or as large as the dtype is wide, shifts every bit out."""
-    return _apply("bitwise_left_shift", _INTEGERS, pointwise.shift_left, x1, x2)
+    return apply("bitwise_left_shift", _INTEGERS, pointwise.shift_left, x1, x2)
 
 
 def bitwise_right_shift(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1 >> x2`, which keeps the sign."""
-    return _apply("bitwise_right_shift", _INTEGERS, pointwise.shift_right, x1, x2)
+    return apply("bitwise_right_shift", _INTEGERS, pointwise.shift_right, x1, x2)
 
 
 def positive(x: TensorLike, /) -> Tensor:
     """`+x`."""
-    return _apply("positive", _NUMBERS, lambda x: x, x)
+    return apply("positive", NUMBERS, lambda x: x, x)
 
 
 def negative(x: TensorLike, /) -> Tensor:
     """`-x`."""
-    return _apply("negative", _NUMBERS, pointwise.negative, x)
+    return apply("negative", NUMBERS, pointwise.negative, x)
 
 
 def abs(x: TensorLike, /) -> Tensor:
     """The magnitude."""
-    return _apply("abs", _NUMBERS, pointwise.abs_, x)
+    return apply("abs", NUMBERS, pointwise.abs_, x)
 
 
 def square(x: TensorLike, /) -> Tensor:
     """`x * x`."""
-    return _apply("square", _NUMBERS, lambda x: x * x, x)
+    return apply("square", NUMBERS, lambda x: x * x, x)
 
 
 def sqrt(x: TensorLike, /) -> Tensor:
     """The square root."""
-    return _apply("sqrt", _REALS, pointwise.sqrt, x)
+    return apply("sqrt", REALS, pointwise.sqrt, x)
 
 
 def rsqrt(x: TensorLike, /) -> Tensor:
     """`1 / sqrt(x)`."""
-    return _apply("rsqrt", _REALS, lambda x: 1 / pointwise.sqrt(x), x)
+    return apply("rsqrt", REALS, lambda x: 1 / pointwise.sqrt(x), x)
 
 
 def exp(x: TensorLike, /) -> Tensor:
     """`e ** x`."""
-    return _apply("exp", _REALS, pointwise.exp, x)
+    return apply("exp", REALS, pointwise.exp, x)
 
 
 def expm1(x: TensorLike, /) -> Tensor:
     """`exp(x) - 1`, accurate near 0."""
-    return _apply("expm1", _REALS, pointwise.expm1, x)
+    return apply("expm1", REALS, pointwise.expm1, x)
 
 
 def log(x: TensorLike, /) -> Tensor:
     """The natural logarithm."""
-    return _apply("log", _REALS, pointwise.log, x)
+    return apply("log", REALS, pointwise.log, x)
 
 
 def log1p(x: TensorLike, /) -> Tensor:
     """`log(1 + x)`, accurate near 0."""
-    return _apply("log1p", _REALS, pointwise.log1p, x)
+    return apply("log1p", REALS, pointwise.log1p, x)
 
 
 def sin(x: TensorLike, /) -> Tensor:
     """The sine, of radians."""
-    return _apply("sin", _REALS, pointwise.sin, x)
+    return apply("sin", REALS, pointwise.sin, x)
 
 
 def cos(x: TensorLike, /) -> Tensor:
     """The cosine, of radians."""
-    return _apply("cos", _REALS, pointwise.cos, x)
+    return apply("cos", REALS, pointwise.cos, x)
 
 
 def tan(x: TensorLike, /) -> Tensor:
     """The tangent, of radians."""
-    return _apply("tan", _REALS, pointwise.tan, x)
+    return apply("tan", REALS, pointwise.tan, x)
 
 
 def atan2(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """The angle of the point `(x2, x1)`, from -pi to pi."""
-    return _apply("atan2", _REALS, pointwise.atan2, x1, x2)
+    return apply("atan2", REALS, pointwise.atan2, x1, x2)
 
 
 def tanh(x: TensorLike, /) -> Tensor:
     """The hyperbolic tangent."""
-    return _apply("tanh", _REALS, pointwise.tanh, x)
+    return apply("tanh", REALS, pointwise.tanh, x)
 
 
 def erf(x: TensorLike, /) -> Tensor:
     """The error function."""
-    return _apply("erf", _REALS, pointwise.erf, x)
+    return apply("erf", REALS, pointwise.erf, x)
 
 
 def isnan(x: TensorLike, /) -> Tensor:
     """Where `x` is NaN."""
-    return _apply("isnan", _ANY, lambda x: pointwise.not_equal(x, x), x)
+    return apply("isnan", _ANY, lambda x: pointwise.not_equal(x, x), x)
 
 
 def isinf(x: TensorLike, /) -> Tensor:
     """Where `x` is infinite."""
-    return _apply("isinf", _REALS, lambda x: pointwise.abs_(x) >= np.inf, x)
+    return apply("isinf", REALS, lambda x: pointwise.abs_(x) >= np.inf, x)
 
 
 def isfinite(x: TensorLike, /) -> Tensor:
     """Where `x` is neither NaN nor infinite."""
-    return _apply("isfinite", _REALS, lambda x: pointwise.abs_(x) < np.inf, x)
+    return apply("isfinite", REALS, lambda x: pointwise.abs_(x) < np.inf, x)
 
 
 def _to_whole(op: str, function: Callable[[Node], Node], x: TensorLike) -> Tensor:
-    return _apply(op, _NUMBERS, lambda x: function(x) if x.dtype in dtypes.FLOATS else x, x)
+    return apply(op, NUMBERS, lambda x: function(x) if x.dtype in dtypes.FLOATS else x, x)
 
 
 def floor(x: TensorLike, /) -> Tensor:
@@ -326,7 +328,7 @@ def clip(x: TensorLike, /, min: TensorLike = None, max: TensorLike = None) -> Te
     """Raises `x` to `min` and then lowers it to `max`. A float `x` keeps its dtype, and any other promotes."""
     node = as_node("clip", x)
     steps = [step for step in ((composites.clip_below, min), (composites.clip_above, max)) if step[1] is not None]
-    (result, *bounds), dtype = _prepared("clip", _NUMBERS, [Tensor(node), *(bound for _, bound in steps)])
+    (result, *bounds), dtype = _prepared("clip", NUMBERS, [Tensor(node), *(bound for _, bound in steps)])
     for (primitive, _), bound in zip(steps, bounds, strict=True):
         result = primitive(result, bound)
     return rounded(result, node.dtype if node.dtype in dtypes.FLOATS else dtype)
@@ -347,8 +349,12 @@ def where(condition: TensorLike, x1: TensorLike, x2: TensorLike, /) -> Tensor:
     return Tensor(pointwise.where(expand(mask, shape), *map(branch, operands)))
 
 
-def astype(x: TensorLike, dtype: DTypeLike, /) -> Tensor:
-    """Converts. Floats round to the nearest float and toward zero to an integer. To bool is `x != 0`."""
+def astype(x: TensorLike, dtype: DTypeLike, /, *, copy: bool = True, device: str | None = None) -> Tensor:
+    """Converts. Floats round to the nearest float and toward zero to an integer. To bool is `x != 0`.
+
+    `copy` changes nothing, since tensors are immutable.
+    """
+    require_cpu("astype", device)
     return Tensor(build.convert(as_node("astype", x), as_dtype("astype", dtype)))
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from brograph.frontend.dim import Dim
 from brograph.frontend.tensor import Tensor
 from brograph.ir import build
-from brograph.ops import elementwise, indexing, products, reductions, shapes
+from brograph.ops import elementwise, indexing, namespace, products, reductions, shapes
 
 _OPERAND_TYPES = (Tensor, int, float, Dim, np.ndarray, np.generic, list, tuple)
 
@@ -85,6 +85,7 @@ def attach() -> None:
     members: dict[str, Any] = {
         **{f"__{name}__": _operator(op) for name, op in (_ARITHMETIC | _COMPARISONS).items()},
         **{f"__r{name}__": _operator(op, reflected=True) for name, op in _ARITHMETIC.items()},
+        "__array_namespace__": namespace.array_namespace,
         "__pos__": elementwise.positive,
         "__neg__": elementwise.negative,
         "__abs__": elementwise.abs,

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence, Sized
 
+import numpy as np
+
 from brograph.frontend.tensor import Tensor
 from brograph.ir import build, lengths
 from brograph.ir.lengths import Length, product
@@ -20,7 +22,8 @@ from brograph.ops.arguments import (
     as_shape,
 )
 from brograph.ops.broadcasting import aligned_to, shaped_as
-from brograph.ops.operands import TensorLike, as_node, common_dtype, require_rank
+from brograph.ops.operands import TensorLike, as_node, common_dtype, integer_node, require_rank
+from brograph.ops.positions import select
 from brograph.ops.reductions import without_axes
 
 
@@ -28,8 +31,11 @@ def _flat(x: Node) -> Node:
     return build.reshape(x, [x.size])
 
 
-def reshape(x: TensorLike, /, shape: ShapeLike) -> Tensor:
-    """The same elements in row-major order. One length may be -1, which stands for what is left."""
+def reshape(x: TensorLike, /, shape: ShapeLike, *, copy: bool | None = None) -> Tensor:
+    """The same elements in row-major order. One length may be -1, which stands for what is left.
+
+    `copy` changes nothing, since tensors are immutable.
+    """
     node = as_node("reshape", x)
     wanted = [as_length("reshape", "a length", length) for length in as_sequence(shape)]
     problem = f"reshape: cannot turn shape {node.shape} into {tuple(wanted)}"
@@ -105,11 +111,17 @@ def flip(x: TensorLike, /, *, axis: Axes = None) -> Tensor:
     return Tensor(node)
 
 
-def repeat(x: TensorLike, repeats: LengthLike, /, *, axis: int | None = None) -> Tensor:
-    """Repeats each element in place along `axis`, or along the flattened tensor."""
+def repeat(x: TensorLike, repeats: TensorLike, /, *, axis: int | None = None) -> Tensor:
+    """Repeats each element in place along `axis`, or along the flattened tensor. A tensor of counts is realized."""
     node = as_node("repeat", x)
-    count = as_count("repeat", "repeats", repeats)
     node, axis = (_flat(node), 0) if axis is None else (node, as_axis("repeat", axis, node.ndim))
+    if isinstance(repeats, Tensor | np.ndarray | list | tuple):
+        counts = integer_node("repeat", "repeats", repeats)
+        counts = build.broadcast(aligned_to("repeat", "repeats", counts, (node.shape[axis],)), (node.shape[axis],))
+        known = Tensor(counts).numpy().astype(np.int64)
+        as_count("repeat", "repeats", known.min(initial=0))
+        return Tensor(select(node, as_node("repeat", np.repeat(np.arange(known.size), known)), axis))
+    count = as_count("repeat", "repeats", repeats)
     spaced = _with_new_axis(node, axis + 1)
     copies = build.broadcast(spaced, replace_axis(spaced.shape, axis + 1, count))
     return Tensor(build.reshape(copies, replace_axis(node.shape, axis, node.shape[axis] * count)))
