@@ -193,4 +193,6 @@ log10 = _define("log10", _log10, lambda g, y, x: g * math.log10(math.e) / x, low
 logaddexp = _define(
     "logaddexp", _logaddexp, lambda g, y, a, b: g * _share_of_sum(a, b), lambda g, y, a, b: g * _share_of_sum(b, a)
 )
-hypot = _define("hypot", _hypot, lambda g, y, a, b: g * _direction(a, y), lambda g, y, a, b: g * _direction(b, y))
+hypot: Primitive = _define(
+    "hypot", _hypot, lambda g, y, a, b: g * _direction(a, y), lambda g, y, a, b: g * _direction(b, y)
+)
