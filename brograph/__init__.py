@@ -38,6 +38,15 @@ from brograph.ops.activations import elu, geglu, gelu, leaky_relu, relu, sigmoid
 from brograph.ops.arranging import broadcast_arrays, meshgrid, moveaxis, roll, tile, unstack
 from brograph.ops.attention import scaled_dot_product_attention
 from brograph.ops.contractions import einsum, tensordot, vecdot
+from brograph.ops.convolutions import (
+    causal_conv1d,
+    conv1d,
+    conv2d,
+    conv3d,
+    conv_transpose1d,
+    conv_transpose2d,
+    deform_conv2d,
+)
 from brograph.ops.creation import (
     arange,
     empty,
@@ -129,6 +138,7 @@ from brograph.ops.functions import (
     sinh,
 )
 from brograph.ops.gather import embedding, index_add, index_copy, nonzero, slice_scatter, take, take_along_axis
+from brograph.ops.interpolation import interpolate
 from brograph.ops.losses import (
     binary_cross_entropy_with_logits,
     cross_entropy,
@@ -140,6 +150,7 @@ from brograph.ops.losses import (
 from brograph.ops.namespace import can_cast, finfo, iinfo, isdtype, result_type
 from brograph.ops.norms import batch_norm, batch_norm_train, group_norm, layer_norm, normalize, rms_norm
 from brograph.ops.optim import adam_step, sgd_step, xavier_uniform
+from brograph.ops.pooling import adaptive_avg_pool2d, avg_pool2d, max_pool2d
 from brograph.ops.products import linear, matmul
 from brograph.ops.reductions import (
     all,
@@ -174,6 +185,7 @@ from brograph.ops.shapes import (
     triu,
 )
 from brograph.ops.sorting import argsort, searchsorted, sort, unique_all, unique_counts, unique_inverse, unique_values
+from brograph.ops.spatial import convex_upsample, pad, pixel_shuffle, pixel_unshuffle, unfold
 
 if _typing.TYPE_CHECKING:
     from brograph import nn as nn
@@ -207,6 +219,7 @@ __all__ = [
     "acos",
     "acosh",
     "adam_step",
+    "adaptive_avg_pool2d",
     "add",
     "all",
     "any",
@@ -221,6 +234,7 @@ __all__ = [
     "atan",
     "atan2",
     "atanh",
+    "avg_pool2d",
     "batch_norm",
     "batch_norm_train",
     "bfloat16",
@@ -235,11 +249,18 @@ __all__ = [
     "broadcast_arrays",
     "broadcast_to",
     "can_cast",
+    "causal_conv1d",
     "ceil",
     "clip",
     "compile",
     "concat",
     "conj",
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "convex_upsample",
     "copysign",
     "cos",
     "cosh",
@@ -248,6 +269,7 @@ __all__ = [
     "cumulative_prod",
     "cumulative_sum",
     "custom_op",
+    "deform_conv2d",
     "diff",
     "divide",
     "dump",
@@ -289,6 +311,7 @@ __all__ = [
     "int16",
     "int32",
     "int64",
+    "interpolate",
     "isdtype",
     "isfinite",
     "isinf",
@@ -316,6 +339,7 @@ __all__ = [
     "matmul",
     "matrix_transpose",
     "max",
+    "max_pool2d",
     "maximum",
     "mean",
     "meshgrid",
@@ -334,8 +358,11 @@ __all__ = [
     "ones",
     "ones_like",
     "options",
+    "pad",
     "permute_dims",
     "pi",
+    "pixel_shuffle",
+    "pixel_unshuffle",
     "positive",
     "pow",
     "prod",
@@ -392,6 +419,7 @@ __all__ = [
     "uint16",
     "uint32",
     "uint64",
+    "unfold",
     "unique_all",
     "unique_counts",
     "unique_inverse",

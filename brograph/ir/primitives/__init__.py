@@ -3,6 +3,7 @@
 from brograph.ir.primitives import (
     attention_gradient,
     composites,
+    convolution,
     custom,
     elementwise,
     functions,
@@ -19,6 +20,7 @@ from brograph.ir.primitives import (
 __all__ = [
     "attention_gradient",
     "composites",
+    "convolution",
     "custom",
     "elementwise",
     "functions",

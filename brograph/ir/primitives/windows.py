@@ -1,5 +1,6 @@
 """Sliding windows as a view. Convolution is a product with one, and pooling a reduction over one."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from brograph.ir.lengths import Shape
 from brograph.ir.node import Array, Kind, Node, Primitive
 from brograph.ir.primitives.rules import expect
 from brograph.ir.requirements import require_at_most
+from brograph.ir.sliding import Slide, padded
 
 
 class Windows(NamedTuple):
@@ -51,3 +53,11 @@ windows: Primitive = Primitive(
     ],
     cost=0,
 )
+
+
+def patches(x: Node, first_axis: int, slides: Sequence[Slide], padding: float = 0) -> Node:
+    """Pads the axes from `first_axis` on, and makes two of each: `(..., count, size, count, size, ...)`."""
+    x = padded(x, first_axis, slides, padding)
+    for axis, slide in reversed(list(enumerate(slides, first_axis))):
+        x = windows(x, axis=axis, size=slide.size, stride=slide.stride, dilation=slide.dilation)
+    return x

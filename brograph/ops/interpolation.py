@@ -1,0 +1,159 @@
+"""Resampling, one axis at a time: a weighted sum of gathers, whose positions and weights are tables along that axis."""
+
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+from brograph.frontend.tensor import Tensor, asarray
+from brograph.ir import build, dtypes, lengths
+from brograph.ir.graph import Graph
+from brograph.ir.interpret import interpret
+from brograph.ir.lengths import Length
+from brograph.ir.node import Node, elementwise, full
+from brograph.ir.primitives.views import replace_axis
+from brograph.ir.requirements import require_at_most
+from brograph.ops.arguments import LengthLike, as_float, as_length, require_choice
+from brograph.ops.images import each_axis
+from brograph.ops.operands import TensorLike, as_node, float_node, rounded
+from brograph.ops.positions import select
+
+# The numbers of spatial axes that each mode takes.
+_RANKS = {
+    "nearest": (1, 2, 3),
+    "nearest-exact": (1, 2, 3),
+    "nearest-even": (1, 2, 3),
+    "linear": (1,),
+    "bilinear": (2,),
+    "trilinear": (3,),
+    "bicubic": (2,),
+}
+_LARGEST_DENOMINATOR = 2**16
+
+
+class _Method(NamedTuple):
+    mode: str
+    align_corners: bool
+    cubic_a: float
+
+
+def _scaled(length: Length, factor: float) -> Length:
+    """`floor(length * factor)`, with the product rounded to float64."""
+    if not 0 < factor < math.inf:
+        raise ValueError(f"interpolate: scale_factor must be positive and finite, but got {factor}")
+    if isinstance(length, int):
+        return math.floor(length * factor)
+    # A ratio stands for the factor only if every product that should be whole is not rounded below that.
+    ratio = Fraction(factor).limit_denominator(_LARGEST_DENOMINATOR)
+    if not -ratio / 2**54 <= Fraction(factor) - ratio <= ratio / 2**53:
+        raise ValueError(
+            f"interpolate: with scale_factor {factor}, the output length depends on how the product with the symbolic "
+            f"length {length} rounds: give a size, such as {length} * {ratio.numerator} // {ratio.denominator}"
+        )
+    return length * ratio.numerator // ratio.denominator
+
+
+def _float64(value: Length | float) -> Node:
+    return full(value, (), dtypes.float64)
+
+
+def _cubic(distance: Node, a: float, is_near: bool) -> Node:
+    if is_near:
+        return (distance * (a + 2) - (a + 3)) * distance * distance + 1
+    return (distance - 1) * (distance - 2) * (distance - 2) * a
+
+
+def _taps(method: _Method, length: Length, count: Length, step: Node) -> tuple[list[Node], list[Node]]:
+    """For each output, the positions that it reads, not yet clamped, and their weights. Nearest modes have none."""
+    output = build.convert(build.positions((count,), 0), dtypes.float64)
+    if method.mode in ("nearest", "nearest-exact"):
+        centre = build.convert(output if method.mode == "nearest" else output + 0.5, dtypes.float32)
+        return [elementwise("floor", centre * build.convert(step, dtypes.float32))], []
+    if method.align_corners:
+        position = output * _float64(length - 1) / _float64(lengths.maximum(count - 1, 1))
+    else:
+        position = (output + 0.5) * step - 0.5
+    if method.mode == "nearest-even":
+        return [elementwise("round", position)], []
+    lower = elementwise("floor", position)
+    t = position - lower
+    if method.mode != "bicubic":
+        return [lower, lower + 1], [1 - t, t]
+    weights = [_cubic(elementwise("abs", t - tap), method.cubic_a, tap in (0, 1)) for tap in range(-1, 3)]
+    return [lower + tap for tap in range(-1, 3)], weights
+
+
+def _precomputed(tables: list[Node]) -> list[Node]:
+    """Tables of fixed lengths as constants, which keeps their float64 arithmetic out of the kernels."""
+    arrays, _ = interpret(Graph((), tuple(tables)), [], {})
+    return [asarray(array)._node for array in arrays]
+
+
+def _resample(x: Node, axis: int, count: Length, factor: float | None, method: _Method) -> Node:
+    length = x.shape[axis]
+    step = _float64(length) / _float64(count) if factor is None else _float64(1 / factor)
+    positions, weights = _taps(method, length, count, step)
+    positions = [build.convert(position, dtypes.int64) for position in positions]
+    is_fixed = isinstance(length, int) and isinstance(count, int)
+    unchanged = None
+    if not (is_fixed or lengths.at_most(2 * length, count) or count == length // 2):
+        # The two may turn out equal at the call, and then the axis is left as it is.
+        unchanged = elementwise("equal", full(length, (), dtypes.int64), count)
+        positions[0] = build.where(unchanged, build.positions((count,), 0), positions[0])
+    tables = [elementwise("minimum", elementwise("maximum", position, 0), length - 1) for position in positions]
+    tables += [build.convert(weight, x.dtype) for weight in weights]
+    tables = _precomputed(tables) if is_fixed else tables
+    cells = [select(x, table, axis) for table in tables[: len(positions)]]
+    if not weights:
+        return cells[0]
+    along = replace_axis((1,) * x.ndim, axis, count)
+    first, *others = (
+        cell * build.reshape(table, along) for cell, table in zip(cells, tables[len(cells) :], strict=True)
+    )
+    blend = sum(others, first)
+    return blend if unchanged is None else build.where(unchanged, cells[0], blend)
+
+
+def interpolate(
+    x: TensorLike,
+    size: LengthLike | Sequence[LengthLike] | None = None,
+    *,
+    scale_factor: float | Sequence[float] | None = None,
+    mode: str = "nearest",
+    align_corners: bool = False,
+    cubic_a: float = -0.75,
+) -> Tensor:
+    """Resamples the 1, 2 or 3 spatial axes of `(N, C, ...)` to `size` or by `scale_factor`, without antialiasing.
+
+    `mode` is "nearest", "nearest-exact", "nearest-even", "linear", "bilinear", "trilinear" or "bicubic".
+    """
+    op = "interpolate"
+    require_choice(op, "mode", mode, _RANKS)
+    is_nearest = mode.startswith("nearest")
+    node = as_node(op, x) if is_nearest else float_node(op, "x", x)
+    rank = node.ndim - 2
+    if rank not in _RANKS[mode]:
+        wanted = " or ".join(map(str, _RANKS[mode]))
+        raise ValueError(
+            f"{op}: mode {mode!r} needs (N, C, ...) with {wanted} spatial axes, but got shape {node.shape}"
+        )
+    if align_corners and mode in ("nearest", "nearest-exact"):
+        raise ValueError(f"{op}: mode {mode!r} does not take align_corners=True")
+    if (size is None) == (scale_factor is None):
+        raise ValueError(f"{op}: needs exactly one of size and scale_factor, but got {size!r} and {scale_factor!r}")
+    factors: list[Any] = [None] * rank
+    if size is None:
+        factors = [as_float(op, "scale_factor", each) for each in each_axis(op, "scale_factor", scale_factor, rank)]
+        counts = list(map(_scaled, node.shape[2:], factors))
+    else:
+        counts = [as_length(op, "size", each) for each in each_axis(op, "size", size, rank)]
+    method = _Method(mode, bool(align_corners), as_float(op, "cubic_a", cubic_a))
+    y = node if is_nearest else build.widen(node)
+    # The last axis first: its gathers cost most, and when enlarging the image is then still small.
+    for axis, count, factor in reversed(list(zip(range(2, node.ndim), counts, factors, strict=True))):
+        problem = f"{op}: spatial lengths must be at least 1, but got {node.shape[2:]} to {tuple(counts)}"
+        require_at_most(1, count, problem)
+        require_at_most(1, node.shape[axis], problem)
+        if count != node.shape[axis]:
+            y = _resample(y, axis, count, factor, method)
+    return rounded(y, node.dtype)
