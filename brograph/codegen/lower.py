@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable
 
-from brograph.codegen.kernels import attention, loops, matmul, running, top, transforms
+from brograph.codegen.kernels import attention, loops, matmul, quantized, running, top, transforms
 from brograph.codegen.target import Target
 from brograph.codegen.units import Kernel, Launch, Pointer, Spec, Word
 from brograph.ir.groups import Group
@@ -13,6 +13,7 @@ _LOWERINGS: dict[str, Callable[[Group, Target], Launch]] = {
     "rows": loops.lower,
     "update": loops.lower,
     "matmul": matmul.lower,
+    "decoded_rows": quantized.lower_rows,
     "attention": attention.lower,
     "attention_gradient": attention.lower_gradient,
     "top_positions": top.lower,

@@ -11,8 +11,10 @@ from brograph.ir.node import Node
 # map, rows, update, eager, empty, or the name of a primitive that has a kernel template of its own.
 GroupKind: TypeAlias = str
 
+# The primitives that the matmul kernel computes.
+PRODUCTS = frozenset({"matmul", "quantized_matmul", "integer_matmul"})
 # The kernels that can go on to do elementwise work on each result.
-WITH_EPILOGUE = frozenset({"matmul", "attention", "from_tiles"})
+WITH_EPILOGUE = PRODUCTS | frozenset({"attention", "from_tiles"})
 
 # How a value is read: at the reader's own position (SAME), repeated by one broadcast (its pattern), or in another way.
 Relation: TypeAlias = Pattern | None
@@ -43,6 +45,10 @@ class Group:
     strided: dict[tuple[Node, int], tuple[Node, Matrices]] = field(default_factory=dict)
     # The roots that are needed outside.
     writes: list[Node] = field(default_factory=list)
+
+    @property
+    def products(self) -> list[Node]:
+        return [root for root in self.roots if root.name in PRODUCTS]
 
     def named(self, name: str) -> list[Node]:
         """The roots and inlined nodes of one primitive."""

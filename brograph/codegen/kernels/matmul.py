@@ -5,17 +5,20 @@ from typing import NamedTuple
 
 from brograph.codegen.body import Body, loop_index
 from brograph.codegen.emit import Emitter, Form, Scope, Value, effects
+from brograph.codegen.kernels import quantized
+from brograph.codegen.kernels.quantized import Decode, IntegerMultiply
 from brograph.codegen.kernels.tiles import Multiply, Pack, Tile, choose_tile
 from brograph.codegen.target import Target
 from brograph.codegen.units import SCRATCH_HEADER, Kernel, Launch, Op, Pointer, Unit
-from brograph.ir import lengths
+from brograph.ir import dtypes, lengths
 from brograph.ir.buffer import Panels
 from brograph.ir.dtypes import DType
 from brograph.ir.groups import Group
-from brograph.ir.indexing import Strided
+from brograph.ir.indexing import Strided, without_reshapes
 from brograph.ir.lengths import Length, Shape, ceil_div, maximum, product, round_up
 from brograph.ir.node import Node
 from brograph.ir.passes.fold import packable
+from brograph.ir.quantization import CHUNK, PANEL
 
 # A panel is read from memory once for each block of rows, and a right side that is no weight is packed as often.
 _BLOCK_ROWS = 128
@@ -24,20 +27,26 @@ _MIN_BLOCK_ROWS = 48
 _ENOUGH_UNITS = 32
 # So much of a panel stays in the L2 cache, beside the next part and the block's rows.
 _DEPTH_BLOCK = 512
+# Decoded weights may be used only once, and then should go no further than the L1 cache.
+_DECODED_DEPTH_BLOCK = 96
 # Multiply-adds that are worth handing to another thread.
 _TASK_PRODUCTS = 2**17
 
 
 class Product(NamedTuple):
-    multiply: Multiply
-    # None for a weight, which is packed already.
-    pack: Pack | None
-    # The ops that give where this batch entry's two matrices start.
+    multiply: Multiply | IntegerMultiply
+    # None if the right side is read as it lies.
+    pack: Pack | Decode | None
+    # For floats, the ops that give where this batch entry's two matrices start.
     starts: tuple[int, ...]
     # For an indirect left side, the ops that give where row `inner` and segment `segment` of the depth start.
     tables: tuple[int, ...]
     # A left side of 16-bit floats is widened block by block.
     left: DType
+
+    @property
+    def is_quantized(self) -> bool:
+        return isinstance(self.pack, Decode)
 
 
 @dataclass(frozen=True)
@@ -62,7 +71,8 @@ class Matmul:
 
 
 def _product_code(batch: Scope, n: int, product: Product) -> dict[str, str]:
-    code = {"left_start": batch.values[product.starts[0]].text, "right_start": batch.values[product.starts[1]].text}
+    starts = zip(("left_start", "right_start"), product.starts, strict=False)
+    code = {name: batch.values[start].text for name, start in starts}
     scopes = {"row": batch.inside(inner=Value(f"%listed{n}")), "segment": batch.inside(segment=Value(f"%segment{n}"))}
     for (name, scope), start in zip(scopes.items(), product.tables, strict=False):
         scope.hoist([start])
@@ -118,15 +128,16 @@ def packed_weight(body: Body, node: Node, tile: Tile) -> tuple[Pointer, int] | N
 
 
 def lower(group: Group, target: Target) -> Launch:
-    nodes = group.named("matmul")
+    nodes = group.products
     *batch, rows, columns = nodes[0].shape
     dtype = nodes[0].dtype
-    tile = choose_tile(columns, dtype, target)
+    is_plain, is_integer = nodes[0].name == "matmul", nodes[0].name == "integer_matmul"
+    tile = choose_tile(columns, dtype, target) if is_plain else quantized.choose_tile(dtype, is_integer, target)
     body = Body(group, ("outer", "segment", "inner", "lane"))
     products = []
     arguments: dict[str, Pointer | Length] = {}
     for n, node in enumerate(nodes):
-        lowered, own = _lower_product(body, node, tile)
+        lowered, own = _lower_integers(node, tile) if is_integer else _lower_product(body, node, tile)
         products.append(lowered)
         arguments |= {f"{name}{n}": value for name, value in own.items()}
     lower_epilogue(body, nodes)
@@ -142,7 +153,7 @@ def lower(group: Group, target: Target) -> Launch:
     arguments |= {"rows": rows, "block_rows": block_rows, "blocks": blocks, "panels": panels}
     arguments |= {"units": units, "units_per_task": per_task}
     room = (block_rows * len(nodes) + _DEPTH_BLOCK) * tile.width * dtype.itemsize
-    widened = block_rows * _DEPTH_BLOCK * dtype.itemsize * any(each.left != dtype for each in products)
+    widened = block_rows * _DEPTH_BLOCK * dtype.itemsize * any(each.left in dtypes.HALVES for each in products)
     offsets, scratch = scratch_regions(
         room=room, row_starts=block_rows * 8, segment_starts=_DEPTH_BLOCK * 8, widened=widened
     )
@@ -160,9 +171,14 @@ def _lower_product(body: Body, node: Node, tile: Tile) -> tuple[Product, dict[st
         row, segment = lengths.index("inner", node.shape[-2]), lengths.index("segment", segment_count)
         tables = body.integer(view.rows.at(row)), body.integer(segments.at(segment))
 
-    stored, weight = node.operands[1].dtype, packed_weight(body, node, tile)
+    stored, depth_block = node.operands[1].dtype, _DEPTH_BLOCK
     depth_stride: Length
-    if weight is None:
+    pack: Pack | Decode | None
+    if node.name == "quantized_matmul":
+        right, right_start, depth_stride, column_stride = _packed_matrix(node), body.integer(0), 0, _row_bytes(node)
+        multiply = Multiply(tile, node.dtype, step == 1, prefetch=False)
+        pack, depth_block = Decode(tile, node.attributes.format), _DECODED_DEPTH_BLOCK
+    elif (weight := packed_weight(body, node, tile)) is None:
         right, right_start, depth_stride, column_stride = matrix_operand(body, node, 1)
         multiply = Multiply(tile, node.dtype, step == 1, prefetch=False, indirect=bool(tables))
         pack = Pack.for_strides(tile, stored, depth_stride, column_stride)
@@ -171,9 +187,26 @@ def _lower_product(body: Body, node: Node, tile: Tile) -> tuple[Product, dict[st
         multiply, pack = Multiply(tile, stored, step == 1, prefetch=True, indirect=bool(tables)), None
     arguments: dict[str, Pointer | Length] = {"left": left, "row_stride": row_stride, "step": step, "right": right}
     arguments |= {"depth_stride": depth_stride, "column_stride": column_stride, "run": run, "segments": segment_count}
-    arguments["run_block"] = even_blocks(run, _DEPTH_BLOCK, tile.lanes)
+    arguments["run_block"] = even_blocks(run, depth_block, CHUNK)
     arguments["segment_block"] = even_blocks(segment_count, maximum(_DEPTH_BLOCK // maximum(run, 1), 1), 1)
     return Product(multiply, pack, (left_start, right_start), tables, left.node.dtype), arguments
+
+
+def _lower_integers(node: Node, tile: Tile) -> tuple[Product, dict[str, Pointer | Length]]:
+    codes, _, *factors = node.operands
+    pointers = {"codes": codes, "sums": factors[0], "scales": factors[-1]}
+    arguments: dict[str, Pointer | Length] = {name: Pointer(without_reshapes(each)) for name, each in pointers.items()}
+    arguments |= {"right": _packed_matrix(node), "column_stride": _row_bytes(node), "groups": factors[0].shape[1]}
+    arguments |= {"panel_bytes": _row_bytes(node) * PANEL, "depth": codes.shape[1], "chunks": codes.shape[1] // CHUNK}
+    return Product(IntegerMultiply(tile, node.attributes.format), None, (), (), codes.dtype), arguments
+
+
+def _packed_matrix(node: Node) -> Pointer:
+    return Pointer(without_reshapes(node.operands[1]))
+
+
+def _row_bytes(node: Node) -> Length:
+    return product(node.operands[1].shape[1:]) // PANEL
 
 
 def scratch_regions(**sizes: Length) -> tuple[dict[str, Length], Length]:

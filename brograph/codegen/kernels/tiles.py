@@ -46,6 +46,11 @@ def choose_tile(columns: Length, dtype: DType, target: Target) -> Tile:
     return min(tiles, key=time)
 
 
+def heights_up_to(rows: int) -> list[int]:
+    """The tiles that a routine has code for. The last rows take the lowest that holds them."""
+    return [*(height for height in (1, 2, 4, 6) if height < rows), rows]
+
+
 @dataclass(frozen=True)
 class Multiply(Unit):
     """Multiplies some rows by one panel."""
@@ -74,7 +79,7 @@ class Multiply(Unit):
             tile=tile,
             math=math,
             panel_vector=Type(self.stored, tile.lanes),
-            heights=sorted({height for height in (1, 2, 4, 6) if height < tile.rows} | {tile.rows}),
+            heights=heights_up_to(tile.rows),
             unroll=1 if tile.rows * tile.vectors >= 24 else 2,
             row_bytes=row_bytes,
             prefetch_offsets=range(0, row_bytes if self.prefetch else 0, _CACHE_LINE),

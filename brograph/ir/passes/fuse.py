@@ -107,8 +107,8 @@ class _Merger:
             if first.kind != second.kind or first.kind not in ("rows", "matmul"):
                 return f"{first.kind} and {second.kind} need different loops"
             if first.kind == "matmul":
-                products = first.named("matmul") + second.named("matmul")
-                if len(products) > _MAX_PRODUCTS or len({(node.shape, node.dtype) for node in products}) > 1:
+                products = first.products + second.products
+                if len(products) > _MAX_PRODUCTS or len({(node.name, node.shape, node.dtype) for node in products}) > 1:
                     return "the products cannot share their tiles"
         if _operations(first) + _operations(second) > _MAX_MERGED_OPERATIONS:
             return "the kernel would be too large"
@@ -176,7 +176,7 @@ def is_plain_copy(group: Group) -> bool:
 
 
 def _anchor(group: Group) -> Node:
-    return group.named(group.kind)[0]
+    return (group.products or group.named(group.kind))[0]
 
 
 def _operations(group: Group) -> int:

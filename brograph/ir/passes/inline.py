@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from brograph.ir import dtypes
 from brograph.ir.graph import Graph
-from brograph.ir.groups import ELSEWHERE, SAME, WITH_EPILOGUE, Group, GroupKind, Relation
+from brograph.ir.groups import ELSEWHERE, PRODUCTS, SAME, WITH_EPILOGUE, Group, GroupKind, Relation
 from brograph.ir.indexing import STRIDED_VIEWS, pattern_of, without_reshapes
 from brograph.ir.lengths import Shape, at_most, estimate
 from brograph.ir.matrices import Matrices, even_matrices, left_matrices
@@ -36,7 +36,7 @@ _KINDS: dict[str, GroupKind] = {
     "empty": "empty",
 }
 # How many leading operands a kernel reads through strides instead of computing them.
-_STRIDED_OPERANDS = {"matmul": 2, "attention": 3, "attention_gradient": 4}
+_STRIDED_OPERANDS = {"matmul": 2, "quantized_matmul": 1, "attention": 3, "attention_gradient": 4}
 # The kernels that compute their other operands where they need them. The rest read theirs from memory.
 _COMPUTES_OPERANDS = frozenset({"attention", "attention_gradient", "running_sum", "running_product", "recurrence"})
 
@@ -169,7 +169,7 @@ class _Inliner:
         self.groups[root] = Group(kind, [root], [], {}, size, pattern)
         for position, (operand, path) in enumerate(_operand_paths(root, _DIRECT)):
             if position < _STRIDED_OPERANDS.get(root.name, 0):
-                find = left_matrices if (kind, position) == ("matmul", 0) else even_matrices
+                find = left_matrices if (root.name, position) == ("matmul", 0) else even_matrices
                 base, layout = find(operand, self.reasons)
                 if find is left_matrices and _can_be_widened_on_the_way(base, layout):
                     base = base.operands[0]
@@ -189,6 +189,8 @@ class _Inliner:
 
 
 def _kind(node: Node) -> GroupKind:
+    if node.name in PRODUCTS:
+        return "matmul"
     return node.name if node.kind is Kind.KERNEL else _KINDS.get(node.name, "map")
 
 

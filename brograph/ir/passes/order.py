@@ -61,7 +61,7 @@ def put_in_order(fusion: Fusion) -> Order:
 
 
 def _left_side(group: Group) -> Node | None:
-    return strided_view(group.named("matmul")[0].operands[0])[0] if group.kind == "matmul" else None
+    return strided_view(group.products[0].operands[0])[0] if group.kind == "matmul" else None
 
 
 def _can_join(step: list[Group], group: Group, dependencies: nx.DiGraph) -> bool:

@@ -1,0 +1,165 @@
+"""Products with a quantised matrix, and its decoding. The matrix is `uint8`, laid out as `quantization` says."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from brograph.ir import build, dtypes, quantization
+from brograph.ir.dtypes import DType, float32, int8, int32
+from brograph.ir.lengths import Shape, round_up
+from brograph.ir.node import Array, Backward, Gradients, Kind, Node, Primitive, elementwise
+from brograph.ir.primitives import leaves
+from brograph.ir.primitives.products import matmul
+from brograph.ir.primitives.rules import expect, expect_dtype, no_gradient
+from brograph.ir.primitives.views import clamp_positions
+from brograph.ir.quantization import CHUNK, PANEL, ROW_MULTIPLE, SCHEMES, Scheme
+
+
+class Quantized(NamedTuple):
+    format: str
+    # Of the matrix, and so the columns of a product with its transpose.
+    rows: int
+
+    @property
+    def scheme(self) -> Scheme:
+        return SCHEMES[self.format]
+
+
+def _depth(name: str, attributes: Quantized, packed: Node) -> Any:
+    """That of the matrix, padded to whole blocks."""
+    expect(attributes.format in SCHEMES, name, f"knows no format {attributes.format!r}", packed)
+    expect_dtype(name, [dtypes.uint8], packed)
+    panels, size = round_up(attributes.rows, ROW_MULTIPLE) // PANEL, attributes.scheme.record.itemsize
+    fits = packed.ndim == 3 and attributes.rows > 0 and packed.shape[::2] == (panels, size)
+    expect(fits, name, f"needs ({panels}, blocks, {size}) bytes", packed)
+    return packed.shape[1] * attributes.scheme.block
+
+
+def _values(attributes: Quantized, packed: Array) -> Array:
+    return quantization.decode(quantization.unpack(packed, attributes.scheme), attributes.scheme)[: attributes.rows]
+
+
+def _draw_matrix(draw: Any, format: str, rows: int, depth: int) -> Node:
+    """Random bytes. Those of the scales are such that they are ordinary floats, and the same goes for 8-bit floats."""
+    scheme = SCHEMES[format]
+    shape = (round_up(rows, ROW_MULTIPLE) // PANEL, depth // scheme.block)
+    header = scheme.record.itemsize - scheme.record["chunks"].itemsize
+    chunks = draw((*shape, scheme.record["chunks"].itemsize), "uint8", 0, 80 if scheme.is_float else 255)
+    low, high = (12, 18) if scheme.scale == dtypes.float16 else (56, 59)
+    return build.concat([draw((*shape, header), "uint8", low, high), chunks], 2) if header else chunks
+
+
+def _decoded_type(attributes: Quantized, packed: Node, positions: Node) -> tuple[Shape, DType]:
+    expect_dtype("decoded_rows", [dtypes.int64], positions)
+    return (*positions.shape, _depth("decoded_rows", attributes, packed)), float32
+
+
+def _decoded_rows(attributes: Quantized, packed: Array, positions: Array) -> Array:
+    rows = clamp_positions(positions, attributes.rows)
+    panels, places = np.unique(rows // PANEL, return_inverse=True)
+    values = quantization.decode(quantization.unpack(packed[panels], attributes.scheme), attributes.scheme)
+    return values[places * PANEL + rows % PANEL]
+
+
+# The rows at `positions`, with their padding. As with `gather`, ops put a `check` in front.
+decoded_rows: Primitive = Primitive(
+    "decoded_rows",
+    Kind.KERNEL,
+    _decoded_type,
+    _decoded_rows,
+    Quantized,
+    lambda draw: [
+        decoded_rows(_draw_matrix(draw, name, 37, 512), draw((5,), "int64", 0, 36), format=name, rows=37)
+        for name in SCHEMES
+    ],
+    gradient=no_gradient,
+)
+
+
+def _product_type(attributes: Quantized, x: Node, packed: Node) -> tuple[Shape, DType]:
+    expect_dtype("quantized_matmul", [float32], x)
+    depth = _depth("quantized_matmul", attributes, packed)
+    fits = x.ndim == 2 and round_up(x.shape[1], attributes.scheme.block) == depth
+    expect(fits, "quantized_matmul", f"needs (m, {depth})", x)
+    return (x.shape[0], attributes.rows), float32
+
+
+def _product_gradient(step: Backward) -> Gradients:
+    x, packed = step.operands
+    matrix = decoded_rows.make((packed, leaves.iota(length=step.attributes.rows)), step.attributes)
+    return [matmul(step.cotangent, build.narrow(matrix, 1, 0, x.shape[1])), None]
+
+
+# x @ matrix.T, on the decoded values.
+quantized_matmul: Primitive = Primitive(
+    "quantized_matmul",
+    Kind.KERNEL,
+    _product_type,
+    lambda a, x, packed: x @ _values(a, packed)[:, : x.shape[1]].T,
+    Quantized,
+    lambda draw: [
+        quantized_matmul(draw((3, 256), low=-0.01, high=0.01), _draw_matrix(draw, name, 70, 256), format=name, rows=70)
+        for name in SCHEMES
+    ],
+    gradient=_product_gradient,
+)
+
+
+def _integer_type(attributes: Quantized, codes: Node, packed: Node, *factors: Node) -> tuple[Shape, DType]:
+    name, scheme = "integer_matmul", attributes.scheme
+    depth = _depth(name, attributes, packed)
+    expect_dtype(name, [int8], codes)
+    expect(codes.shape[1:] == (depth,) and not scheme.is_float, name, f"needs (m, {depth}) and whole numbers", codes)
+    count, is_exact = codes.shape[0], len(factors) == 1 and scheme.scale is None
+    wanted = [(count, 1)] if is_exact else [(count, depth // scheme.group), (count, depth // CHUNK)]
+    expect([factor.shape for factor in factors] == wanted, name, f"needs factors of {wanted}", *factors)
+    expect_dtype(name, [int32 if is_exact else float32], *factors)
+    return (count, attributes.rows), factors[0].dtype
+
+
+def _integer_matmul(attributes: Quantized, codes: Array, packed: Array, *factors: Array) -> Array:
+    x = codes.astype(np.float64) if len(factors) == 1 else codes * np.repeat(factors[1].astype(np.float64), CHUNK, -1)
+    result = x @ _values(attributes, packed).T
+    return result.astype(np.int64) if len(factors) == 1 else result
+
+
+def exact_product(codes: Node, packed: Node, rows: int) -> Node:
+    """`int8` codes times the transpose of an "int8" matrix, as `int32`."""
+    codes = build.pad(codes, 1, 0, round_up(codes.shape[1], CHUNK) - codes.shape[1])
+    return integer_matmul(
+        codes, packed, build.reduce(build.convert(codes, int32), "add", [1]), format="int8", rows=rows
+    )
+
+
+def _rounded_product(attributes: Quantized, x: Node, packed: Node) -> Node:
+    """Rounds each chunk of `x` to 8 bits. A chunk with NaN or an infinity makes its results NaN."""
+    x = build.pad(x, 1, 0, round_up(x.shape[1], CHUNK) - x.shape[1])
+    (count, depth), group = x.shape, attributes.scheme.group
+    chunks = build.reshape(x, (count, depth // CHUNK, CHUNK))
+    scales = build.reduce(elementwise("abs", chunks), "maximum", [2]) / 127
+    levels = elementwise("round", chunks * build.where(scales > 1e-37, 1 / scales, 0))
+    groups = build.reshape(levels, (count, depth // CHUNK, CHUNK // group, group))
+    totals = build.convert(build.reduce(build.convert(groups, int32), "add", [3]), float32)
+    sums = totals * build.reshape(scales, (*scales.shape, 1))
+    codes = build.reshape(build.convert(levels, int8), x.shape)
+    factors = build.reshape(sums, (count, depth // group)), build.reshape(scales, (count, depth // CHUNK))
+    return integer_matmul.make((codes, packed, *factors), attributes)
+
+
+def _integer_samples(draw: Any) -> list[Node]:
+    x = build.convert(draw((7, 256), "int8", -127, 127), float32) * 1e-4
+    names = [name for name, scheme in SCHEMES.items() if not scheme.is_float]
+    rounded = [_rounded_product(Quantized(name, 70), x, _draw_matrix(draw, name, 70, 256)) for name in names]
+    return [*rounded, exact_product(draw((9, 40), "int8", -128, 127), _draw_matrix(draw, "int8", 70, 64), 70)]
+
+
+# The same product for a left side of `int8` codes. After the matrix come either the sum of each group's values and the
+# scale of each chunk, or for an exact `int32` result the sum of each row.
+integer_matmul: Primitive = Primitive(
+    "integer_matmul", Kind.KERNEL, _integer_type, _integer_matmul, Quantized, _integer_samples, gradient=no_gradient
+)
+
+# `quantized_matmul` with its left side rounded to 8 bits. The gradient passes through the rounding.
+rounded_matmul: Primitive = Primitive(
+    "rounded_matmul", Kind.COMPOSITE, _product_type, None, Quantized, None, _rounded_product, gradient=_product_gradient
+)
