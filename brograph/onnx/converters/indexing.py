@@ -1,0 +1,93 @@
+"""Ops that read or write elements by index."""
+
+import math
+from collections.abc import Sequence
+
+import brograph as bg
+from brograph import Tensor
+from brograph.onnx.registry import DeclinedError, Number, Raw, converts
+from brograph.onnx.values import Known, along, as_tensor, checked_axis, laid_along
+
+
+def positions_along(shape: Sequence[int], axis: int) -> Tensor:
+    """Each element's position on `axis`, shaped to broadcast to `shape`."""
+    return laid_along(bg.arange(shape[axis]), axis, len(shape))
+
+
+def _checked(indices: Tensor, length: int) -> Tensor:
+    """Indices counted from the start. One that is out of range raises here, before it can alias another element."""
+    return bg.take(bg.arange(length), indices)
+
+
+@converts("Gather")
+def gather(x: Tensor, indices: Raw, *, axis: int = 0) -> Tensor:
+    if isinstance(indices, Known) and not indices.ndim and not indices.is_symbolic:
+        return x[along(checked_axis(axis, x.ndim), indices.array.item())]
+    return bg.take(x, as_tensor(indices), axis=axis)
+
+
+@converts("GatherElements")
+def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    axis = checked_axis(axis, x.ndim)
+    covered = x[tuple(slice(None if each == axis else length) for each, length in enumerate(indices.shape))]
+    return bg.take_along_axis(covered, indices, axis=axis)
+
+
+@converts("GatherND")
+def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+    batch = [positions_along(indices.shape[:-1], axis) for axis in range(batch_dims)]
+    return x[(*batch, *(indices[..., axis] for axis in range(indices.shape[-1])))]
+
+
+def _scatter(x: Tensor, positions: Sequence[Tensor], shape: Sequence[int], updates: Tensor, reduction: str) -> Tensor:
+    """Writes `updates` where `positions`, which broadcast to `shape`, point on the leading axes of `x`."""
+    if reduction not in ("none", "add") or (reduction == "add" and x.dtype == bg.bool):
+        raise DeclinedError(f"the reduction {reduction!r}")
+    flat = bg.zeros(shape, dtype=bg.int64)
+    for length, position in zip(x.shape, positions, strict=False):
+        flat = flat * length + position
+    count, rest = math.prod(shape), x.shape[len(positions) :]
+    rows = x.reshape((math.prod(x.shape[: len(positions)]), *rest))
+    write = bg.index_add if reduction == "add" else bg.index_copy
+    return write(rows, 0, flat.reshape((count,)), updates.reshape((count, *rest))).reshape(x.shape)
+
+
+@converts("ScatterElements", "Scatter")
+def scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none") -> Tensor:
+    axis = checked_axis(axis, x.ndim)
+    positions = [indices if each == axis else positions_along(indices.shape, each) for each in range(x.ndim)]
+    return _scatter(x, list(map(_checked, positions, x.shape)), indices.shape, updates, reduction)
+
+
+@converts("ScatterND")
+def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
+    positions = [_checked(indices[..., axis], x.shape[axis]) for axis in range(indices.shape[-1])]
+    return _scatter(x, positions, indices.shape[:-1], updates, reduction)
+
+
+@converts("TensorScatter")
+def tensor_scatter(
+    cache: Tensor, update: Tensor, write_indices: Tensor | None = None, *, axis: int = -2, mode: str = "linear"
+) -> Tensor:
+    axis = checked_axis(axis, cache.ndim)
+    shape = update.shape[: axis + 1]
+    positions = [positions_along(shape, each) for each in range(axis + 1)]
+    if write_indices is not None:
+        positions[-1] = positions[-1] + laid_along(write_indices, 0, axis + 1)
+    length = cache.shape[axis]
+    positions[-1] = positions[-1] % length if mode == "circular" else _checked(positions[-1], length)
+    return _scatter(cache, positions, shape, update, "none")
+
+
+@converts("OneHot")
+def one_hot(indices: Tensor, depth: Number, values: Tensor, *, axis: int = -1) -> Tensor:
+    depth = int(depth) if isinstance(depth, float) else depth
+    index = bg.expand_dims(indices.astype(bg.int64), axis)
+    classes = laid_along(bg.arange(depth), axis, index.ndim)
+    return bg.where(bg.where(index < 0, index + depth, index) == classes, values[1], values[0])
+
+
+@converts("ReverseSequence")
+def reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0) -> Tensor:
+    time, length = positions_along(x.shape, time_axis), laid_along(lengths, batch_axis, x.ndim)
+    return bg.take_along_axis(x, bg.where(time < length, length - 1 - time, time), axis=time_axis)

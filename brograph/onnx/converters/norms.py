@@ -1,0 +1,105 @@
+"""Normalisation. Statistics are always taken in at least `float32`, which is what `stash_type` asks for."""
+
+import functools
+from typing import Any
+
+import brograph as bg
+from brograph import Tensor
+from brograph.onnx.converters.shapes import pad_last_axes
+from brograph.onnx.registry import Call, DeclinedError, converts
+from brograph.onnx.values import checked_axis, widened
+
+
+def _fits(parameter: Tensor | None, shape: tuple[Any, ...]) -> bool:
+    return parameter is None or repr(parameter.shape) == repr(shape)
+
+
+@converts("LayerNormalization")
+def layer_norm(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor | None = None,
+    *,
+    call: Call,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> tuple[Tensor, ...]:
+    axis = checked_axis(axis, x.ndim)
+    shape = x.shape[axis:]
+    if _fits(scale, shape) and _fits(bias, shape):
+        y = bg.layer_norm(x, shape, scale, bias, eps=epsilon)
+    else:
+        y = bg.layer_norm(x, shape, eps=epsilon) * scale
+        y = y if bias is None else y + bias
+    if not call.wants(1) and not call.wants(2):
+        return (y,)
+    wide, axes = widened(x), tuple(range(axis, x.ndim))
+    statistics = bg.mean(wide, axis=axes, keepdims=True), bg.rsqrt(bg.var(wide, axis=axes, keepdims=True) + epsilon)
+    return y, *(each.astype(bg.float32) for each in statistics)
+
+
+@converts("RMSNormalization", "SimplifiedLayerNormalization")
+def rms_norm(x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Tensor:
+    shape = x.shape[checked_axis(axis, x.ndim) :]
+    y = bg.rms_norm(x, shape, scale, eps=epsilon) if _fits(scale, shape) else bg.rms_norm(x, shape, eps=epsilon) * scale
+    return y.astype(scale.dtype)
+
+
+@converts("BatchNormalization")
+def batch_norm(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    *,
+    call: Call,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    spatial: int = 1,
+    training_mode: int = 0,
+) -> Any:
+    if call.node.opset < 14 and any(call.node.outputs[1:]):
+        raise DeclinedError("training mode before opset 14")
+    if x.ndim == 1 or not spatial:
+        return (x - mean) * bg.rsqrt(variance + epsilon) * scale + bias
+    if not training_mode:
+        return bg.batch_norm(x, mean, variance, scale, bias, eps=epsilon)
+    axes = (0, *range(2, x.ndim))
+    current = bg.mean(widened(x), axis=axes), bg.var(widened(x), axis=axes)
+    moved = [
+        (old * momentum + new * (1 - momentum)).astype(old.dtype)
+        for old, new in zip((mean, variance), current, strict=True)
+    ]
+    return bg.batch_norm(x, *current, scale, bias, eps=epsilon), *moved
+
+
+@converts("InstanceNormalization")
+def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
+    groups = x.shape[1] if isinstance(x.shape[1], int) else scale.size
+    return bg.group_norm(x, groups, scale, bias, eps=epsilon)
+
+
+@converts("GroupNormalization")
+def group_norm(
+    x: Tensor, scale: Tensor, bias: Tensor, *, call: Call, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
+) -> Tensor:
+    if call.node.opset < 21:  # It had one scale and bias for each group.
+        scale, bias = (bg.repeat(each, x.shape[1] // each.size) for each in (scale, bias))
+    return bg.group_norm(x, num_groups, scale, bias, eps=epsilon)
+
+
+@converts("LpNormalization")
+def lp_norm(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
+    wide = widened(x)
+    total = bg.sum(abs(wide) if p == 1 else wide * wide, axis=axis, keepdims=True)
+    return bg.where(total == 0, 0, wide / (total if p == 1 else bg.sqrt(total))).astype(x.dtype)
+
+
+@converts("LRN")
+def local_response_norm(x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Tensor:
+    others = [0] * (x.ndim - 2)
+    squares = pad_last_axes(bg.square(widened(x)), [(size - 1) // 2, *others], [size // 2, *others])
+    total = functools.reduce(bg.add, (squares[:, first : first + x.shape[1]] for first in range(size)))
+    return (x / bg.pow(bias + alpha / size * total, beta)).astype(x.dtype)

@@ -1,0 +1,193 @@
+"""Ops that make tensors or rearrange their elements."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import brograph as bg
+from brograph import Tensor
+from brograph.onnx.registry import Call, Number, Numbers, Raw, converts, converts_and_folds
+from brograph.onnx.tensors import dtype_of
+from brograph.onnx.values import Array, Known, along, as_tensor, checked_axis, is_float, is_int, namespace
+
+# Exporters write "to the end" as the largest int32 or int64.
+_END = 2**31 - 1
+_PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
+
+
+@converts("Shape")
+def shape_of(x: Raw, *, start: int = 0, end: int | None = None) -> Known:
+    return Known.lengths(x.shape[start:end])
+
+
+@converts("Size")
+def size_of(x: Raw) -> Known:
+    return Known(math.prod(x.shape), "int64")
+
+
+@converts_and_folds("Reshape")
+def reshape(x: Any, shape: Numbers, *, allowzero: int = 0) -> Any:
+    copied = [x.shape[axis] if is_int(length, 0) and not allowzero else length for axis, length in enumerate(shape)]
+    return x.reshape(copied)
+
+
+@converts_and_folds("Flatten")
+def flatten(x: Any, *, axis: int = 1) -> Any:
+    return x.reshape((math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
+
+
+@converts_and_folds("Squeeze")
+def squeeze(x: Any, axes: Numbers = None) -> Any:
+    if axes is None:
+        # A symbolic length stays, as it would for any value but 1.
+        axes = [axis for axis, length in enumerate(x.shape) if is_int(length, 1)]
+    return namespace(x).squeeze(x, tuple(axes))
+
+
+@converts_and_folds("Unsqueeze")
+def unsqueeze(x: Any, axes: Numbers) -> Any:
+    ndim = x.ndim + len(axes)
+    added = {checked_axis(axis, ndim) for axis in axes}
+    if len(added) != len(axes):
+        raise ValueError(f"each axis may be given once, but got {axes}")
+    lengths = iter(x.shape)
+    return x.reshape([1 if axis in added else next(lengths) for axis in range(ndim)])
+
+
+@converts_and_folds("Transpose")
+def transpose(x: Any, *, perm: list[int] | None = None) -> Any:
+    return x.T if perm is None else namespace(x).permute_dims(x, perm)
+
+
+@converts_and_folds("Concat")
+def concat(*inputs: Any, axis: int) -> Any:
+    # Exporters start a KV cache as an empty vector, whatever the rank of what is joined to it.
+    pieces = [each for each in inputs if not (each.ndim == 1 and is_int(each.size, 0))] or list(inputs)
+    return pieces[0] if len(pieces) == 1 else namespace(pieces[0]).concat(pieces, axis=axis)
+
+
+@converts_and_folds("Split")
+def split(x: Any, split: Numbers = None, *, call: Call, axis: int = 0, num_outputs: int = 0) -> tuple[Any, ...]:
+    axis = checked_axis(axis, x.ndim)
+    length = x.shape[axis]
+    if not split:
+        count = num_outputs or len(call.node.outputs)
+        size = (length + count - 1) // count
+        split = [*[size] * (count - 1), length - size * (count - 1)]
+    if isinstance(x, Tensor):
+        return bg.split(x, split, axis=axis)
+    if sum(split) != length or min(split) < 0:
+        raise ValueError(f"the sizes must add up to the length {length}, but got {split}")
+    return tuple(x[along(axis, slice(sum(split[:number]), sum(split[: number + 1])))] for number in range(len(split)))
+
+
+def _bounded(start: Any, end: Any, step: int, length: Any) -> slice:
+    """ONNX's clamped slice, in terms of brograph's, which clamps only where it knows both the bound and the length."""
+    if isinstance(length, int):
+        # Going backward, ONNX moves a start that lies before the axis on to its first element.
+        return slice(max(start, -length) if isinstance(start, int) else start, end, step)
+
+    def bound(index: Any, is_start: bool) -> Any:
+        # A clamp would hide that `x[:1]` and `x[-1:]` have length 1, so they need an axis that is not empty.
+        if not isinstance(index, int) or abs(index) <= 1:
+            return index
+        if abs(index) >= _END:
+            return None if (index > 0) == (is_start == (step < 0)) else length if index > 0 else 0
+        if index < 0 and step < 0 and not is_start:
+            return index
+        return bg.minimum(index, length) if index > 0 else bg.maximum(length + index, 0)
+
+    return slice(bound(start, True), bound(end, False), step)
+
+
+@converts_and_folds("Slice")
+def slice_(x: Any, starts: Numbers, ends: Numbers, axes: Numbers = None, steps: Numbers = None) -> Any:
+    key = [slice(None)] * x.ndim
+    for start, end, axis, step in zip(
+        starts, ends, axes or range(len(starts)), steps or [1] * len(starts), strict=True
+    ):
+        axis = checked_axis(axis, x.ndim)
+        key[axis] = _bounded(start, end, step, x.shape[axis])
+    return x[(*key, ...)]
+
+
+@converts("Expand")
+def expand(x: Tensor, shape: Numbers) -> Tensor:
+    ndim = max(x.ndim, len(shape))
+    old, new = ([*[1] * (ndim - len(each)), *each] for each in (x.shape, shape))
+    return bg.broadcast_to(x, [have if is_int(want, 1) else want for have, want in zip(old, new, strict=True)])
+
+
+@converts("Tile")
+def tile(x: Tensor, repeats: Numbers) -> Tensor:
+    pairs = list(zip(repeats, x.shape, strict=True))
+    spaced = x.reshape([each for length in x.shape for each in (1, length)])
+    copies = bg.broadcast_to(spaced, [each for pair in pairs for each in pair])
+    return copies.reshape([count * length for count, length in pairs])
+
+
+def pad_last_axes(
+    x: Tensor, before: Sequence[Any], after: Sequence[Any], mode: str = "constant", value: Any = 0
+) -> Tensor:
+    widths = [width for pair in zip(reversed(before), reversed(after), strict=True) for width in pair]
+    return x if all(is_int(width, 0) for width in widths) else bg.pad(x, widths, mode=mode, value=value)
+
+
+@converts("Pad")
+def pad(
+    x: Tensor, pads: Numbers, fill: Raw = None, axes: Numbers = None, *, mode: str = "constant", value: float = 0.0
+) -> Tensor:
+    if mode not in _PAD_MODES:
+        raise ValueError(f"the mode must be one of {list(_PAD_MODES)}, but got {mode!r}")
+    axes = range(x.ndim) if axes is None else axes
+    before, after = [0] * x.ndim, [0] * x.ndim
+    for axis, first, last in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
+        before[checked_axis(axis, x.ndim)], after[axis] = first, last
+    if mode != "constant":
+        # Only the constant mode crops.
+        x = pad_last_axes(x, *([bg.minimum(width, 0) for width in side] for side in (before, after)))
+        return pad_last_axes(
+            x, *([bg.maximum(width, 0) for width in side] for side in (before, after)), _PAD_MODES[mode]
+        )
+    if fill is None or is_int(math.prod(fill.shape), 0):
+        return pad_last_axes(x, before, after, value=value or 0)
+    if isinstance(fill, Known) and not fill.is_symbolic:
+        return pad_last_axes(x, before, after, value=fill.array.item())
+    inside = pad_last_axes(bg.ones(x.shape, dtype=bg.bool), before, after)
+    return bg.where(inside, pad_last_axes(x, before, after), as_tensor(fill).reshape(()))
+
+
+@converts("ConstantOfShape")
+def constant_of_shape(shape: Numbers, *, value: Array | None = None) -> Tensor:
+    return bg.zeros(shape) if value is None else bg.full(shape, value.item(), dtype=value.dtype)
+
+
+@converts("Range")
+def range_(start: Raw, limit: Number, delta: Number, *, call: Call, stash_type: int = 1) -> Tensor:
+    numbers = [call.read(start).item(), limit, delta]
+    if is_float(start.dtype) and any(isinstance(each, bg.Dim) for each in numbers):
+        numbers = [int(each) if isinstance(each, float) and each.is_integer() else each for each in numbers]
+    return bg.arange(numbers[0], numbers[1], numbers[2], dtype=start.dtype)
+
+
+@converts("EyeLike")
+def eye_like(x: Tensor, *, dtype: int = 0, k: int = 0) -> Tensor:
+    rows, columns = x.shape
+    return (bg.arange(rows)[:, None] + k == bg.arange(columns)).astype(dtype_of(dtype) if dtype else x.dtype)
+
+
+@converts("Trilu")
+def trilu(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
+    diagonal = bg.arange(x.shape[-1]) - bg.arange(x.shape[-2])[:, None]
+    limit = 0 if k is None else k.reshape(())
+    return bg.where(diagonal >= limit if upper else diagonal <= limit, x, bg.zeros((), dtype=x.dtype))
+
+
+@converts("DepthToSpace")
+def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    return bg.pixel_shuffle(x, blocksize, order="hwc" if mode == "DCR" else "chw")
+
+
+@converts("SpaceToDepth")
+def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    return bg.pixel_unshuffle(x, blocksize, order="hwc" if mode == "DCR" else "chw")

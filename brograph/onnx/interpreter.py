@@ -1,0 +1,147 @@
+"""Applies a graph to tensors, node by node. That computes nothing, unless a shape depends on a tensor's value."""
+
+import contextlib
+import itertools
+import warnings
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+import brograph as bg
+from brograph.onnx import fallback
+from brograph.onnx.definitions import function_body
+from brograph.onnx.graph import Graph, Node
+from brograph.onnx.registry import (
+    FOLDERS,
+    Converter,
+    DeclinedError,
+    Number,
+    Numbers,
+    Raw,
+    ValueNeededError,
+    given_inputs,
+)
+from brograph.onnx.support import converter_for
+from brograph.onnx.values import SMALL, Array, Known, Ratio, Value, as_tensor, is_int, objects
+
+_NEEDS_VALUE = (
+    "the shape of its result depends on a tensor's value, which is not known while a function is traced or compiled. "
+    "Call the model itself, which computes such values as it goes"
+)
+
+
+def run(graph: Graph, inputs: Sequence[Value], outer: ChainMap[str, Value], warned: set[str]) -> list[Value]:
+    """`outer` has the values of the graphs around this one, and `warned` the ops whose fallback has been reported."""
+    values = outer.new_child(graph.constants | dict(itertools.zip_longest(graph.inputs, inputs)))
+    for node in graph.nodes:
+        try:
+            results = _Call(node, values, warned).results()
+            if len(given := [name for name in node.outputs[len(results) :] if name]) > 0:
+                raise ValueError(f"the output {given[0]!r} is not supported")
+        except (ValueError, TypeError, IndexError) as error:
+            kinds = ValueNeededError, IndexError, TypeError, ValueError
+            raise next(kind for kind in kinds if isinstance(error, kind))(f"{node}: {error}") from error
+        values.update((name, result) for name, result in zip(node.outputs, results, strict=False) if name)
+        for name in graph.last_reads[node]:
+            values.maps[0].pop(name, None)
+    return [values[name] if name else None for name in graph.outputs]
+
+
+class _Call:
+    def __init__(self, node: Node, values: ChainMap[str, Value], warned: set[str]) -> None:
+        self.node, self._values, self._warned = node, values, warned
+
+    def wants(self, output: int) -> bool:
+        return any(self.node.outputs[output : output + 1])
+
+    def run(self, graph: Graph, *inputs: Value) -> list[Value]:
+        if len(inputs) > len(graph.inputs):
+            raise ValueError(f"its body takes {len(graph.inputs)} inputs, but is given {len(inputs)}")
+        return run(graph, inputs, self._values, self._warned)
+
+    def read(self, value: Value) -> Array:
+        if isinstance(value, Known):
+            return objects(map(_as_number, value.array.flat), value.shape) if value.is_symbolic else value.array
+        # All that later nodes read is computed along with it, so that what they share is not computed again.
+        # Under tracing, realizing raises TypeError.
+        with contextlib.suppress(TypeError):
+            bg.realize(value, list(_tensors(self._values.values())))
+        try:
+            return value.numpy()
+        except TypeError:
+            raise ValueNeededError(_NEEDS_VALUE) from None
+
+    def results(self) -> Sequence[Value]:
+        node = self.node
+        inputs = [self._values[name] if name else None for name in node.inputs]
+        if node.function is not None:
+            return self.run(node.function, *inputs)
+        reason = "no converter"
+        if (converter := converter_for(node)) is not None:
+            try:
+                return self._folded(inputs) or self._apply(converter, inputs, as_tensor)
+            except DeclinedError as error:
+                reason = f"no converter for {error}"
+        if (body := function_body(node, inputs)) is not None:
+            return self.run(body, *inputs[: len(body.inputs)])
+        try:
+            results = fallback.evaluate(self, inputs)
+        except NotImplementedError:
+            raise ValueError(f"there is {reason}, and ONNX's reference evaluator lacks it too") from None
+        if node.op not in self._warned:
+            self._warned.add(node.op)
+            message = (
+                f"the {node} has {reason}, so it and its like run through ONNX's reference evaluator, which is slow"
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+        return results
+
+    def _folded(self, inputs: Sequence[Value]) -> list[Value] | None:
+        folder = FOLDERS.get(self.node.op)
+        given = [each for each in inputs if each is not None]
+        if folder is None or not all(isinstance(each, Known) for each in given) or folder.mismatch(self.node):
+            return None
+        try:
+            with np.errstate(all="ignore"):
+                results = self._apply(folder, inputs, lambda known: known.array)
+        except TypeError:
+            return None
+        # An array of objects has lost its dtype, which is that of the data that it came from.
+        data = [each for position, each in enumerate(inputs) if folder.kind(position) not in (Number, Numbers)]
+        dtype = next((each.dtype for each in data if each is not None and each.is_symbolic), np.int64)
+        known = [each if isinstance(each, Known) else Known(each, _dtype(each, dtype)) for each in results]
+        return [each if each.array.size <= SMALL else each.tensor for each in known]
+
+    def _apply(self, converter: Converter, inputs: Sequence[Value], data: Callable[[Value], Any]) -> Sequence[Any]:
+        def argument(value: Value, kind: Any) -> Any:
+            if value is None or kind is Raw:
+                return value
+            if kind is Number:
+                return self.read(value).item()
+            return self.read(value).ravel().tolist() if kind is Numbers else data(value)
+
+        count = len(given_inputs(self.node))
+        arguments = [argument(value, converter.kind(position)) for position, value in enumerate(inputs[:count])]
+        call = {"call": self} if converter.takes_call else {}
+        results = converter.function(*arguments, **self.node.attributes, **call)
+        return results if isinstance(results, tuple) else (results,)
+
+
+def _dtype(result: Any, of_objects: Any) -> Any:
+    dtype = getattr(result, "dtype", np.dtype(object))
+    return of_objects if dtype.kind == "O" else dtype
+
+
+def _as_number(element: Any) -> Any:
+    if not isinstance(element, Ratio):
+        return element
+    if not is_int(element.denominator, 1):
+        raise ValueNeededError(_NEEDS_VALUE)
+    return element.numerator
+
+
+def _tensors(values: Iterable[Value]) -> Iterable[bg.Tensor]:
+    elements = (each for value in values for each in (value if isinstance(value, list) else [value]))
+    return (each for each in elements if isinstance(each, bg.Tensor))

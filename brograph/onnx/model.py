@@ -1,0 +1,196 @@
+"""Loads a model, and calls or compiles it."""
+
+import contextlib
+import os
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+
+import brograph as bg
+from brograph.onnx import interpreter
+from brograph.onnx.graph import Graph
+from brograph.onnx.reader import Reader, opsets_of, require_closed
+from brograph.onnx.registry import ValueNeededError
+from brograph.onnx.support import OLDEST_OPSET, unsupported_ops
+from brograph.onnx.tensors import DTYPES, TensorReader, type_name
+from brograph.onnx.values import as_tensor
+
+# The shape in the spec of an input or output whose rank the file does not give.
+ANY_SHAPE = ("...",)
+# What exporters write for a length that has no name.
+_NAMELESS = ("", "?", "None", "-1")
+
+
+class Model:
+    """An ONNX model as a function of tensors, to which `jit` and `grad` apply. Make one with `load`."""
+
+    def __init__(self, graph: Graph, inputs: Sequence[bg.Spec], outputs: Sequence[bg.Spec | None]) -> None:
+        self.inputs: tuple[bg.Spec, ...] = tuple(inputs)
+        self._graph, self._declared_outputs = graph, outputs
+        self._warned: set[str] = set()
+        self._needs_values = False
+
+    @cached_property
+    def outputs(self) -> tuple[bg.Spec, ...]:
+        """As the file declares them. Where it leaves a type out, that is worked out from the inputs if it can be."""
+        specs = [each or bg.Spec(ANY_SHAPE, "float32") for each in self._declared_outputs]
+        if any(spec.shape == ANY_SHAPE for spec in specs):
+            with contextlib.suppress(ValueError, TypeError), bg.options(eager=True):
+                specs = list(self.compile().outputs)
+        return tuple(
+            bg.Spec(spec.shape, spec.dtype, name) for spec, name in zip(specs, self._graph.outputs, strict=True)
+        )
+
+    def __call__(self, /, *inputs: Any, **by_name: Any) -> tuple[bg.Tensor, ...]:
+        """The outputs in the file's order, for tensors or NumPy arrays. It compiles for each new set of shapes."""
+        arguments = self._arguments(inputs, by_name)
+        if not self._needs_values:
+            with contextlib.suppress(ValueNeededError):
+                return self._jitted(arguments)
+            self._needs_values = True
+        results = self._apply(*map(bg.asarray, arguments.values()))
+        with contextlib.suppress(TypeError):  # They are being traced.
+            bg.realize(results)
+        return results
+
+    def compile(self, /, **input_shapes: Any) -> bg.Program:
+        """One program for inputs of the shapes in the file, or of those given by name. A string is a symbolic length.
+
+        It refuses a model in which a shape depends on the value of a tensor.
+        """
+        self._require_inputs(input_shapes)
+        specs = []
+        for spec in self.inputs:
+            shape = input_shapes.get(str(spec.name), spec.shape)
+            specs.append(bg.Spec(getattr(shape, "shape", shape), spec.dtype, spec.name))
+            if specs[-1].shape == ANY_SHAPE:
+                raise ValueError(f"compile: the file does not give the rank of {spec.name!r}, so pass its shape")
+            _require_shape(spec, specs[-1].shape)
+        return bg.compile(self._apply, *specs)
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(f"{spec.name}: {spec.dtype}[{', '.join(map(str, spec.shape))}]" for spec in self.inputs)
+        return f"<Model ({inputs}) -> ({', '.join(self._graph.outputs)})>"
+
+    @bg.jit
+    def _jitted(self, inputs: dict[str, Any]) -> tuple[bg.Tensor, ...]:
+        return self._apply(*inputs.values())
+
+    def _apply(self, *inputs: bg.Tensor) -> tuple[bg.Tensor, ...]:
+        return tuple(as_tensor(interpreter.run(self._graph, inputs, ChainMap(), self._warned)))
+
+    def _require_inputs(self, names: Mapping[str, Any]) -> None:
+        if unknown := [name for name in names if name not in self._graph.inputs]:
+            raise TypeError(f"the model has no input {unknown[0]!r}: it takes {self._graph.inputs}")
+
+    def _arguments(self, positional: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
+        names = self._graph.inputs
+        self._require_inputs(named)
+        if len(positional) > len(names):
+            raise TypeError(f"the model takes {names}, but got {len(positional)} arguments")
+        given = dict(zip(names, positional, strict=False))
+        if repeated := given.keys() & named.keys():
+            raise TypeError(f"the model got two values for {min(repeated)!r}")
+        given |= named
+        if missing := [name for name in names if name not in given]:
+            raise TypeError(f"the model got no value for {', '.join(map(repr, missing))}")
+        return {name: _checked(spec, given[name]) for name, spec in zip(names, self.inputs, strict=True)}
+
+
+def _checked(spec: bg.Spec, value: Any) -> Any:
+    if isinstance(value, np.generic):
+        value = np.asarray(value)
+    elif not isinstance(value, bg.Tensor | np.ndarray):
+        # Python's numbers have no dtype of their own, but a fraction is no integer.
+        value = bg.asarray(value) if hasattr(value, "__dlpack__") else np.asarray(value)
+        if isinstance(value, np.ndarray) and value.dtype.kind in ("biu" if spec.dtype.kind in "biu" else "biuf"):
+            value = bg.asarray(value.tolist(), dtype=spec.dtype)
+    if value.dtype.name != spec.dtype.name:
+        raise TypeError(f"the model's input {spec.name!r} must be {spec.dtype}, but got {value.dtype}")
+    _require_shape(spec, value.shape)
+    return value
+
+
+def _require_shape(spec: bg.Spec, shape: tuple[Any, ...]) -> None:
+    pairs = zip(spec.shape, shape, strict=False)
+    differs = any(isinstance(fixed, int) and isinstance(length, int) and fixed != length for fixed, length in pairs)
+    if spec.shape != ANY_SHAPE and (differs or len(shape) != len(spec.shape)):
+        raise ValueError(f"the model's input {spec.name!r} must have shape {spec.shape}, but got {shape}")
+
+
+def load(path_or_proto: str | os.PathLike[str] | bytes | onnx.ModelProto) -> Model:
+    """The model in an `.onnx` file, in the bytes of one, or in a `ModelProto`, which is left unchanged.
+
+    External data is mapped, not read, so its file must not be written into while the model is in use. A damaged model
+    raises `FormatError`, and so does one that cannot run, with a list of all that it lacks.
+    """
+    path = Path(path_or_proto) if isinstance(path_or_proto, str | os.PathLike) else None
+    source = path_or_proto if path is None else path.read_bytes()
+    if not isinstance(source, bytes | onnx.ModelProto):
+        raise TypeError(f"load: needs a path, bytes or a ModelProto, but got {type(source).__name__}")
+    try:
+        source = _parsed(source) if isinstance(source, bytes) else source
+        return _model(source, path)
+    except bg.FormatError as error:
+        raise bg.FormatError(f"{path or 'the ONNX model'}: {error}") from None
+
+
+def _parsed(data: bytes) -> onnx.ModelProto:
+    if data.startswith(b"version https://git-lfs"):
+        raise bg.FormatError("is a Git LFS pointer, not the model: run 'git lfs pull'")
+    try:
+        return onnx.ModelProto.FromString(data)
+    except DecodeError as error:
+        raise bg.FormatError(f"cut short, damaged or not an ONNX file: {error}") from None
+
+
+def _model(proto: onnx.ModelProto, path: Path | None) -> Model:
+    opsets = opsets_of(proto.opset_import)
+    if not proto.graph.output or not opsets:
+        raise bg.FormatError(
+            f"cut short or not an ONNX model: it has no {'opset' if proto.graph.output else 'outputs'}"
+        )
+    newest = onnx.defs.onnx_opset_version()
+    if not OLDEST_OPSET <= opsets.get("", newest) <= newest:
+        cure = "upgrade the onnx package" if opsets[""] > newest else "convert it with onnx.version_converter"
+        raise bg.FormatError(f"its opset is {opsets['']}, but {OLDEST_OPSET} to {newest} are supported: {cure}")
+    reader = Reader(TensorReader(path), proto.functions)
+    graph = reader.graph(proto.graph, opsets)
+    require_closed(graph)
+    inputs = [each for each in proto.graph.input if each.name in graph.inputs]
+    outputs = [each for each in proto.graph.output if each.type.WhichOneof("value") not in (None, "tensor_type")]
+    outputs += [each for each in proto.graph.output if each.type.tensor_type.elem_type]
+    problems = unsupported_ops(graph, reader.foreign)
+    problems += [_type_problem("input", each) for each in inputs if _spec(each) is None]
+    problems += [_type_problem("output", each) for each in outputs if _spec(each) is None]
+    if problems:
+        raise bg.FormatError(
+            "cannot run, because these are not supported:" + "".join(f"\n  {each}" for each in problems)
+        )
+    return Model(graph, list(filter(None, map(_spec, inputs))), [_spec(each) for each in proto.graph.output])
+
+
+def _spec(info: onnx.ValueInfoProto) -> bg.Spec | None:
+    tensor = info.type.tensor_type
+    if tensor.elem_type not in DTYPES:
+        return None
+
+    def length(axis: int, dim: Any) -> int | str:
+        if dim.HasField("dim_value") and dim.dim_value >= 0:
+            return dim.dim_value
+        return f"{info.name}_{axis}" if dim.dim_param in _NAMELESS else dim.dim_param
+
+    shape = [length(*each) for each in enumerate(tensor.shape.dim)] if tensor.HasField("shape") else ANY_SHAPE
+    return bg.Spec(shape, DTYPES[tensor.elem_type], info.name)
+
+
+def _type_problem(role: str, info: onnx.ValueInfoProto) -> str:
+    kind = info.type.WhichOneof("value") or "tensor_type"
+    name = type_name(info.type.tensor_type.elem_type) if kind == "tensor_type" else kind.removesuffix("_type")
+    return f"the {role} {info.name!r} of type {name}"

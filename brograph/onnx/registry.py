@@ -1,0 +1,102 @@
+"""The tables of converters.
+
+A converter is a function whose parameters before `*` take a node's inputs and whose other parameters take its
+attributes, by name. An attribute that a later opset turned into an input therefore needs no second converter. An input
+arrives as a tensor, unless its parameter is annotated as one of the kinds below. A parameter named `call` gets the
+`Call`. Several outputs are returned as a tuple.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any, Protocol, TypeAlias, TypeVar
+
+from brograph.onnx.graph import Graph, Node
+from brograph.onnx.values import Array, Value
+
+# An input whose value decides a shape, as a flat list or as one number. A length in it may be symbolic.
+Numbers: TypeAlias = Annotated[Any, "numbers"]
+Number: TypeAlias = Annotated[Any, "number"]
+# An input as it is, for a converter that looks at whether it is known.
+Raw: TypeAlias = Annotated[Any, "raw"]
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class DeclinedError(Exception):
+    """A converter lacks this variant of its op. ONNX's function body or reference evaluator takes over."""
+
+
+class ValueNeededError(ValueError):
+    """A shape depends on the value of a tensor that is being traced."""
+
+
+class Call(Protocol):
+    """What a converter can ask of the interpreter."""
+
+    node: Node
+
+    def wants(self, output: int) -> bool:
+        """Whether anything reads that output."""
+
+    def read(self, value: Value) -> Array:
+        """The elements of `value`, computed now if they are not known. Raises `ValueNeededError` under tracing."""
+
+    def run(self, graph: Graph, *inputs: Value) -> list[Value]:
+        """The outputs of a subgraph."""
+
+
+class Converter:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self._signature = inspect.signature(function)
+        parameters = self._signature.parameters
+        self.takes_call = "call" in parameters
+        self._inputs = [each for each in parameters.values() if each.kind is not each.KEYWORD_ONLY]
+
+    def kind(self, position: int) -> Any:
+        """The annotation of the parameter that takes an input."""
+        return self._inputs[min(position, len(self._inputs) - 1)].annotation
+
+    def mismatch(self, node: Node) -> str | None:
+        """Why the node's inputs and attributes do not fit the parameters, if they do not."""
+        try:
+            self._signature.bind(*given_inputs(node), **node.attributes, **({"call": None} if self.takes_call else {}))
+        except TypeError as error:
+            return str(error).replace("keyword argument", "attribute").replace("positional arguments", "inputs")
+        for name, parameter in zip(node.inputs, self._inputs, strict=False):
+            if not name and parameter.default is parameter.empty and parameter.kind is not parameter.VAR_POSITIONAL:
+                return f"missing a required argument: {parameter.name!r}"
+        return None
+
+
+def given_inputs(node: Node) -> list[str]:
+    """The names of the inputs, up to the last that is not left out."""
+    count = max((position + 1 for position, name in enumerate(node.inputs) if name), default=0)
+    return node.inputs[:count]
+
+
+# By `Node.op`. A converter builds tensors. A folder takes NumPy arrays instead, and is tried first where every input is
+# known. It raises `TypeError`, as a `Dim` does, if the answer depends on the value of a symbolic length.
+CONVERTERS: dict[str, Converter] = {}
+FOLDERS: dict[str, Converter] = {}
+
+
+def _registers(tables: list[dict[str, Converter]], ops: tuple[str, ...]) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        for table in tables:
+            table.update(dict.fromkeys(ops, Converter(function)))
+        return function
+
+    return register
+
+
+def converts(*ops: str) -> Callable[[Function], Function]:
+    return _registers([CONVERTERS], ops)
+
+
+def folds(*ops: str) -> Callable[[Function], Function]:
+    return _registers([FOLDERS], ops)
+
+
+def converts_and_folds(*ops: str) -> Callable[[Function], Function]:
+    return _registers([CONVERTERS, FOLDERS], ops)

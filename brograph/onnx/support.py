@@ -1,0 +1,89 @@
+"""Decides, when a model is loaded, whether each of its nodes can run."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+from onnx import defs
+
+import brograph as bg
+from brograph.onnx import converters  # noqa: F401 (fills the tables)
+from brograph.onnx.definitions import is_function, schema_of
+from brograph.onnx.fallback import reference_function
+from brograph.onnx.graph import Graph, Node
+from brograph.onnx.registry import CONVERTERS, Converter
+from brograph.onnx.tensors import DTYPES, type_name, wider_dtype
+
+OLDEST_OPSET = 7
+# The newest that the converters were written for. An op that has changed since is left to ONNX's own definition.
+NEWEST_OPSET = 29
+
+_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
+_NODES_NAMED = 3
+
+
+def converter_for(node: Node) -> Converter | None:
+    converter, schema = CONVERTERS.get(node.op), schema_of(node)
+    if converter is None or (schema is not None and schema.since_version > NEWEST_OPSET):
+        return None
+    return None if converter.mismatch(node) else converter
+
+
+def unsupported_ops(graph: Graph, foreign: Mapping[str, int]) -> list[str]:
+    """A line for each op that cannot run. `foreign` has the type of each constant for which there is no dtype."""
+    nodes: dict[str, list[str]] = defaultdict(list)
+    for node in _all_nodes(graph):
+        if node.function is None and (problem := _type_problem(node, foreign) or _op_problem(node)):
+            nodes[problem].append(repr(node.name or next(filter(None, node.outputs))))
+    return [
+        f"{problem}, at {', '.join(names[:_NODES_NAMED])}"
+        + (f" and {len(names) - _NODES_NAMED} more" if len(names) > _NODES_NAMED else "")
+        for problem, names in nodes.items()
+    ]
+
+
+def _all_nodes(graph: Graph) -> Iterator[Node]:
+    pending = [graph]
+    while pending:
+        for node in pending.pop().nodes:
+            pending.extend(node.subgraphs if node.function is None else [node.function])
+            yield node
+
+
+def _type_problem(node: Node, foreign: Mapping[str, int]) -> str | None:
+    codes = [foreign[name] for name in node.inputs if name in foreign]
+    if node.op_type == "DequantizeLinear":
+        codes = [code for code in codes if wider_dtype(code) is None]
+    if not node.domain:
+        codes += [code for name in _TYPE_ATTRIBUTES if isinstance(code := node.attributes.get(name), int) and code]
+    names = [type_name(code) for code in codes if code not in DTYPES]
+    if node.op == "ConstantOfShape" and not isinstance(node.attributes.get("value", np.empty(0)), np.ndarray):
+        names.append(node.attributes["value"])
+    return f"{node.op} of type {names[0]}" if names else None
+
+
+def _op_problem(node: Node) -> str | None:
+    schema = schema_of(node)
+    if schema is not None:
+        _require_complete(node, schema)
+    if converter_for(node) is not None or is_function(schema):
+        return None
+    if node.proto and schema is not None and not node.subgraphs:
+        try:
+            reference_function(node)
+        except NotImplementedError:
+            return node.op
+        return None
+    return f"{node.op} ({CONVERTERS[node.op].mismatch(node)})" if node.op in CONVERTERS else node.op
+
+
+def _require_complete(node: Node, schema: defs.OpSchema) -> None:
+    for position, formal in enumerate(schema.inputs):
+        is_given = position < len(node.inputs) and node.inputs[position]
+        if not is_given and formal.option == defs.OpSchema.FormalParameterOption.Single:
+            raise bg.FormatError(f"the input {formal.name!r} of the {node} is missing")
+    if not schema.min_input <= len(node.inputs) <= schema.max_input:
+        raise bg.FormatError(f"the {node} cannot take {len(node.inputs)} inputs")
+    for name, attribute in schema.attributes.items():
+        if attribute.required and name not in node.attributes:
+            raise bg.FormatError(f"the attribute {name!r} of the {node} is missing")

@@ -1,0 +1,178 @@
+"""What flows along the edges of a model while its graph is being built."""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import numpy as np
+
+import brograph as bg
+
+Array: TypeAlias = np.ndarray[Any, Any]
+# A Tensor, a Known, a list of them for a sequence, or None for an optional that is absent.
+Value: TypeAlias = Any
+
+# Shapes, axes and pads have at most this many elements. Anything larger is data, and is left to the compiler.
+SMALL = 64
+_FINEST_STEP = 1024
+
+
+@dataclass(frozen=True, eq=False)
+class Ratio:
+    """A float that was computed from symbolic lengths, as in `floor(float(height) * 0.5)`.
+
+    It takes only the arithmetic that floats do exactly, and one last division. The rest raises `TypeError`.
+    """
+
+    numerator: Any
+    denominator: Any = 1
+
+    @staticmethod
+    def exactly(value: Any) -> "Ratio":
+        if not isinstance(value, Ratio) and math.isfinite(value):
+            value = Ratio(*Fraction(value).as_integer_ratio())
+        step = value.denominator if isinstance(value, Ratio) else None
+        if not isinstance(step, int) or _FINEST_STEP % step:
+            raise TypeError(f"arithmetic with {value} rounds")
+        return value
+
+    def __add__(self, other: Any) -> "Ratio":
+        a, b = Ratio.exactly(self), Ratio.exactly(other)
+        step = max(a.denominator, b.denominator)
+        return Ratio(a.numerator * (step // a.denominator) + b.numerator * (step // b.denominator), step)
+
+    def __mul__(self, other: Any) -> "Ratio":
+        a, b = Ratio.exactly(self), Ratio.exactly(other)
+        return Ratio(a.numerator * b.numerator, a.denominator * b.denominator)
+
+    def __truediv__(self, other: Any) -> "Ratio":
+        a, b = Ratio.exactly(self), Ratio.exactly(other)
+        if isinstance(b.numerator, int) and b.numerator == 0:
+            raise TypeError("the quotient is not finite")
+        if b.numerator < 0:
+            return -a / -b
+        return Ratio(a.numerator * b.denominator, a.denominator * b.numerator)
+
+    def __neg__(self) -> "Ratio":
+        return Ratio(-self.numerator, self.denominator)
+
+    def __sub__(self, other: Any) -> "Ratio":
+        return self + -other
+
+    def __rsub__(self, other: Any) -> "Ratio":
+        return -self + other
+
+    def __eq__(self, other: object) -> bool:
+        return bool((self - other).numerator == 0)
+
+    def __floor__(self) -> "Ratio":
+        return Ratio(self.numerator // self.denominator)
+
+    def __ceil__(self) -> "Ratio":
+        return Ratio((self.numerator + self.denominator - 1) // self.denominator)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+
+def _is_symbolic(element: Any) -> bool:
+    return isinstance(element, bg.Dim | Ratio)
+
+
+def objects(elements: Any, shape: tuple[int, ...]) -> Array:
+    array = np.empty(math.prod(shape), object)
+    for position, element in enumerate(elements):
+        array[position] = element
+    return array.reshape(shape)
+
+
+class Known:
+    """A small value that needs no kernel: a constant, or arithmetic on shapes.
+
+    If some of its elements are symbolic, `array` holds objects and `dtype` says what they stand for.
+    """
+
+    def __init__(self, array: Any, dtype: Any = None) -> None:
+        self.dtype = np.dtype(array.dtype if dtype is None else dtype)
+        array = objects([array], ()) if _is_symbolic(array) else np.asarray(array)
+        self.is_symbolic = array.dtype == object and any(map(_is_symbolic, array.flat))
+        if self.is_symbolic:
+            rounded = (each if _is_symbolic(each) else self.dtype.type(each).item() for each in array.flat)
+            self.array = objects(rounded, array.shape)
+        else:
+            self.array = array.astype(self.dtype, copy=False)
+        self.shape: tuple[int, ...] = array.shape
+        self.ndim: int = array.ndim
+
+    @classmethod
+    def lengths(cls, lengths: Any) -> "Known":
+        return cls(objects(lengths, (len(lengths),)), np.int64)
+
+    @cached_property
+    def tensor(self) -> bg.Tensor:
+        array = self.array
+        if self.is_symbolic:
+            elements = [self._element(each) for each in array.flat]
+            return bg.reshape(bg.stack(elements) if len(elements) > 1 else elements[0], self.shape)
+        # As a literal, a scalar can be seen by the passes that recognise activations and norms.
+        if array.size and array.tobytes() == array.flat[0].tobytes() * array.size:
+            return bg.full(self.shape, array.item(0), dtype=self.dtype)
+        return bg.asarray(array)
+
+    def _element(self, element: Any) -> bg.Tensor:
+        if isinstance(element, Ratio):
+            return self._element(element.numerator) / self._element(element.denominator)
+        return bg.full((), element, dtype=self.dtype)
+
+
+def constant(array: Array, copy: bool = True) -> Value:
+    return Known(np.array(array)) if array.size <= SMALL else bg.asarray(array, copy=copy)
+
+
+def as_tensor(value: Value) -> Any:
+    """`value` with tensors in place of what is known."""
+    if isinstance(value, list):
+        return [as_tensor(each) for each in value]
+    return value.tensor if isinstance(value, Known) else value
+
+
+def scalar_of(value: Value) -> Any:
+    """The Python number that `value` holds, if it is a constant with one element."""
+    is_scalar = isinstance(value, Known) and not value.is_symbolic and value.array.size == 1
+    return value.array.item() if is_scalar else None
+
+
+def is_int(length: Any, value: int) -> bool:
+    """Whether a length is plainly `value`. A symbolic one never is."""
+    return isinstance(length, int) and length == value
+
+
+def is_float(dtype: Any) -> bool:
+    return np.dtype(dtype).kind not in "biu"
+
+
+def widened(x: bg.Tensor) -> bg.Tensor:
+    """`x` in at least `float32`, so that an op made of several rounds only once."""
+    return x if x.dtype == bg.float64 else x.astype(bg.float32)
+
+
+def namespace(x: Any) -> Any:
+    """The Array API module for `x`. With it, one converter both builds a graph and folds what is known."""
+    return np if isinstance(x, np.ndarray) else bg
+
+
+def checked_axis(axis: int, ndim: int) -> int:
+    if not -ndim <= axis < ndim:
+        raise ValueError(f"axis {axis} is out of range for {ndim} axes")
+    return axis % ndim
+
+
+def along(axis: int, key: Any) -> tuple[Any, ...]:
+    """An index that applies `key` to a non-negative `axis`."""
+    return (*[slice(None)] * axis, key, ...)
+
+
+def laid_along(vector: Any, axis: int, ndim: int) -> Any:
+    """A vector, shaped to broadcast along `axis` of a tensor with `ndim` axes."""
+    return vector.reshape((vector.size, *[1] * (ndim - checked_axis(axis, ndim) - 1)))
