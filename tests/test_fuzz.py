@@ -30,12 +30,13 @@ class EverythingHasChanged(OrderedDict):
 class Run:
     """A program with weights and states of its own, which are the same for the same seed."""
 
-    def __init__(self, program, seed, wrap):
+    def __init__(self, program, seed, wrap=None):
         rng = np.random.default_rng(seed)
         self.initial = {leaf.name: leaf.draw(rng, {}) for leaf in program.leaves if leaf.role != "input"}
         self.states = {leaf.name: bg.State(self.initial[leaf.name]) for leaf in program.leaves if leaf.role == "state"}
         weights = {name: bg.asarray(guarded(array), copy=False) for name, array in self.initial.items()}
-        self.function = wrap(program.function(weights | self.states))
+        function = program.function(weights | self.states)
+        self.function, self.is_traced = wrap(function) if wrap else function, wrap is not None
 
     def __call__(self, arrays, **options):
         """The type of the refusal if there is one, and otherwise the results and then the states."""
@@ -46,6 +47,9 @@ class Run:
                 results = bg.realize(self.function(*arrays))
                 return [tensor.numpy() for tensor in (*results, *(state.value for state in self.states.values()))]
         except (IndexError, ValueError) as error:
+            if self.is_traced:
+                for name, state in self.states.items():
+                    assert state.value.numpy().tobytes() == self.initial[name].tobytes(), "a refused call wrote a state"
             return type(error)
 
 
@@ -92,7 +96,7 @@ def check(program, seed):
                 with mock.patch.object(lower, "_steady", EverythingHasChanged()):
                     assert bits(Run(program, seed, bg.jit)(arrays)) == bits(alone), "jit and compile differ"
             elif expected is not IndexError:
-                assert_close(Run(program, seed, lambda function: function)(map(bg.asarray, arrays)), expected, errors)
+                assert_close(Run(program, seed)(map(bg.asarray, arrays)), expected, errors)
 
 
 def fails(program, seed):

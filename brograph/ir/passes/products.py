@@ -82,4 +82,6 @@ def _summed_if_one_column(node: Node) -> Node:
     if node.shape[-1] != 1:
         return node
     row = build.reshape(build.convert(right, left.dtype), (*right.shape[:-2], 1, right.shape[-2]))
-    return build.reduce(left * stretch(row, left.shape), "add", [-1])
+    terms = left * stretch(row, left.shape)
+    # Fusion takes a reduction to have a loop of its own, and `simplify` has run already.
+    return terms if left.shape[-1] == 1 else build.reduce(terms, "add", [-1])
