@@ -73,6 +73,7 @@ class Multiply(Unit):
     def source(self, target: Target) -> str:
         tile, math = self.tile, Instructions(target)
         row_bytes = tile.width * self.stored.itemsize
+        spills_if_unrolled = target.registers <= 16 and (tile.vectors == 1 or "fma" not in target.features)
         text = render(
             "multiply",
             spec=self,
@@ -80,7 +81,7 @@ class Multiply(Unit):
             math=math,
             panel_vector=Type(self.stored, tile.lanes),
             heights=heights_up_to(tile.rows),
-            unroll=1 if tile.rows * tile.vectors >= 24 else 2,
+            unroll=1 if tile.rows * tile.vectors >= 24 or spills_if_unrolled else 2,
             row_bytes=row_bytes,
             prefetch_offsets=range(0, row_bytes if self.prefetch else 0, _CACHE_LINE),
         )
