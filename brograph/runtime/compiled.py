@@ -103,26 +103,27 @@ class Bound:
 
     def _run_in_segments(self, arrays: list[Array], threads: int) -> list[Array]:
         self._counters.kernel_launches += self._launches
-        first_write = self._plan.first_write
-        with self._runner.workspace(self._arena_bytes, self._scratch_bytes, threads) as workspace:
-            for start, table in self._segments:
-                try:
+        first_write, start, stop, table = self._plan.first_write, 0, 0, None
+        # Around everything, because a signal may also arrive between the segments or after the last.
+        try:
+            with self._runner.workspace(self._arena_bytes, self._scratch_bytes, threads) as workspace:
+                for start, table in self._segments:
+                    stop = start if table is None else start + table.step_count
                     if table is None:
                         self._call(self._plan.steps[start], arrays, workspace.arena)
                     else:
                         self._runner.run(table, arrays, threads, self._constants, workspace)
-                except native.KernelFault as fault:
-                    if start + fault.step >= first_write:
-                        raise PartialUpdate from self._refusal(fault, start)
-                    raise self._refusal(fault, start) from None
-                except BaseException as error:
-                    stop = start if table is None else start + table.step_count
-                    if stop <= first_write:
-                        raise
-                    # Python sees a signal only before or after a native call.
-                    is_whole = table is not None and start <= first_write and stop == len(self._plan.steps)
-                    raise (Interrupted if is_whole else PartialUpdate) from error
-        return [arrays[number] for number in self._output_arrays]
+            return [arrays[number] for number in self._output_arrays]
+        except native.KernelFault as fault:
+            if start + fault.step >= first_write:
+                raise PartialUpdate from self._refusal(fault, start)
+            raise self._refusal(fault, start) from None
+        except BaseException as error:
+            if stop <= first_write:
+                raise
+            # Python sees a signal only before or after a native call.
+            is_whole = table is not None and start <= first_write and stop == len(self._plan.steps)
+            raise (Interrupted if is_whole else PartialUpdate) from error
 
     def profile(self, arrays: Sequence[Array], threads: int) -> list[int]:
         """Runs the plan, and returns the nanoseconds that each step took."""
