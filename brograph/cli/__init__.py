@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import typer
 
-from brograph.cli import demo, ir
+from brograph.cli import compile, demo, info, ir, run
 from brograph.cli.output import UserError, print_error
 from brograph.frontend import options
 from brograph.ir.errors import FormatError
@@ -14,6 +14,9 @@ from brograph.ir.errors import FormatError
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command("demo")(demo.demo)
 app.command("ir")(ir.ir)
+app.command("compile")(compile.compile)
+app.command("run")(run.run)
+app.command("info")(info.info)
 
 
 @app.callback(help="A graph-compiling tensor runtime for CPUs.")

@@ -8,9 +8,14 @@ import numpy as np
 import typer
 
 from brograph.cli.output import UserError
+from brograph.codegen.target import Target, parse_target
 from brograph.frontend.spec import Spec
+from brograph.ir.dtypes import as_dtype, bfloat16
+from brograph.ir.node import Array
 
-SourceArgument = Annotated[str, typer.Argument(metavar="SOURCE", help="FILE.py:FUNCTION, or a file of text IR.")]
+SourceArgument = Annotated[
+    str, typer.Argument(metavar="SOURCE", help="FILE.py:FUNCTION, a file of text IR, or a .bgx artifact.")
+]
 InputsOption = Annotated[
     list[str] | None,
     typer.Option(
@@ -29,13 +34,12 @@ _LENGTH = re.compile(r"[0-9]{1,18}")
 
 
 def parse_inputs(texts: Iterable[str]) -> dict[str, Spec]:
-    specs = {}
-    for name, text in _assignments("--input", texts, "'ids=int64[batch,seq]' or ids=ids.npy").items():
-        try:
-            specs[name] = _spec_of_file(name, text) if text.endswith(".npy") else _spec_of_type(name, text)
-        except (TypeError, ValueError) as error:
-            raise UserError(f"--input {name}={text}: {error}") from None
-    return specs
+    return {name: Spec(each.shape, each.dtype, name) for name, each in _described_or_given(texts).items()}
+
+
+def parse_arrays(texts: Iterable[str]) -> dict[str, Array]:
+    """The inputs that are given as files."""
+    return {name: np.array(each) for name, each in _described_or_given(texts).items() if not isinstance(each, Spec)}
 
 
 def parse_dims(texts: Iterable[str]) -> dict[str, int]:
@@ -46,19 +50,40 @@ def parse_dims(texts: Iterable[str]) -> dict[str, int]:
     return {name: int(text) for name, text in dims.items()}
 
 
+def parse_target_option(name: str) -> Target:
+    try:
+        return parse_target(name)
+    except ValueError as error:
+        raise UserError(f"--target: {error}") from None
+
+
 def require_known_dims(dims: Iterable[str], symbols: Collection[str]) -> None:
     for name in dims:
         if name not in symbols:
             raise UserError(f"--dim {name}: the inputs have no such length (they have {listed(sorted(symbols))})")
 
 
+def symbols_in(specs: Iterable[Spec]) -> set[str]:
+    return {length for spec in specs for length in spec.shape if isinstance(length, str)}
+
+
 def bind_dims(specs: Mapping[str, Spec], dims: Mapping[str, int]) -> dict[str, Spec]:
-    require_known_dims(dims, {length for spec in specs.values() for length in spec.shape if isinstance(length, str)})
+    require_known_dims(dims, symbols_in(specs.values()))
     return {name: Spec([dims.get(each, each) for each in spec.shape], spec.dtype, name) for name, spec in specs.items()}
 
 
 def listed(names: Iterable[str]) -> str:
     return ", ".join(names) or "none"
+
+
+def _described_or_given(texts: Iterable[str]) -> dict[str, Spec | Array]:
+    inputs: dict[str, Spec | Array] = {}
+    for name, text in _assignments("--input", texts, "'ids=int64[batch,seq]' or ids=ids.npy").items():
+        try:
+            inputs[name] = _mapped_array(text) if text.endswith(".npy") else _spec_of_type(name, text)
+        except (TypeError, ValueError) as error:
+            raise UserError(f"--input {name}={text}: {error}") from None
+    return inputs
 
 
 def _assignments(option: str, texts: Iterable[str], example: str) -> dict[str, str]:
@@ -84,7 +109,7 @@ def _spec_of_type(name: str, text: str) -> Spec:
     return Spec([length if length.isidentifier() else int(length) for length in lengths], match[1], name)
 
 
-def _spec_of_file(name: str, path: str) -> Spec:
+def _mapped_array(path: str) -> Array:
     try:
         array = np.lib.format.open_memmap(path, mode="r")
     except OSError:
@@ -92,4 +117,8 @@ def _spec_of_file(name: str, path: str) -> Spec:
     # NumPy's header parser raises several unrelated kinds of error.
     except Exception as error:
         raise ValueError(f"cannot read an array from the file: {error}") from None
-    return Spec(array.shape, array.dtype, name)
+    # NumPy writes a bfloat16 array as two untyped bytes for each element.
+    if array.dtype == np.dtype("V2"):
+        return array.view(bfloat16)
+    as_dtype(array.dtype)
+    return array

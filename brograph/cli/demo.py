@@ -1,9 +1,11 @@
 """`brograph demo`: the main job from end to end, with nothing to download."""
 
 import statistics
+import tempfile
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 import typer
@@ -13,7 +15,7 @@ from rich.table import Column, Table
 
 import brograph as bg
 from brograph.cli import demo_model as model
-from brograph.cli.output import console, print_error
+from brograph.cli.output import console, print_error, size_text
 from brograph.frontend.options import THREADS
 from brograph.ir.node import PRIMITIVES, Array
 
@@ -25,7 +27,7 @@ TIMING_SECONDS = 0.25
 
 
 def demo() -> None:
-    """Compile a small transformer, check it and time it."""
+    """Compile a small transformer, check it, time it, save it and load it again."""
     random = np.random.default_rng(0)
     _heading("Build")
     encoder = model.Encoder(random)
@@ -35,6 +37,7 @@ def demo() -> None:
     batches = {f"{batch} x {seq}": random.integers(0, model.VOCABULARY, (batch, seq)) for batch, seq in SHAPES}
     _check(program, encoder, batches)
     _time(program, batches)
+    _save_and_reload(program, batches)
 
 
 def _compile(encoder: model.Encoder) -> bg.Program:
@@ -108,6 +111,22 @@ def _median_seconds(program: bg.Program, ids: Array) -> float:
         program(ids)
         times.append(time.perf_counter() - start)
     return statistics.median(times)
+
+
+def _save_and_reload(program: bg.Program, batches: Mapping[str, Array]) -> None:
+    _heading("Save and reload")
+    with tempfile.TemporaryDirectory() as folder, bg.options(eager=False):
+        path = Path(folder, "encoder.bgx")
+        program.save(path)
+        _say(f'program.save("{path.name}"): {size_text(path.stat().st_size)} of graph, code and weights.')
+        before, start = bg.stats(), time.perf_counter()
+        loaded = bg.load(path, compile=False)
+        seconds, compiled = time.perf_counter() - start, bg.stats().kernels_compiled - before.kernels_compiled
+        _say(f'bg.load("{path.name}"): {seconds * 1e3:.0f} ms, with {compiled} kernels compiled.')
+    if any(loaded(ids).numpy().tobytes() != program(ids).numpy().tobytes() for ids in batches.values()):
+        print_error("the loaded program gives other results than the saved one, which is a fault in brograph")
+        raise typer.Exit(1)
+    _say("The loaded program gives the same bits.")
 
 
 def _heading(text: str) -> None:

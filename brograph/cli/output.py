@@ -14,3 +14,7 @@ class UserError(Exception):
 
 def print_error(message: str) -> None:
     print(f"Error: {message}", file=sys.stderr)
+
+
+def size_text(size: int) -> str:
+    return f"{size / 2**20:.1f} MiB" if size >= 2**20 else f"{size / 2**10:.1f} KiB"

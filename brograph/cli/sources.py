@@ -1,4 +1,4 @@
-"""Turns a command's SOURCE, with its `--input` and `--dim` options, into a graph."""
+"""Turns a command's SOURCE, with its `--input` and `--dim` options, into a graph, a program or a call."""
 
 import contextlib
 import functools
@@ -10,18 +10,31 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import brograph
-from brograph.cli.arguments import bind_dims, listed, parse_dims, parse_inputs, require_known_dims
+from brograph.cli.arguments import (
+    bind_dims,
+    listed,
+    parse_arrays,
+    parse_dims,
+    parse_inputs,
+    require_known_dims,
+    symbols_in,
+)
 from brograph.cli.output import UserError
-from brograph.frontend.program import Program
-from brograph.frontend.spec import Spec, shape_of
-from brograph.frontend.tensor import Tensor
-from brograph.frontend.tracing import placeholder, trace
+from brograph.cli.values import array_for, arrays_for
+from brograph.frontend.artifact.container import is_artifact
+from brograph.frontend.artifact.loading import load
+from brograph.frontend.inline import inline
+from brograph.frontend.program import Program, draft
+from brograph.frontend.spec import Spec, spec_of
+from brograph.frontend.tensor import Tensor, asarray
+from brograph.frontend.tracing import Traced
 from brograph.ir import lengths, requirements
 from brograph.ir.errors import CompilerError, FormatError
 from brograph.ir.graph import Graph
+from brograph.ir.node import Array, Node
 from brograph.ir.text import parse_graph
 
 # Not the file's own name, which may be that of a module in use.
@@ -29,22 +42,127 @@ _MODULE = "__brograph_source__"
 
 
 def load_graph(source: str, inputs: Iterable[str], dims: Iterable[str]) -> Graph:
-    specs, bound = parse_inputs(inputs), parse_dims(dims)
+    """Nothing is compiled, and an artifact's code is not loaded."""
+    if _is_text(source):
+        if parse_inputs(inputs):
+            raise UserError(f"--input does not apply to {source}, which declares its own inputs")
+        return _read_text(source, parse_dims(dims))
+    return load_program(source, inputs, dims, native=False)._runnable.traced.graph
+
+
+def load_program(source: str, inputs: Iterable[str], dims: Iterable[str], native: bool = True) -> Program:
+    """The program for inputs of the types that the options describe. Unless `native`, it runs eagerly."""
+    inputs, bound = list(inputs), parse_dims(dims)
+    specs = parse_inputs(inputs)
+    found = _find(source, inputs, bound, native and not specs and not bound)
+    if isinstance(found, Program) and not specs and not bound:
+        return found
+    return _built(source, found, specs, bound, native)
+
+
+def load_call(
+    source: str, inputs: Iterable[str], dims: Iterable[str], make_up: bool = False, native: bool = True
+) -> tuple[Program, tuple[Array, ...]]:
+    """A program and an array for each of its inputs. With `make_up`, those that no file gives are random.
+
+    A source that is a program already keeps its symbolic lengths, and so its code.
+    """
+    inputs, bound = list(inputs), parse_dims(dims)
+    specs = parse_inputs(inputs)
+    found = _find(source, inputs, bound, native, make_up)
+    program = found if isinstance(found, Program) else _built(source, found, specs, bound, native)
+    known = {str(spec.name) for spec in program.inputs}
+    if isinstance(found, _TextGraph):
+        specs = {name: spec for name, spec in specs.items() if name not in found.weights}
+    elif isinstance(found, Program):
+        require_known_dims(bound, symbols_in([*program.inputs, *specs.values()]))
+    if unknown := [name for name in specs if name not in known]:
+        raise UserError(f"--input {unknown[0]}: {source} has no such input (it has {listed(sorted(known))})")
+    return program, arrays_for(program, specs, parse_arrays(inputs), bound, make_up)
+
+
+class _Function(NamedTuple):
+    function: Callable[..., Any]
+    name: str
+
+
+class _TextGraph(NamedTuple):
+    graph: Graph
+    # Text holds no values, so these come from `--input`.
+    weights: dict[str, Array]
+
+
+def _is_text(source: str) -> bool:
+    return not (source.rpartition(":")[0].endswith(".py") or source.endswith(".py") or is_artifact(source))
+
+
+def _find(
+    source: str, inputs: list[str], dims: Mapping[str, int], native: bool, make_up: bool = False
+) -> Program | _Function | _TextGraph:
     file, _, name = source.rpartition(":")
     if file.endswith(".py") and name:
-        return _trace(source, *load_function(Path(file), name, specs, bound))
+        function = _look_up(Path(file), name)
+        return function if isinstance(function, Program) else _Function(function, name)
     if source.removesuffix(":").endswith(".py"):
         raise UserError(f"name a function in the file, as in {source.removesuffix(':')}:model")
-    graph = _read_text(source, bound)
-    if specs:
-        raise UserError(f"--input does not apply to {source}, which declares its own inputs")
-    return graph
+    if is_artifact(source):
+        with _eager_unless(native):
+            return load(source)
+    graph, given = _read_text(source, dims), parse_arrays(inputs)
+    specs = [_spec_of_input(source, node) for node in graph.inputs if node.attributes.weight]
+    return _TextGraph(graph, {str(spec.name): array_for(spec, given, {}, make_up) for spec in specs})
 
 
-def load_function(
-    file: Path, name: str, specs: Mapping[str, Spec], dims: Mapping[str, int]
-) -> tuple[Callable[..., Any], list[Spec]]:
-    """What `compile` needs: a function that takes the described inputs by position, and their specs in that order."""
+def _built(
+    source: str,
+    found: Program | _Function | _TextGraph,
+    specs: Mapping[str, Spec],
+    dims: Mapping[str, int],
+    native: bool,
+) -> Program:
+    if isinstance(found, _Function):
+        call, order = _by_parameter(found.function, found.name, list(specs))
+        specs = bind_dims({name: specs[name] for name in order}, dims)
+    elif isinstance(found, Program):
+        specs = bind_dims({**{str(spec.name): spec for spec in found.inputs}, **specs}, dims)
+        call = _by_keyword(found, list(specs))
+    else:
+        call, specs = _replaying(source, found)
+    with users_code(source):
+        traced = draft(call, list(specs.values()))
+    with _eager_unless(native):
+        return traced.build()
+
+
+def _eager_unless(native: bool) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext() if native else brograph.options(eager=True)
+
+
+def _replaying(source: str, text: _TextGraph) -> tuple[Callable[..., Any], dict[str, Spec]]:
+    """A function that computes the graph. The new value of an input that it updates is one more result."""
+    graph = text.graph
+    specs = {node.attributes.name: _spec_of_input(source, node) for node in graph.inputs if not node.attributes.weight}
+    traced = Traced(graph, tuple(spec_of(node, "") for node in graph.outputs), (), (), ())
+
+    def call(*values: Tensor) -> Any:
+        given = dict(zip(specs, values, strict=True)) | {name: asarray(each) for name, each in text.weights.items()}
+        results = inline(traced, [given[node.attributes.name]._node for node in graph.inputs], {})
+        return results[0] if len(results) == 1 else results
+
+    return call, specs
+
+
+def _spec_of_input(source: str, node: Node) -> Spec:
+    shape: list[int | str] = []
+    for length in node.shape:
+        atom = lengths.as_atom(length)
+        if not isinstance(length, int) and (atom is None or atom.kind != "symbol"):
+            raise UserError(f"{source}: the length {length} of %{node.attributes.name} needs --dim for each name in it")
+        shape.append(length if isinstance(length, int) else lengths.symbols_of(length).pop())
+    return Spec(shape, node.dtype, node.attributes.name)
+
+
+def _look_up(file: Path, name: str) -> Callable[..., Any]:
     module = _import(file)
     try:
         function: Any = functools.reduce(getattr, name.split("."), module)
@@ -54,11 +172,7 @@ def load_function(
     if not callable(function) or isinstance(function, type):
         found = "a class: name an instance of it" if callable(function) else f"of type {type(function).__name__}"
         raise UserError(f"{file}:{name} must be a function, but is {found}")
-    if isinstance(function, Program):
-        specs = {**{str(spec.name): spec for spec in function.inputs}, **specs}
-        return _by_keyword(function, list(specs)), list(bind_dims(specs, dims).values())
-    call, order = _by_parameter(function, name, list(specs))
-    return call, list(bind_dims({each: specs[each] for each in order}, dims).values())
+    return function
 
 
 def _by_keyword(function: Callable[..., Any], names: list[str]) -> Callable[..., Any]:
@@ -107,13 +221,6 @@ def _import(file: Path) -> Any:
     with users_code(str(file)):
         description.loader.exec_module(module)
     return module
-
-
-def _trace(source: str, function: Callable[..., Any], specs: list[Spec]) -> Graph:
-    nodes = [placeholder(str(spec.name), shape_of(spec), spec.dtype) for spec in specs]
-    with users_code(source):
-        traced, _ = trace(lambda: function(*map(Tensor, nodes)), nodes)
-    return traced.graph
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from brograph.codegen.target import Target
-from brograph.ir.buffer import Panels
+from brograph.ir.buffer import Layout
 from brograph.ir.dtypes import DType
 from brograph.ir.lengths import Length
 from brograph.ir.node import Node
@@ -102,7 +102,7 @@ class Pointer(NamedTuple):
 
     node: Node
     offset: Length = 0
-    layout: Panels | None = None
+    layout: Layout | None = None
 
 
 @dataclass

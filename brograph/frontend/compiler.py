@@ -3,9 +3,8 @@
 What only compiling needs (the passes, networkx, Jinja) is imported when the caches miss.
 """
 
-import functools
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from brograph.codegen.target import Target, parse_target
 from brograph.frontend import options
@@ -16,7 +15,7 @@ from brograph.ir.text import parse_graph
 from brograph.runtime.compiled import Code, Compiled
 from brograph.runtime.counters import Counters, counters
 from brograph.runtime.eager import Interpreted
-from brograph.runtime.executable import Executable
+from brograph.runtime.executable import Bound, Executable
 from brograph.runtime.loader import load
 from brograph.runtime.plan import Fold, KernelStep, Plan
 from brograph.runtime.runner import Runner
@@ -30,6 +29,19 @@ _RUNNER = "runner"
 _MAX_DERIVED = 8
 
 _loaded: Recent[Code] = Recent(256)
+_process_runner: Runner | None = None
+
+
+class Foreign(NamedTuple):
+    """An `Executable` for a CPU that this one cannot stand in for. Its program can be saved, but not called."""
+
+    target: str
+
+    def bind(self, symbols: Mapping[str, int]) -> Bound:
+        raise _cannot_run(self.target)
+
+    def with_weights(self, weights: Sequence[Buffer]) -> "Foreign":
+        return self
 
 
 def build(graph: Graph, weights: Sequence[Buffer], specialise: bool = False) -> Executable:
@@ -39,7 +51,28 @@ def build(graph: Graph, weights: Sequence[Buffer], specialise: bool = False) -> 
     """
     if options.EAGER.get():
         return Interpreted(graph, weights)
-    return Compiled(_code_for(graph, specialise, counters), [], folded, counters).with_weights(weights)
+    target = parse_target(options.TARGET.get())
+    if not target.runs_here():
+        return Foreign(target.name)
+    return with_weights(_code_for(graph, target, specialise, counters), weights)
+
+
+def with_weights(code: Code, weights: Sequence[Buffer]) -> Compiled:
+    return Compiled(code, [], folded, counters).with_weights(weights)
+
+
+def ahead_of_time(graph: Graph, target: Target) -> tuple[Plan, list[bytes], bytes]:
+    """A program's plan, its objects and the runner's, for a target that need not run here."""
+    store = store_for(options.CACHE_DIR.get(), target)
+    return *_plan_and_objects(graph, store, True, counters), runner_code(store)
+
+
+def link(plan: Plan, objects: Sequence[bytes], runner_object: bytes | None = None) -> Code:
+    """`runner_object` saves compiling the runner, if the process has none yet."""
+    global _process_runner
+    if _process_runner is None:
+        _process_runner = Runner(runner_object or runner_code(store_for(options.CACHE_DIR.get(), parse_target("host"))))
+    return Code(plan, load(objects, _launched(plan)), _process_runner)
 
 
 def build_afresh(graph: Graph, weights: Sequence[Buffer]) -> tuple["Planned", Compiled]:
@@ -48,8 +81,8 @@ def build_afresh(graph: Graph, weights: Sequence[Buffer]) -> tuple["Planned", Co
 
     store = store_for(options.CACHE_DIR.get(), _runnable_target(options.TARGET.get()))
     planned = make_plan(graph, store.target, True)
-    library = load(list(object_codes(planned.units, store, counters).values()), _launched(planned.plan))
-    return planned, Compiled(Code(planned.plan, library, _runner()), [], folded, counters).with_weights(weights)
+    objects = list(object_codes(planned.units, store, counters).values())
+    return planned, with_weights(link(planned.plan, objects), weights)
 
 
 def folded(fold: Fold, sources: Sequence[Buffer]) -> Buffer:
@@ -57,13 +90,21 @@ def folded(fold: Fold, sources: Sequence[Buffer]) -> Buffer:
     derived, key = sources[0].derived, (fold.graph, *sources[1:])
     result = derived.get(key)
     if result is None:
-        uncounted = Counters()
-        compiled = Compiled(_code_for(parse_graph(fold.graph), False, uncounted), [], folded, uncounted)
+        uncounted, target = Counters(), parse_target(options.TARGET.get())
+        code = _code_for(
+            parse_graph(fold.graph), target if target.runs_here() else parse_target("host"), False, uncounted
+        )
+        compiled = Compiled(code, [], folded, uncounted)
         (array,) = compiled.bind({}).run([source.peek() for source in sources], options.THREADS.get())
         result = derived[key] = Buffer(array)
         for stale in list(derived)[:-_MAX_DERIVED]:
             derived.pop(stale, None)
     return result
+
+
+def keep_folded(fold: Fold, sources: Sequence[Buffer], result: Buffer) -> None:
+    """Gives `folded` a result that was computed elsewhere."""
+    sources[0].derived[fold.graph, *sources[1:]] = result
 
 
 def object_codes(units: Mapping[str, "Unit"], store: Store, counted: Counters) -> dict[str, bytes]:
@@ -95,13 +136,20 @@ def runner_code(store: Store) -> bytes:
     return code
 
 
-def _code_for(graph: Graph, specialise: bool, counted: Counters) -> Code:
-    store = store_for(options.CACHE_DIR.get(), _runnable_target(options.TARGET.get()))
-    description = (graph.structure, specialise)
-    code = _loaded.get((store, description))
-    if code is not None:
+def _code_for(graph: Graph, target: Target, specialise: bool, counted: Counters) -> Code:
+    store = store_for(options.CACHE_DIR.get(), target)
+    key = (store, graph.structure, specialise)
+    code = _loaded.get(key)
+    if code is None:
+        code = link(*_plan_and_objects(graph, store, specialise, counted))
+        _loaded.put(key, code)
+    else:
         counted.cache_hits += len(_launched(code.plan))
-        return code
+    return code
+
+
+def _plan_and_objects(graph: Graph, store: Store, specialise: bool, counted: Counters) -> tuple[Plan, list[bytes]]:
+    description = (graph.structure, specialise)
     # A user's function cannot be told from another by its text.
     is_storable = all(node.name != "custom" for node in graph.nodes)
     plan = store.plan(description) if is_storable else None
@@ -115,9 +163,7 @@ def _code_for(graph: Graph, specialise: bool, counted: Counters) -> Code:
             store.keep_plan(description, plan)
     else:
         counted.cache_hits += len(_launched(plan))
-    code = Code(plan, load([each for each in objects if each is not None], _launched(plan)), _runner())
-    _loaded.put((store, description), code)
-    return code
+    return plan, [each for each in objects if each is not None]
 
 
 def _launched(plan: Plan) -> list[str]:
@@ -127,10 +173,9 @@ def _launched(plan: Plan) -> list[str]:
 def _runnable_target(name: str) -> Target:
     target = parse_target(name)
     if not target.runs_here():
-        raise ValueError(f"code for the target {name!r} cannot run on this CPU, which is {parse_target('host').name}")
+        raise _cannot_run(name)
     return target
 
 
-@functools.cache
-def _runner() -> Runner:
-    return Runner(runner_code(store_for(options.CACHE_DIR.get(), parse_target("host"))))
+def _cannot_run(target: str) -> ValueError:
+    return ValueError(f"code for the target {target!r} cannot run on this CPU, which is {parse_target('host').name}")

@@ -1,12 +1,13 @@
 """A function compiled ahead of its calls, for inputs of stated types."""
 
 import itertools
+import os
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from brograph.frontend import trees
+from brograph.frontend import options, trees
 from brograph.frontend.capture import unique_name
 from brograph.frontend.dim import Dim
 from brograph.frontend.inline import inline
@@ -14,20 +15,32 @@ from brograph.frontend.runnable import Runnable, Symbols, borrow, dense_argument
 from brograph.frontend.signature import Signature
 from brograph.frontend.spec import Spec, shape_of
 from brograph.frontend.state import State, assign_together, read_together
+from brograph.frontend.tape import open_tapes
 from brograph.frontend.tensor import Tensor, asarray, scalar_dtype
-from brograph.frontend.tracing import active_trace, parameter_names, placeholder, trace
+from brograph.frontend.tracing import Traced, active_trace, parameter_names, placeholder, trace
 from brograph.frontend.trees import Path, Tree
 from brograph.ir.node import type_text
+
+if TYPE_CHECKING:
+    from brograph.frontend.artifact.container import Artifact
 
 
 class Program:
     """What `compile` returns. Call it with tensors or NumPy arrays, by position or by name, from any thread."""
 
     def __init__(
-        self, signature: Signature, runnable: Runnable, states: dict[str, State], initial: Sequence[Tensor]
+        self,
+        signature: Signature,
+        runnable: Runnable,
+        states: dict[str, State],
+        initial: Sequence[Tensor],
+        target: str,
+        artifact: "Artifact | None" = None,
     ) -> None:
         self._signature, self._runnable = signature, runnable
         self._states, self._initial = states, initial
+        # The artifact is the one whose code the program runs, if there is one.
+        self._target, self._artifact = target, artifact
         # Keyed by the shapes and dtypes of arguments that have passed every check.
         self._symbols: OrderedDict[Hashable, Symbols] = OrderedDict()
 
@@ -48,7 +61,7 @@ class Program:
         """Realized tensors, in the tree that the function returned. NumPy inputs are borrowed for the call."""
         arrays, key = borrow(self._signature.flatten(inputs, by_name) if by_name else inputs)
         symbols = self._symbols.get(key)
-        if symbols is None or active_trace() is not None:
+        if symbols is None or active_trace() is not None or open_tapes():
             return self._check_and_call(self._signature.flatten(inputs, by_name))
         return self._runnable.run(arrays, symbols)
 
@@ -56,7 +69,7 @@ class Program:
         pairs = [
             (spec, value, scalar_dtype(value, spec.dtype)) for spec, value in zip(self.inputs, values, strict=True)
         ]
-        if active_trace() is not None:
+        if active_trace() is not None or open_tapes():
             nodes = [asarray(value, dtype=dtype)._node for _, value, dtype in pairs]
             return inline(self._runnable.traced, nodes, self._signature.symbols(nodes))
         arrays, key = prepare(
@@ -68,7 +81,7 @@ class Program:
         return self._runnable.run(arrays, symbols)
 
     def reset(self) -> None:
-        """Gives the states the values that they had when the program was compiled."""
+        """Gives the states the values that they had when the program was compiled or loaded."""
         assign_together(list(self._states.values()), self._initial)
 
     def clone(self) -> "Program":
@@ -77,7 +90,23 @@ class Program:
         values = read_together(states)
         copies = {state: State(value, name=state.name) for state, value in zip(states, values, strict=True)}
         named = {name: copies[state] for name, state in self._states.items()}
-        return Program(self._signature, self._runnable.with_states(copies), named, self._initial)
+        runnable = self._runnable.with_states(copies)
+        return Program(self._signature, runnable, named, self._initial, self._target, self._artifact)
+
+    def save(self, path: str | os.PathLike[str], *, targets: Sequence[str] = ()) -> None:
+        """Writes an artifact for `load`, with the states' present values. A failure leaves an existing file whole.
+
+        It has code for each of `targets`, or else for the target that the program was compiled for. The weights are
+        packed for the first.
+        """
+        from brograph.frontend.artifact.saving import save
+
+        save(self, path, [targets] if isinstance(targets, str) else targets or [self._target])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from brograph.frontend.artifact.pickling import pickled
+
+        return pickled(self)
 
     def __repr__(self) -> str:
         def listed(specs: Sequence[Spec]) -> str:
@@ -86,15 +115,32 @@ class Program:
         return f"<Program ({listed(self.inputs)}) -> ({listed(self.outputs)})>"
 
 
+class Draft(NamedTuple):
+    """A function that has been traced, and not yet compiled."""
+
+    signature: Signature
+    traced: Traced
+    states: list[State]
+
+    def build(self) -> Program:
+        runnable = Runnable.build(self.traced, specialise=True)
+        return Program(
+            self.signature, runnable, _by_name(self.states), read_together(self.states), options.TARGET.get()
+        )
+
+
 def compile(fn: Callable[..., Tree], *specs: Tree) -> Program:
     """Traces and compiles `fn` now. Each argument is described by a `Spec`, an example array, or a tree of them."""
     if not callable(fn):
         raise TypeError(f"compile: needs a function, but got {type(fn).__name__}")
+    return draft(fn, specs).build()
+
+
+def draft(fn: Callable[..., Tree], specs: Sequence[Tree]) -> Draft:
     signature = _signature(parameter_names(fn, len(specs)), specs)
     nodes = [placeholder(str(spec.name), shape_of(spec), spec.dtype) for spec in signature.inputs]
     arguments = trees.filled(specs, map(Tensor, nodes).__next__)
-    traced, states = trace(lambda: fn(*arguments), nodes)
-    return Program(signature, Runnable.build(traced, specialise=True), _by_name(states), read_together(states))
+    return Draft(signature, *trace(lambda: fn(*arguments), nodes))
 
 
 def _signature(names: Sequence[str], specs: Sequence[Tree]) -> Signature:

@@ -1,9 +1,10 @@
 """The memory behind a realized tensor, and what has been derived from it."""
 
+import math
 import mmap
 import weakref
-from collections.abc import Hashable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -20,6 +21,11 @@ def aligned_empty(shape: tuple[int, ...], dtype: DType) -> Array:
         size *= length
     memory = np.empty(size + ALIGNMENT, np.uint8)
     return np.ndarray(shape, dtype, memory, -memory.__array_interface__["data"][0] % ALIGNMENT)
+
+
+def bytes_of(array: Array) -> memoryview:
+    """The memory of a contiguous array. NumPy's own `data` refuses `bfloat16`."""
+    return array.reshape(-1).view(np.uint8).data
 
 
 class Panels(NamedTuple):
@@ -50,6 +56,10 @@ class Panels(NamedTuple):
         return matrix
 
 
+# A layout is a NamedTuple with `pack` and `unpack`. Artifacts name it and its fields, so its meaning can never change.
+Layout: TypeAlias = Panels
+
+
 class Buffer:
     """An array that never changes, in row-major order, packed for products, or both.
 
@@ -57,18 +67,37 @@ class Buffer:
     and from then on kept.
     """
 
-    __slots__ = ("__weakref__", "_array", "_released", "derived", "dtype", "packed", "reusable", "shape")
+    __slots__ = ("__weakref__", "_array", "_rebuild", "_released", "derived", "dtype", "packed", "reusable", "shape")
 
     def __init__(self, array: Array, reusable: bool = False) -> None:
         self._array: Array | None = array
         self._released: weakref.ref[Array] | None = None
+        self._rebuild: Callable[[tuple[int, ...], DType], Array] | None = None
         self.shape: tuple[int, ...] = array.shape
         self.dtype: DType = array.dtype
         # Given by the user rather than computed, so probably a weight, and worth preparing for many products.
         self.reusable = reusable
-        self.packed: dict[Panels, Array] = {}
+        self.packed: dict[Layout, Array] = {}
         # Constants folded from this one (and perhaps others), kept for as long as it lives.
         self.derived: dict[Hashable, Any] = {}
+
+    @classmethod
+    def stored(
+        cls,
+        shape: tuple[int, ...],
+        dtype: DType,
+        forms: Mapping[Layout | None, Array],
+        rebuild: Callable[[tuple[int, ...], DType], Array],
+    ) -> "Buffer":
+        """A buffer that has only `forms`, where None stands for row-major. If there are none, `rebuild` makes that."""
+        buffer = cls(np.empty(0, dtype), reusable=True)
+        buffer.shape, buffer._array, buffer._rebuild = shape, forms.get(None), rebuild
+        buffer.packed = {layout: array for layout, array in forms.items() if layout is not None}
+        return buffer
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
     @property
     def array(self) -> Array:
@@ -78,17 +107,22 @@ class Buffer:
             array = self._array = self.peek()
         return array
 
-    def peek(self) -> Array:
-        """The row-major form, without keeping it if it has to be rebuilt."""
+    def peek(self, layout: Layout | None = None) -> Array:
+        """The row-major form, or that in `layout`, without keeping it if it has to be made."""
+        if layout is not None:
+            return self.packed[layout] if layout in self.packed else layout.pack(self.peek())
         array = self._array
         if array is None and self._released is not None:
             array = self._released()
+        if array is None and self.packed:
+            held, packed = next(iter(self.packed.items()))
+            array = held.unpack(packed, self.shape)
         if array is None:
-            layout, packed = next(iter(self.packed.items()))
-            array = layout.unpack(packed, self.shape)
+            assert self._rebuild is not None
+            array = self._rebuild(self.shape, self.dtype)
         return array
 
-    def in_layout(self, layout: Panels | None) -> Array:
+    def in_layout(self, layout: Layout | None) -> Array:
         if layout is None:
             return self.array
         if layout not in self.packed:

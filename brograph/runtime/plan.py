@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from brograph.ir.buffer import Panels
+from brograph.ir.buffer import Layout
 from brograph.ir.dtypes import DType
 from brograph.ir.lengths import Length, Shape
 from brograph.ir.primitives.custom import Custom
@@ -48,7 +48,7 @@ class Weight(NamedTuple):
     """Sources are numbered through the given weights and then the folded ones."""
 
     source: int
-    layout: Panels | None
+    layout: Layout | None
 
 
 class Fold(NamedTuple):

@@ -1,0 +1,37 @@
+"""`brograph compile`: a source to an artifact."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from brograph.cli.arguments import DimsOption, InputsOption, SourceArgument, listed, parse_target_option
+from brograph.cli.output import UserError, size_text
+from brograph.cli.sources import load_program
+from brograph.frontend.artifact.manifest import NotSavable
+from brograph.frontend.options import TARGET
+
+
+def compile(
+    source: SourceArgument,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE.bgx", help="The artifact to write.")],
+    targets: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--target",
+            metavar="TARGET",
+            help="host, x86-64-v2, x86-64-v3, x86-64-v4 or aarch64, perhaps with features (x86-64-v4+avx512vnni). "
+            "May be repeated: the weights are packed for the first.",
+        ),
+    ] = None,
+    inputs: InputsOption = None,
+    dims: DimsOption = None,
+) -> None:
+    """Compile ahead of time, into one file that holds the code and the weights."""
+    names = list(dict.fromkeys(parse_target_option(name).name for name in targets or [TARGET.get()]))
+    program = load_program(source, inputs or (), dims or (), native=False)
+    try:
+        program.save(output, targets=names)
+    except NotSavable as error:
+        raise UserError(f"{source}: {error}") from None
+    typer.echo(f"Wrote {output} ({size_text(output.stat().st_size)}) for {listed(names)}.")

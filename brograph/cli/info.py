@@ -1,0 +1,114 @@
+"""`brograph info`: what a file holds. It never runs or links an artifact's code."""
+
+import json
+import os
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import typer
+
+from brograph.cli.output import UserError, size_text
+from brograph.codegen.target import parse_target
+from brograph.frontend import trees
+from brograph.frontend.artifact.container import Artifact, is_artifact
+from brograph.frontend.artifact.manifest import Native, restore_tree
+from brograph.frontend.artifact.native import misfit
+from brograph.frontend.options import TARGET
+from brograph.frontend.weights import load_weights
+
+Report = dict[str, Any]
+
+
+def info(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="An artifact, or a file or folder of weights.")],
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Check an artifact's weights against their checksums.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+) -> None:
+    """Describe an artifact or a file of weights."""
+    if is_artifact(file):
+        report, lines = _artifact_report(file, verify), _artifact_lines
+    else:
+        report, lines = _weights_report(file), _weights_lines
+        if verify:
+            raise UserError(f"--verify checks the checksums of an artifact, and {file} is not one")
+    typer.echo(json.dumps(report, indent=2) if as_json else "\n".join(lines(report)))
+
+
+def _artifact_report(file: str, verify: bool) -> Report:
+    artifact = Artifact.open(file)
+    artifact.verify(weights=verify)
+    manifest = artifact.manifest
+    values = [*manifest.written, *manifest.weights]
+    weights = [*manifest.weights, *(each.value for each in manifest.derived)]
+    return {
+        "file": file,
+        "kind": "artifact",
+        "bytes": artifact.size,
+        "format": artifact.version,
+        "release": manifest.release,
+        "inputs": [_typed(spec.name, spec) for spec in trees.leaves(restore_tree(manifest.parameters))],
+        "outputs": [_typed(spec.name, spec) for spec in trees.leaves(restore_tree(manifest.results))],
+        "state": [
+            _typed(state.key, values[state.number]) | {"written": state.number < len(manifest.written)}
+            for state in manifest.states
+        ],
+        "weights": {
+            "count": len(manifest.weights),
+            "bytes": sum(section.size for section in {form.section for value in weights for form in value.forms}),
+            "verified": verify,
+        },
+        "code": [_code_report(native) for native in manifest.native],
+    }
+
+
+def _code_report(native: Native) -> Report:
+    return {
+        "target": native.target,
+        "system": native.system,
+        "features": native.features,
+        "abi": native.abi,
+        "bytes": sum(section.size for section in (native.runner, *native.objects)),
+        "misfit": misfit(native, parse_target(TARGET.get())),
+    }
+
+
+def _artifact_lines(report: Report) -> Iterator[str]:
+    yield f"{report['file']}: an artifact of {size_text(report['bytes'])}"
+    yield f"Format {report['format']}, saved by brograph {report['release']}"
+    for title in ("inputs", "outputs", "state"):
+        yield f"{title.capitalize()}:" + ("" if report[title] else " none")
+        yield from (_typed_line(each) + ("" if each.get("written", True) else ", only read") for each in report[title])
+    yield "Code:" + ("" if report["code"] else " none")
+    for code in report["code"]:
+        fit = "runs here" if code["misfit"] is None else f"not usable here: {code['misfit']}"
+        yield f"  {code['target']} ({code['system']}), {size_text(code['bytes'])}, {fit}"
+    yield f"Weights: {report['weights']['count']}, in {size_text(report['weights']['bytes'])}"
+    yield "Every checksum matches." if report["weights"]["verified"] else "The weights were not checked: use --verify."
+
+
+def _weights_report(file: str) -> Report:
+    tensors = load_weights(file)
+    return {
+        "file": file,
+        "kind": "weights",
+        "bytes": os.path.getsize(file) if os.path.isfile(file) else None,
+        "elements": sum(tensor.size for tensor in tensors.values()),
+        "tensors": [_typed(name, tensor) for name, tensor in tensors.items()],
+    }
+
+
+def _weights_lines(report: Report) -> Iterator[str]:
+    yield f"{report['file']}: {len(report['tensors'])} tensors, with {report['elements']:,} elements"
+    yield from map(_typed_line, report["tensors"])
+
+
+def _typed(name: str, value: Any) -> Report:
+    return {"name": name, "dtype": str(value.dtype), "shape": list(value.shape)}
+
+
+def _typed_line(entry: Report) -> str:
+    # A file's names may hold anything, such as a terminal's control codes.
+    line = f"{entry['name']}: {entry['dtype']}[{', '.join(map(str, entry['shape']))}]"
+    return f"  {line if line.isprintable() else ascii(line)}"

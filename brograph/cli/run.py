@@ -1,0 +1,48 @@
+"""`brograph run`: one call, from `.npy` files to an `.npz`."""
+
+import zipfile
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import typer
+
+from brograph.cli.arguments import DimsOption, InputsOption, SourceArgument
+from brograph.cli.sources import load_call, users_code
+from brograph.frontend import trees
+from brograph.ir.node import Array, type_text
+from brograph.runtime.files import replacing
+
+
+def run(
+    source: SourceArgument,
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "--output", "-o", metavar="FILE.npz", help="Where to write the results. Otherwise they are shown."
+        ),
+    ] = None,
+    inputs: InputsOption = None,
+    dims: DimsOption = None,
+) -> None:
+    """Run once, on inputs from .npy files."""
+    program, arrays = load_call(source, inputs or (), dims or ())
+    with users_code(source):
+        tensors = trees.leaves(
+            program(**{str(spec.name): each for spec, each in zip(program.inputs, arrays, strict=True)})
+        )
+    results = {str(spec.name): tensor.numpy() for spec, tensor in zip(program.outputs, tensors, strict=True)}
+    if output is not None:
+        _write_npz(output, results)
+    for name, array in results.items():
+        typer.echo(f"{name}: {type_text(array.shape, array.dtype)}")
+        if output is None:
+            typer.echo(array)
+
+
+def _write_npz(path: Path, arrays: dict[str, Array]) -> None:
+    """As `np.savez` does, which would take a result named `file` for its own argument."""
+    with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)

@@ -1,0 +1,65 @@
+"""The native code in an artifact, and whether this process can use it."""
+
+import functools
+import hashlib
+from dataclasses import replace
+from pathlib import Path
+
+from brograph.codegen.target import Target
+from brograph.frontend import compiler
+from brograph.frontend.artifact.container import Artifact, Writer
+from brograph.frontend.artifact.manifest import Native
+from brograph.frontend.artifact.records import Codec
+from brograph.ir.graph import Graph
+from brograph.runtime.compiled import Code
+from brograph.runtime.loader import LinkError
+from brograph.runtime.plan import Plan
+
+_PACKAGE = Path(__file__).parent.parent.parent
+# What gives a plan its meaning. Kernels are not among these: they are in the file, and call only each other.
+_RUNTIME_SOURCES = ("runtime/*.py", "codegen/templates/runner*.ll.j2")
+
+
+@functools.cache
+def plan_codec() -> Codec[Plan]:
+    return Codec(Plan)
+
+
+@functools.cache
+def abi() -> str:
+    """Changes by itself when a plan's records, or the code that runs them, change."""
+    digest = hashlib.sha256(plan_codec().schema.encode())
+    for pattern in _RUNTIME_SOURCES:
+        for path in sorted(_PACKAGE.glob(pattern)):
+            digest.update(f"{path.name}\0".encode() + path.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def write_code(writer: Writer, graph: Graph, target: Target) -> tuple[Native, Plan]:
+    plan, objects, runner = compiler.ahead_of_time(graph, target)
+    sections = writer.add(plan_codec().write(plan)), tuple(map(writer.add, objects)), writer.add(runner)
+    return Native(target.name, target.triple, tuple(sorted(target.features)), abi(), *sections), plan
+
+
+def misfit(native: Native, wanted: Target) -> str | None:
+    """Why the code cannot be used by a process that compiles for `wanted`, or None if it can."""
+    if native.system != wanted.triple:
+        return f"it is for {native.system}"
+    if lacking := sorted(set(native.features) - wanted.features):
+        return f"it needs {', '.join(lacking)}"
+    if not replace(wanted, features=frozenset(native.features)).runs_here():
+        return "this CPU cannot run it"
+    return None if native.abi == abi() else "it was made by another release"
+
+
+def best_fit(artifact: Artifact, wanted: Target) -> Native | None:
+    fitting = (native for native in artifact.manifest.native if misfit(native, wanted) is None)
+    return max(fitting, key=lambda native: len(native.features), default=None)
+
+
+def link_code(artifact: Artifact, native: Native) -> Code:
+    try:
+        plan = plan_codec().read(artifact.read(native.plan))
+        return compiler.link(plan, [artifact.read(each) for each in native.objects], artifact.read(native.runner))
+    except (ValueError, LinkError) as error:
+        raise artifact.error(f"cannot load the code for {native.target}: {error}") from None

@@ -1,0 +1,115 @@
+"""Trees of records as JSON. Unlike a pickle, the text can name only the types that one root's annotations lead to.
+
+A tuple is a JSON array. A record, a dtype or a symbolic length is an object whose `"$"` says which.
+"""
+
+import dataclasses
+import functools
+import json
+import typing
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from brograph.ir import dtypes, lengths
+from brograph.ir.text.values import Reader, print_length
+
+Root = TypeVar("Root")
+
+_TAG = "$"
+
+
+class Codec(Generic[Root]):
+    """Writes and reads a `root`, which is a NamedTuple or a dataclass, as are the records in it."""
+
+    def __init__(self, root: type[Root]) -> None:
+        self._root = root
+        self._types: dict[str, type] = {}
+        self._fields: dict[type, dict[str, Any]] = {}
+        pending: list[Any] = [root]
+        while pending:
+            annotation = pending.pop()
+            if not _is_record(annotation):
+                pending += typing.get_args(annotation)
+            elif annotation not in self._fields:
+                if self._types.setdefault(annotation.__name__, annotation) is not annotation:
+                    raise TypeError(f"two records in a {root.__name__} are named {annotation.__name__}")
+                # `Length` and `Shape` hold strings, which name what the record's own module need not have imported.
+                names = {"Sym": lengths.Sym, "Length": lengths.Length}
+                self._fields[annotation] = typing.get_type_hints(annotation, localns=names)
+                pending += self._fields[annotation].values()
+
+    @property
+    def schema(self) -> str:
+        """Every record's fields and their types."""
+        return "\n".join(
+            f"{name}.{field}: {_spelt(annotation)}"
+            for name, record in sorted(self._types.items())
+            for field, annotation in self._fields[record].items()
+        )
+
+    def write(self, value: Root) -> bytes:
+        return json.dumps(self._plain(value), separators=(",", ":")).encode()
+
+    def read(self, text: bytes) -> Root:
+        """Raises `ValueError` if it cannot. A field that a record does not have is ignored."""
+        try:
+            value = json.loads(text, object_hook=self._restored)
+        except (TypeError, LookupError, RecursionError) as error:
+            raise ValueError(f"{type(error).__name__}: {error}") from None
+        if not isinstance(value, self._root):
+            raise ValueError(f"it is not a {self._root.__name__}")
+        return value
+
+    def _plain(self, value: Any) -> Any:
+        if value is None or isinstance(value, int | float | str):
+            return value
+        if type(value) in self._fields:
+            fields = {field: self._plain(getattr(value, field)) for field in self._fields[type(value)]}
+            return {_TAG: type(value).__name__, **fields}
+        if type(value) is tuple:
+            return [self._plain(item) for item in value]
+        if isinstance(value, lengths.Sym):
+            return {_TAG: "length", "text": print_length(value)}
+        if isinstance(value, np.dtype):
+            return {_TAG: "dtype", "name": dtypes.NAME[value]}
+        if isinstance(value, np.integer | np.bool_):
+            return value.item()
+        raise TypeError(f"a {type(value).__name__} cannot be written in a {self._root.__name__}")
+
+    def _restored(self, entries: dict[str, Any]) -> Any:
+        tag = entries[_TAG]
+        if tag == "length":
+            return _length(entries["text"])
+        known: Any = dtypes.BY_NAME if tag == "dtype" else self._types
+        name = entries["name"] if tag == "dtype" else tag
+        if name not in known:
+            raise ValueError(f"it holds a {name}, which this release of brograph does not know")
+        if tag == "dtype":
+            return known[name]
+        fields = self._fields[known[name]]
+        return known[name](**{field: _frozen(value) for field, value in entries.items() if field in fields})
+
+
+def _is_record(annotation: Any) -> bool:
+    return isinstance(annotation, type) and (hasattr(annotation, "_fields") or dataclasses.is_dataclass(annotation))
+
+
+def _spelt(annotation: Any) -> str:
+    """The same in every version of Python, which `repr` is not."""
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is None:
+        return getattr(annotation, "__name__", repr(annotation))
+    if origin is np.dtype:
+        return "dtype"
+    parts = [_spelt(argument) for argument in arguments]
+    return f"({', '.join(parts)})" if origin is tuple else " | ".join(sorted(parts))
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if type(value) is list else value
+
+
+@functools.lru_cache(maxsize=1024)
+def _length(text: str) -> lengths.Length:
+    return Reader(text, {}).length()
