@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from brograph.frontend import compiler
 from brograph.frontend.capture import capture, nodes_lock, product_weights
 from brograph.frontend.options import THREADS
+from brograph.frontend.tape import note_realized
 from brograph.ir.buffer import Buffer
 from brograph.ir.graph import Graph, in_order
 from brograph.ir.node import Node
@@ -46,6 +47,7 @@ def settle(nodes: Iterable[Node]) -> None:
         for node, result in zip(targets, results, strict=True):
             # Another thread may have been first.
             if node.primitive is not constant:
+                note_realized(node)
                 # The primitive goes last, because a node is seen to be constant without the lock.
                 node.attributes, node.operands = Constant(Buffer(result)), ()
                 node.primitive = constant

@@ -13,6 +13,7 @@ from brograph.frontend import trees
 from brograph.frontend.capture import capture, unique_name
 from brograph.frontend.dim import Dim
 from brograph.frontend.spec import spec_of
+from brograph.frontend.tape import apart_from_tapes
 from brograph.frontend.tensor import Tensor, asarray
 from brograph.frontend.trees import Path, Tree
 from brograph.ir import requirements
@@ -77,7 +78,7 @@ def trace(call: Callable[[], Tree], arguments: Sequence[Node]) -> tuple[Traced, 
     states = Trace()
     token = _active.set(states)
     try:
-        with requirements.collecting() as needed:
+        with requirements.collecting() as needed, apart_from_tapes():
             results = as_results(call())
     finally:
         _active.reset(token)

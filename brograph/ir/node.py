@@ -19,6 +19,8 @@ Array: TypeAlias = np.ndarray[Any, Any]
 Scalar: TypeAlias = bool | int | float | Sym
 Operand: TypeAlias = "Node | Scalar"
 Source: TypeAlias = tuple[str, int]
+# One for each operand or result. None stands for zeros.
+Gradients: TypeAlias = Sequence["Node | None"]
 
 
 class Kind(enum.Enum):
@@ -54,6 +56,25 @@ class Float(float):
         return hash(self.hex())
 
 
+class Backward(NamedTuple):
+    """What a gradient rule is given about one node. It must not look inside `result`, which may have been realized."""
+
+    # One for each result, and not all None.
+    cotangents: Gradients
+    result: "Node"
+    operands: tuple["Node", ...]
+    attributes: Any
+    # Which operands need a cotangent.
+    wanted: tuple[bool, ...]
+
+    @property
+    def cotangent(self) -> "Node":
+        """That of the only result."""
+        (only,) = self.cotangents
+        assert only is not None
+        return only
+
+
 @dataclass(frozen=True, eq=False)
 class Primitive:
     """Everything that the compiler knows about one operation. Calling it makes a node."""
@@ -71,6 +92,9 @@ class Primitive:
     decompose: Callable[..., "Node"] | None = None
     # Roughly the vector instructions for one element. Fusion recomputes only what is cheap.
     cost: int = 1
+    # The cotangent of each operand that is wanted, in that operand's shape and dtype. A composite without a rule is
+    # differentiated through its decomposition, and a primitive that gives no floats needs none.
+    gradient: Callable[[Backward], Gradients] | None = None
 
     def __post_init__(self) -> None:
         PRIMITIVES[self.name] = self

@@ -165,6 +165,6 @@ def topk(x: TensorLike, k: LengthLike, *, axis: int = -1, largest: bool = True) 
     count = as_count("topk", "k", k)
     length = node.shape[axis]
     require_at_most(count, length, f"topk: k must be at most {length}, the length of axis {axis}, but got {count}")
-    ranked = reductions.top_positions(build.move_axis(build.widen(node), axis, -1), count=count, largest=bool(largest))
+    ranked = reductions.top_positions(build.move_axis(build.widen(node), axis, -1), k=count, largest=bool(largest))
     positions = build.move_axis(ranked, -1, axis)
     return Tensor(views.gather(node, positions, axis=axis)), Tensor(positions)

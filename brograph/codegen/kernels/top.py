@@ -33,7 +33,7 @@ class Top:
 def lower(group: Group, target: Target) -> Launch:
     (node,), (source,) = group.roots, group.reads
     *leading, length = node.operands[0].shape
-    rows, count = product(leading), node.attributes.count
+    rows, count = product(leading), node.attributes.k
     per_task = maximum(_TASK_ELEMENTS // maximum(length, 1), 1)
     arguments: dict[str, Pointer | Length] = {"source": Pointer(source), "positions": Pointer(node)}
     arguments |= {"rows": rows, "rows_per_task": per_task, "length": length, "count": count}

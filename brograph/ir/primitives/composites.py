@@ -8,9 +8,19 @@ import numpy as np
 from brograph.ir import build, dtypes
 from brograph.ir.dtypes import WIDE_FLOATS, DType
 from brograph.ir.lengths import Shape, product
-from brograph.ir.node import Kind, NoAttributes, Node, Primitive, elementwise, full
-from brograph.ir.primitives.elementwise import ORDERED, abs_, exp_nonpositive, log, log1p, sqrt
-from brograph.ir.primitives.rules import expect_dtype
+from brograph.ir.node import Backward, Gradients, Kind, NoAttributes, Node, Primitive, elementwise
+from brograph.ir.primitives.elementwise import (
+    ORDERED,
+    abs_,
+    exp_nonpositive,
+    is_zero,
+    log,
+    log1p,
+    sigmoid,
+    sqrt,
+    unchanged,
+)
+from brograph.ir.primitives.rules import each_operand, expect_dtype, no_gradient, partials
 from brograph.ir.primitives.views import Axis
 
 
@@ -20,6 +30,7 @@ def composite(
     samples: Callable[[Any], Sequence[Node]],
     attributes: type[Any] = NoAttributes,
     allowed: Collection[DType] = WIDE_FLOATS,
+    gradient: Callable[[Backward], Gradients] | None = None,
 ) -> Primitive:
     """A composite whose operands share a dtype, and whose result has the type of the first."""
 
@@ -27,17 +38,29 @@ def composite(
         expect_dtype(name, allowed, x, *others)
         return x.shape, x.dtype
 
-    return Primitive(name, Kind.COMPOSITE, infer, None, attributes, samples, decompose)
+    return Primitive(name, Kind.COMPOSITE, infer, None, attributes, samples, decompose, gradient=gradient)
 
 
 stop_gradient: Primitive = composite(
-    "stop_gradient", lambda _, x: x, lambda draw: [stop_gradient(draw((5,)))], allowed=dtypes.ALL
+    "stop_gradient", lambda _, x: x, lambda draw: [stop_gradient(draw((5,)))], allowed=dtypes.ALL, gradient=no_gradient
 )
 
 # The value of its second operand, standing in for the first, which gets the whole gradient.
 straight_through: Primitive = composite(
-    "straight_through", lambda _, x, value: value, lambda draw: [straight_through(x, x + 1) for x in [draw((5,))]]
+    "straight_through",
+    lambda _, x, value: value,
+    lambda draw: [straight_through(x, x + 1) for x in [draw((5,))]],
+    allowed=dtypes.FLOATS,
+    gradient=partials(unchanged, None),
 )
+
+
+def _clip_gradient(is_clipped: Callable[[Node, Node], Node]) -> Callable[[Backward], Gradients]:
+    return partials(
+        lambda g, y, x, bound: build.where(is_clipped(x, bound), 0, g),
+        lambda g, y, x, bound: build.where(is_clipped(x, bound), g, 0),
+    )
+
 
 # `maximum` and `minimum`, except that a tie goes to the first operand alone.
 clip_below: Primitive = composite(
@@ -45,19 +68,27 @@ clip_below: Primitive = composite(
     lambda _, x, bound: elementwise("maximum", x, bound),
     lambda draw: [clip_below(draw((37,)), draw((37,)))],
     allowed=ORDERED,
+    gradient=_clip_gradient(lambda x, bound: x < bound),
 )
 clip_above: Primitive = composite(
     "clip_above",
     lambda _, x, bound: elementwise("minimum", x, bound),
     lambda draw: [clip_above(draw((37,)), draw((37,)))],
     allowed=ORDERED,
+    gradient=_clip_gradient(lambda x, bound: x > bound),
 )
 
-relu: Primitive = composite("relu", lambda _, x: elementwise("maximum", x, 0), lambda draw: [relu(draw((37,)))])
+relu: Primitive = composite(
+    "relu",
+    lambda _, x: elementwise("maximum", x, 0),
+    lambda draw: [relu(draw((37,)))],
+    gradient=partials(lambda g, y, x: build.where(y <= 0, 0, g)),
+)
 softplus: Primitive = composite(
     "softplus",
     lambda _, x: elementwise("maximum", x, 0) + log1p(exp_nonpositive(-abs_(x))),
     lambda draw: [softplus(draw((37,), low=-30, high=30))],
+    gradient=partials(lambda g, y, x: g * sigmoid(x)),
 )
 
 
@@ -80,12 +111,32 @@ def _log_softmax(attributes: Axis, x: Node) -> Node:
     return shifted - log(mass)
 
 
+def _softmax_gradient(step: Backward) -> Node:
+    y = step.result
+    # An entry that is left out passes nothing on, even if its cotangent is not finite.
+    weighted = build.where(is_zero(y), 0, step.cotangent) * y
+    return weighted - y * build.reduce(weighted, "add", [step.attributes.axis])
+
+
+def _log_softmax_gradient(step: Backward) -> Node:
+    g = build.where(elementwise("equal", step.result, -np.inf), 0, step.cotangent)
+    return g - exp_nonpositive(step.result) * build.reduce(g, "add", [step.attributes.axis])
+
+
 # An entry of -inf is left out, even if that leaves out a whole slice.
 softmax: Primitive = composite(
-    "softmax", _softmax, lambda draw: [softmax(draw((5, 37)), axis=axis) for axis in (0, 1)], Axis
+    "softmax",
+    _softmax,
+    lambda draw: [softmax(draw((5, 37)), axis=axis) for axis in (0, 1)],
+    Axis,
+    gradient=each_operand(_softmax_gradient),
 )
 log_softmax: Primitive = composite(
-    "log_softmax", _log_softmax, lambda draw: [log_softmax(draw((5, 37)), axis=axis) for axis in (0, 1)], Axis
+    "log_softmax",
+    _log_softmax,
+    lambda draw: [log_softmax(draw((5, 37)), axis=axis) for axis in (0, 1)],
+    Axis,
+    gradient=each_operand(_log_softmax_gradient),
 )
 
 
@@ -100,10 +151,27 @@ class Standardize(NamedTuple):
     centered: bool
 
 
-def _standardize(attributes: Standardize, x: Node, eps: Node) -> Node:
+def _deviation_and_scale(attributes: Standardize, x: Node, eps: Node) -> tuple[Node, Node]:
     if attributes.centered:
         x = x - mean(x, attributes.axes)
-    return x * (1 / sqrt(mean(x * x, attributes.axes) + eps))
+    return x, 1 / sqrt(mean(x * x, attributes.axes) + eps)
+
+
+def _standardize(attributes: Standardize, x: Node, eps: Node) -> Node:
+    deviation, scale = _deviation_and_scale(attributes, x, eps)
+    return deviation * scale
+
+
+def _standardize_by_x(step: Backward) -> Node:
+    g, y, (axes, centered) = step.cotangent, step.result, step.attributes
+    _, scale = _deviation_and_scale(step.attributes, *step.operands)
+    return ((g - mean(g, axes) if centered else g) - y * mean(g * y, axes)) * scale
+
+
+def _standardize_by_eps(step: Backward) -> Node:
+    _, scale = _deviation_and_scale(step.attributes, *step.operands)
+    terms = step.cotangent * step.result * (scale * scale * -0.5)
+    return build.reshape(build.reduce(terms, "add", range(terms.ndim)), ())
 
 
 # Scales to a mean square of 1 over the axes. The second operand is 0-d, and is added under the root.
@@ -111,8 +179,9 @@ standardize: Primitive = composite(
     "standardize",
     _standardize,
     lambda draw: [
-        standardize(draw((3, 5, 19)), full(1e-5, (), dtypes.float32), axes=axes, centered=centered)
+        standardize(draw((3, 5, 19)), draw((), low=0.01, high=0.1), axes=axes, centered=centered)
         for axes, centered in (((2,), True), ((1, 2), False))
     ],
     Standardize,
+    gradient=each_operand(_standardize_by_x, _standardize_by_eps),
 )

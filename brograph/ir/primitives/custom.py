@@ -1,4 +1,4 @@
-"""Users' NumPy functions as nodes, and how a node has several results."""
+"""Users' NumPy functions and gradient rules as nodes, and how a node has several results."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,13 +8,30 @@ import numpy as np
 from brograph.ir import dtypes
 from brograph.ir.dtypes import DType
 from brograph.ir.lengths import Shape
-from brograph.ir.node import Array, Kind, Node, Primitive, type_text
+from brograph.ir.node import Array, Backward, Gradients, Kind, Node, Primitive, full, type_text
+from brograph.ir.primitives.rules import expect
 
 
 class Custom(NamedTuple):
     label: str
     # Takes the operands as arrays, and returns a sequence with one array for each result.
     function: Callable[..., Any]
+    results: tuple[tuple[Shape, DType], ...]
+    gradient: Callable[[Backward], Gradients] | None = None
+
+
+class NamedRule(str):
+    """A user's gradient rule. Text, pickles and comparisons see its name alone, which is all that the values need."""
+
+    apply: Callable[[Backward], Gradients]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
+
+
+class CustomGradient(NamedTuple):
+    # A `NamedRule`, in the process that traced it.
+    rule: str
     results: tuple[tuple[Shape, DType], ...]
 
 
@@ -36,9 +53,45 @@ def _call(attributes: Custom, *operands: Array) -> tuple[Array, ...]:
 
 
 def _result_type(attributes: Result, several: Node) -> tuple[Shape, DType]:
-    return several.attributes.results[attributes.position]
+    results = getattr(several.attributes, "results", ())
+    expect(
+        0 <= attributes.position < len(results), "result", f"needs a node with a result {attributes.position}", several
+    )
+    return results[attributes.position]
+
+
+def _placeholder_type(*_: Any) -> tuple[Shape, DType]:
+    return (), dtypes.bool_
+
+
+def _custom_op_gradient(step: Backward) -> Gradients:
+    if step.attributes.gradient is None:
+        raise TypeError(
+            f"cannot differentiate the custom_op {step.attributes.label}: it has no gradient rule; give it one with "
+            "vjp=, or put stop_gradient around it"
+        )
+    return step.attributes.gradient(step)
+
+
+def _named_rule_gradient(step: Backward) -> Gradients:
+    rule = step.attributes.rule
+    if not isinstance(rule, NamedRule):
+        raise TypeError(f"cannot differentiate the custom_vjp {rule}: a saved program does not keep its gradient rule")
+    return rule.apply(step)
 
 
 # A node with a `results` attribute stands for a tuple. Its own type is a placeholder, and only `result` reads it.
-custom = Primitive("custom", Kind.EAGER, lambda _, *operands: ((), dtypes.bool_), _call, Custom)
-result = Primitive("result", Kind.EAGER, _result_type, lambda a, several: several[a.position], Result)
+custom: Primitive = Primitive("custom", Kind.EAGER, _placeholder_type, _call, Custom, gradient=_custom_op_gradient)
+result: Primitive = Primitive("result", Kind.EAGER, _result_type, lambda a, several: several[a.position], Result)
+
+# Has results with a gradient rule but no values. Each is the first operand of a `straight_through`, so decomposing
+# leaves nothing that reads them.
+custom_gradient: Primitive = Primitive(
+    "custom_gradient",
+    Kind.COMPOSITE,
+    _placeholder_type,
+    None,
+    CustomGradient,
+    decompose=lambda _, *operands: full(False, (), dtypes.bool_),
+    gradient=_named_rule_gradient,
+)

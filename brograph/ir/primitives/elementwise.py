@@ -9,8 +9,8 @@ import numpy as np
 from brograph.ir import dtypes
 from brograph.ir.dtypes import INTEGERS, WIDE_FLOATS, DType
 from brograph.ir.lengths import Shape
-from brograph.ir.node import Array, Kind, Node, Primitive
-from brograph.ir.primitives.rules import expect, expect_dtype
+from brograph.ir.node import Array, Backward, Gradients, Kind, Node, Operand, Primitive, elementwise
+from brograph.ir.primitives.rules import expect, expect_dtype, no_gradient, partials
 
 NUMBERS = INTEGERS | WIDE_FLOATS
 BITS = INTEGERS | {dtypes.bool_}
@@ -31,6 +31,7 @@ def _define(
     function: Callable[..., Any],
     cost: int = 1,
     result: DType | None = None,
+    gradient: Callable[[Backward], Gradients] | None = None,
 ) -> Primitive:
     def infer(_: Any, *operands: Node) -> tuple[Shape, DType]:
         if len(operands) != arity:
@@ -42,7 +43,9 @@ def _define(
         chosen = [dtype for dtype in dtypes.BY_NAME.values() if dtype in allowed]
         return [primitive(*(draw((37,), dtype) for _ in range(arity))) for dtype in chosen]
 
-    primitive = Primitive(name, Kind.ELEMENTWISE, infer, lambda _, *xs: function(*xs), samples=samples, cost=cost)
+    primitive = Primitive(
+        name, Kind.ELEMENTWISE, infer, lambda _, *xs: function(*xs), samples=samples, cost=cost, gradient=gradient
+    )
     return primitive
 
 
@@ -64,51 +67,151 @@ def _gelu(x: Array) -> Array:
     return np.where(x == -np.inf, -0.0, x * probability)
 
 
-add = _define("add", 2, NUMBERS, np.add)
-subtract = _define("subtract", 2, NUMBERS, np.subtract)
-multiply = _define("multiply", 2, NUMBERS, np.multiply)
-divide = _define("divide", 2, WIDE_FLOATS, np.divide, cost=8)
-floor_divide = _define("floor_divide", 2, NUMBERS, np.floor_divide, cost=30)
-remainder = _define("remainder", 2, NUMBERS, np.remainder, cost=30)
-power = _define("power", 2, NUMBERS, _power, cost=60)
-maximum = _define("maximum", 2, ORDERED, np.maximum)
-minimum = _define("minimum", 2, ORDERED, np.minimum)
-negative = _define("negative", 1, NUMBERS, np.negative)
-abs_ = _define("abs", 1, NUMBERS, np.abs)
-sqrt = _define("sqrt", 1, WIDE_FLOATS, np.sqrt, cost=8)
-floor = _define("floor", 1, WIDE_FLOATS, np.floor)
-ceil = _define("ceil", 1, WIDE_FLOATS, np.ceil)
-trunc = _define("trunc", 1, WIDE_FLOATS, np.trunc)
-round_ = _define("round", 1, WIDE_FLOATS, np.rint)
+# In gradient rules `g` is the cotangent of the result `y`.
+def unchanged(g: Node, *_: Node) -> Node:
+    return g
 
-equal = _define("equal", 2, ORDERED, np.equal, result=dtypes.bool_)
-not_equal = _define("not_equal", 2, ORDERED, np.not_equal, result=dtypes.bool_)
-less = _define("less", 2, ORDERED, np.less, result=dtypes.bool_)
-less_equal = _define("less_equal", 2, ORDERED, np.less_equal, result=dtypes.bool_)
-bitwise_and = _define("bitwise_and", 2, BITS, np.bitwise_and)
-bitwise_or = _define("bitwise_or", 2, BITS, np.bitwise_or)
-bitwise_xor = _define("bitwise_xor", 2, BITS, np.bitwise_xor)
-bitwise_not = _define("bitwise_not", 1, BITS, np.invert)
-shift_left = _define("shift_left", 2, INTEGERS, np.left_shift)
-shift_right = _define("shift_right", 2, INTEGERS, np.right_shift)
 
-exp = _define("exp", 1, WIDE_FLOATS, _in_float64(np.exp), cost=12)
+def _negated(g: Node, *_: Node) -> Node:
+    return -g
+
+
+def _where(condition: Node, chosen: Operand, otherwise: Operand) -> Node:
+    return elementwise("where", condition, chosen, otherwise)
+
+
+def is_zero(x: Node) -> Node:
+    return elementwise("equal", x, 0)
+
+
+def _unless_beaten(g: Node, a: Node, b: Node, beaten: Node) -> Node:
+    """The gradient of one operand of `maximum` or `minimum`. A tie gives each operand half."""
+    return _where(beaten, 0, _where(equal(a, b), g * 0.5, g))
+
+
+def _power_by_base(g: Node, _: Node, base: Node, exponent: Node) -> Node:
+    # x ** 0 is flat at 0 too, where the formula would give 0 * inf.
+    return g * (exponent * power(base, _where(is_zero(base) & is_zero(exponent), 0, exponent - 1)))
+
+
+def _power_by_exponent(g: Node, y: Node, base: Node, _: Node) -> Node:
+    return g * (y * log(_where(is_zero(base), 1, base)))
+
+
+def _gelu_gradient(g: Node, _: Node, x: Node) -> Node:
+    density = exp_nonpositive(x * x * -0.5) * (2 * math.pi) ** -0.5
+    return g * (erf(x * 0.5**0.5) * 0.5 + 0.5 + x * density)
+
+
+add: Primitive = _define("add", 2, NUMBERS, np.add, gradient=partials(unchanged, unchanged))
+subtract: Primitive = _define("subtract", 2, NUMBERS, np.subtract, gradient=partials(unchanged, _negated))
+multiply: Primitive = _define(
+    "multiply", 2, NUMBERS, np.multiply, gradient=partials(lambda g, y, a, b: g * b, lambda g, y, a, b: g * a)
+)
+divide: Primitive = _define(
+    "divide",
+    2,
+    WIDE_FLOATS,
+    np.divide,
+    cost=8,
+    gradient=partials(lambda g, y, a, b: g / b, lambda g, y, a, b: -(g / b) * y),
+)
+floor_divide: Primitive = _define("floor_divide", 2, NUMBERS, np.floor_divide, cost=30, gradient=no_gradient)
+remainder: Primitive = _define(
+    "remainder", 2, NUMBERS, np.remainder, cost=30, gradient=partials(unchanged, lambda g, y, a, b: -g * (a // b))
+)
+power: Primitive = _define("power", 2, NUMBERS, _power, cost=60, gradient=partials(_power_by_base, _power_by_exponent))
+maximum: Primitive = _define(
+    "maximum",
+    2,
+    ORDERED,
+    np.maximum,
+    gradient=partials(
+        lambda g, y, a, b: _unless_beaten(g, a, b, a < b), lambda g, y, a, b: _unless_beaten(g, a, b, b < a)
+    ),
+)
+minimum: Primitive = _define(
+    "minimum",
+    2,
+    ORDERED,
+    np.minimum,
+    gradient=partials(
+        lambda g, y, a, b: _unless_beaten(g, a, b, a > b), lambda g, y, a, b: _unless_beaten(g, a, b, b > a)
+    ),
+)
+negative: Primitive = _define("negative", 1, NUMBERS, np.negative, gradient=partials(_negated))
+abs_: Primitive = _define(
+    "abs", 1, NUMBERS, np.abs, gradient=partials(lambda g, y, x: _where(is_zero(x), 0, _where(x < 0, -g, g)))
+)
+sqrt: Primitive = _define("sqrt", 1, WIDE_FLOATS, np.sqrt, cost=8, gradient=partials(lambda g, y, x: g / (y + y)))
+floor: Primitive = _define("floor", 1, WIDE_FLOATS, np.floor, gradient=no_gradient)
+ceil: Primitive = _define("ceil", 1, WIDE_FLOATS, np.ceil, gradient=no_gradient)
+trunc: Primitive = _define("trunc", 1, WIDE_FLOATS, np.trunc, gradient=no_gradient)
+round_: Primitive = _define("round", 1, WIDE_FLOATS, np.rint, gradient=no_gradient)
+
+equal: Primitive = _define("equal", 2, ORDERED, np.equal, result=dtypes.bool_)
+not_equal: Primitive = _define("not_equal", 2, ORDERED, np.not_equal, result=dtypes.bool_)
+less: Primitive = _define("less", 2, ORDERED, np.less, result=dtypes.bool_)
+less_equal: Primitive = _define("less_equal", 2, ORDERED, np.less_equal, result=dtypes.bool_)
+bitwise_and: Primitive = _define("bitwise_and", 2, BITS, np.bitwise_and)
+bitwise_or: Primitive = _define("bitwise_or", 2, BITS, np.bitwise_or)
+bitwise_xor: Primitive = _define("bitwise_xor", 2, BITS, np.bitwise_xor)
+bitwise_not: Primitive = _define("bitwise_not", 1, BITS, np.invert)
+shift_left: Primitive = _define("shift_left", 2, INTEGERS, np.left_shift)
+shift_right: Primitive = _define("shift_right", 2, INTEGERS, np.right_shift)
+
+exp: Primitive = _define("exp", 1, WIDE_FLOATS, _in_float64(np.exp), cost=12, gradient=partials(lambda g, y, x: g * y))
 # For softmax: defined for x <= 0 only, and free to give 0 where the result would be below 2e-38.
-exp_nonpositive = _define("exp_nonpositive", 1, WIDE_FLOATS, _in_float64(np.exp), cost=10)
-expm1 = _define("expm1", 1, WIDE_FLOATS, _in_float64(np.expm1), cost=20)
-log = _define("log", 1, WIDE_FLOATS, _in_float64(np.log), cost=20)
-log1p = _define("log1p", 1, WIDE_FLOATS, _in_float64(np.log1p), cost=25)
-tanh = _define("tanh", 1, WIDE_FLOATS, _in_float64(np.tanh), cost=25)
-erf = _define("erf", 1, WIDE_FLOATS, _in_float64(np.frompyfunc(math.erf, 1, 1)), cost=25)
-sigmoid = _define("sigmoid", 1, WIDE_FLOATS, _in_float64(lambda x: np.exp(-np.logaddexp(0, -x))), cost=20)
-gelu = _define("gelu", 1, WIDE_FLOATS, _in_float64(_gelu), cost=20)
-sin = _define("sin", 1, WIDE_FLOATS, _in_float64(np.sin), cost=30)
-cos = _define("cos", 1, WIDE_FLOATS, _in_float64(np.cos), cost=30)
-tan = _define("tan", 1, WIDE_FLOATS, _in_float64(np.tan), cost=100)
-atan2 = _define("atan2", 2, WIDE_FLOATS, _in_float64(np.arctan2), cost=100)
+exp_nonpositive: Primitive = _define(
+    "exp_nonpositive", 1, WIDE_FLOATS, _in_float64(np.exp), cost=10, gradient=partials(lambda g, y, x: g * y)
+)
+expm1: Primitive = _define(
+    "expm1", 1, WIDE_FLOATS, _in_float64(np.expm1), cost=20, gradient=partials(lambda g, y, x: g * exp(x))
+)
+log: Primitive = _define("log", 1, WIDE_FLOATS, _in_float64(np.log), cost=20, gradient=partials(lambda g, y, x: g / x))
+log1p: Primitive = _define(
+    "log1p", 1, WIDE_FLOATS, _in_float64(np.log1p), cost=25, gradient=partials(lambda g, y, x: g / (1 + x))
+)
+tanh: Primitive = _define(
+    "tanh", 1, WIDE_FLOATS, _in_float64(np.tanh), cost=25, gradient=partials(lambda g, y, x: g * (1 - y * y))
+)
+erf: Primitive = _define(
+    "erf",
+    1,
+    WIDE_FLOATS,
+    _in_float64(np.frompyfunc(math.erf, 1, 1)),
+    cost=25,
+    gradient=partials(lambda g, y, x: g * (exp_nonpositive(-(x * x)) * (2 / math.sqrt(math.pi)))),
+)
+sigmoid: Primitive = _define(
+    "sigmoid",
+    1,
+    WIDE_FLOATS,
+    _in_float64(lambda x: np.exp(-np.logaddexp(0, -x))),
+    cost=20,
+    gradient=partials(lambda g, y, x: g * (y * (1 - y))),
+)
+gelu: Primitive = _define("gelu", 1, WIDE_FLOATS, _in_float64(_gelu), cost=20, gradient=partials(_gelu_gradient))
+sin: Primitive = _define(
+    "sin", 1, WIDE_FLOATS, _in_float64(np.sin), cost=30, gradient=partials(lambda g, y, x: g * cos(x))
+)
+cos: Primitive = _define(
+    "cos", 1, WIDE_FLOATS, _in_float64(np.cos), cost=30, gradient=partials(lambda g, y, x: -g * sin(x))
+)
+tan: Primitive = _define(
+    "tan", 1, WIDE_FLOATS, _in_float64(np.tan), cost=100, gradient=partials(lambda g, y, x: g * (1 + y * y))
+)
+atan2: Primitive = _define(
+    "atan2",
+    2,
+    WIDE_FLOATS,
+    _in_float64(np.arctan2),
+    cost=100,
+    gradient=partials(lambda g, y, a, b: g * (b / (a * a + b * b)), lambda g, y, a, b: -g * (a / (a * a + b * b))),
+)
 
 # A buffer of its own with the same contents: what an update writes into, and what makes an output out of an input.
-copy = _define("copy", 1, dtypes.ALL, np.copy, cost=0)
+copy: Primitive = _define("copy", 1, dtypes.ALL, np.copy, cost=0, gradient=partials(unchanged))
 
 
 def _where_type(_: Any, condition: Node, chosen: Node, otherwise: Node) -> tuple[Shape, DType]:
@@ -117,12 +220,13 @@ def _where_type(_: Any, condition: Node, chosen: Node, otherwise: Node) -> tuple
     return _shared_shape("where", condition, chosen, otherwise), chosen.dtype
 
 
-where = Primitive(
+where: Primitive = Primitive(
     "where",
     Kind.ELEMENTWISE,
     _where_type,
     lambda _, *operands: np.where(*operands),
     samples=lambda draw: [where(draw((37,), "bool"), draw((37,), t), draw((37,), t)) for t in ("float32", "bfloat16")],
+    gradient=partials(None, lambda g, y, c, *_: _where(c, g, 0), lambda g, y, c, *_: _where(c, 0, g)),
 )
 
 
@@ -140,13 +244,14 @@ def _convert(attributes: ToDType, x: Array) -> Array:
     return (toward_zero.view(np.uint32) | (toward_zero != exact)).view(np.float32).astype(dtypes.bfloat16)
 
 
-convert = Primitive(
+convert: Primitive = Primitive(
     "convert",
     Kind.ELEMENTWISE,
     lambda a, x: (x.shape, a.dtype),
     _convert,
     ToDType,
     lambda draw: [convert(draw((37,), low=0, high=99), dtype=dtype) for dtype in dtypes.BY_NAME.values()],
+    gradient=partials(lambda g, y, x: convert(g, dtype=x.dtype)),
 )
 
 
@@ -156,7 +261,7 @@ def _bitcast_type(attributes: ToDType, x: Node) -> tuple[Shape, DType]:
     return x.shape, attributes.dtype
 
 
-bitcast = Primitive(
+bitcast: Primitive = Primitive(
     "bitcast",
     Kind.ELEMENTWISE,
     _bitcast_type,
@@ -164,6 +269,7 @@ bitcast = Primitive(
     ToDType,
     lambda draw: [bitcast(draw((37,)), dtype=dtypes.int32)],
     cost=0,
+    gradient=no_gradient,
 )
 
 
@@ -189,7 +295,7 @@ def _check(attributes: Check, value: Array, valid: Array) -> Array:
 
 
 # Gives its first operand, or raises IndexError if its second is anywhere false.
-check = Primitive(
+check: Primitive = Primitive(
     "check",
     Kind.ELEMENTWISE,
     _check_type,

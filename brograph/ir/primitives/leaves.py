@@ -38,13 +38,13 @@ class Iota(NamedTuple):
     length: Length
 
 
-input_ = Primitive("input", Kind.LEAF, lambda a: (a.shape, a.dtype), None, Input)
+input_: Primitive = Primitive("input", Kind.LEAF, lambda a: (a.shape, a.dtype), None, Input)
 
 # A realized tensor. Capturing a graph turns each into an input, so passes and kernels never see values.
-constant = Primitive("constant", Kind.LEAF, lambda a: (a.buffer.shape, a.buffer.dtype), None, Constant)
+constant: Primitive = Primitive("constant", Kind.LEAF, lambda a: (a.buffer.shape, a.buffer.dtype), None, Constant)
 
 # Make these with `node.full`, which brings the value into canonical form.
-full_ = Primitive(
+full_: Primitive = Primitive(
     "full",
     Kind.GENERATED,
     lambda a: (a.shape, a.dtype),
@@ -55,9 +55,11 @@ full_ = Primitive(
 )
 
 # Unspecified contents, for updates that go on to overwrite all of them.
-empty = Primitive("empty", Kind.GENERATED, lambda a: (a.shape, a.dtype), lambda a: np.zeros(a.shape, a.dtype), Empty)
+empty: Primitive = Primitive(
+    "empty", Kind.GENERATED, lambda a: (a.shape, a.dtype), lambda a: np.zeros(a.shape, a.dtype), Empty
+)
 
-iota = Primitive(
+iota: Primitive = Primitive(
     "iota",
     Kind.GENERATED,
     lambda a: ((a.length,), dtypes.int64),

@@ -4,11 +4,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from brograph.ir import dtypes
+from brograph.ir import autodiff, build, dtypes
 from brograph.ir.dtypes import DType
 from brograph.ir.lengths import Shape
-from brograph.ir.node import Array, Kind, Node, Primitive, full
-from brograph.ir.primitives.rules import expect, expect_dtype
+from brograph.ir.node import Array, Backward, Gradients, Kind, Node, Primitive, full
+from brograph.ir.primitives import composites
+from brograph.ir.primitives.elementwise import tanh
+from brograph.ir.primitives.rules import expect, expect_dtype, partials
 
 
 def _matmul_type(_: Any, left: Node, right: Node) -> tuple[Shape, DType]:
@@ -20,8 +22,28 @@ def _matmul_type(_: Any, left: Node, right: Node) -> tuple[Shape, DType]:
     return (*left.shape[:-1], right.shape[-1]), left.dtype
 
 
+def _product_laid_out_as(operand: Node, left: Node, right: Node) -> Node:
+    """`left @ right`, as the cotangent of `operand`.
+
+    If that is a transposed view, so is the result. The two transpositions then cancel, and the gradient of a weight is
+    computed in the weight's own layout.
+    """
+    axes = getattr(operand.attributes, "axes", ()) if operand.name == "permute" else ()
+    if axes and axes[-2] == operand.ndim - 1:
+        return build.transpose(matmul(build.transpose(build.widen(right)), build.transpose(left)))
+    return matmul(left, right)
+
+
+def _matmul_by_left(g: Node, _: Node, left: Node, right: Node) -> Node:
+    return _product_laid_out_as(left, g, build.transpose(right))
+
+
+def _matmul_by_right(g: Node, _: Node, left: Node, right: Node) -> Node:
+    return build.convert(_product_laid_out_as(right, build.transpose(left), g), right.dtype)
+
+
 # Leading axes are equal, not broadcast. Beside a float32 left side, the right may be a 16-bit float.
-matmul = Primitive(
+matmul: Primitive = Primitive(
     "matmul",
     Kind.KERNEL,
     _matmul_type,
@@ -30,7 +52,9 @@ matmul = Primitive(
         matmul(draw((13, 7)), draw((7, 53))),
         matmul(draw((2, 3, 5), "float64"), draw((2, 5, 19), "float64")),
         matmul(draw((3, 5)), draw((5, 19), "bfloat16")),
+        matmul(build.transpose(draw((7, 13))), build.transpose(draw((19, 7)))),
     ],
+    gradient=partials(_matmul_by_left, _matmul_by_right),
 )
 
 
@@ -81,8 +105,28 @@ def _attention(attributes: Attention, *operands: Array) -> Array:
     peak = scores.max(-1, keepdims=True, initial=-np.inf)
     weights = np.exp(scores - np.where(peak == -np.inf, 0, peak))
     mass = weights.sum(-1, keepdims=True)
-    read = np.where(in_range.any(-2)[..., None], values.astype(queries.dtype), 0)
+    read = np.where(np.expand_dims(in_range.any(-2), -1), values.astype(queries.dtype), 0)
     return weights / np.where(mass == 0, 1, mass) @ read
+
+
+def _attention_from_primitives(attributes: Attention, *operands: Node) -> Node:
+    """Stores the scores. What the kernel never reads is replaced by zeros, since a weight of 0 does not cancel NaN."""
+    queries, keys, values, bias, first, stop, scale, cap = operands
+    first, stop = (build.reshape(end, (*end.shape, 1)) for end in (first, stop))
+    is_read = build.positions(keys.shape, -2) < build.reduce(stop, "maximum", [-2])
+    keys, values = (build.where(is_read, build.widen(stored), 0) for stored in (keys, values))
+    sees_keys = first < stop
+    scores = matmul(build.where(sees_keys, queries, 0), build.transpose(keys)) * scale
+    if attributes.capped:
+        scores = cap * tanh(scores / cap)
+    position = build.positions(scores.shape, -1)
+    scores = build.where((first <= position) & (position < stop), scores + bias, -np.inf)
+    return build.where(sees_keys, matmul(composites.softmax(scores, axis=scores.ndim - 1), values), 0)
+
+
+def attention_gradient_from_primitives(step: Backward) -> Gradients:
+    """Recomputes the scores whole. It serves every operand and option, and can be differentiated again."""
+    return autodiff.through(_attention_from_primitives, step)
 
 
 def _attention_samples(draw: Any) -> list[Node]:
@@ -93,4 +137,12 @@ def _attention_samples(draw: Any) -> list[Node]:
 
 
 # softmax(scores) @ values over the keys that each query sees, and zeros where it sees none.
-attention = Primitive("attention", Kind.KERNEL, _attention_type, _attention, Attention, _attention_samples)
+attention: Primitive = Primitive(
+    "attention",
+    Kind.KERNEL,
+    _attention_type,
+    _attention,
+    Attention,
+    _attention_samples,
+    gradient=attention_gradient_from_primitives,
+)

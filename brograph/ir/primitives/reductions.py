@@ -7,9 +7,9 @@ import numpy as np
 from brograph.ir import dtypes
 from brograph.ir.dtypes import DType
 from brograph.ir.lengths import Length, Shape
-from brograph.ir.node import Array, Kind, Node, Primitive
-from brograph.ir.primitives.elementwise import NUMBERS, ORDERED
-from brograph.ir.primitives.rules import expect, expect_dtype
+from brograph.ir.node import Array, Backward, Kind, Node, Primitive, elementwise, stretch
+from brograph.ir.primitives.elementwise import NUMBERS, ORDERED, convert, is_zero
+from brograph.ir.primitives.rules import each_operand, expect, expect_dtype
 from brograph.ir.requirements import require_at_most
 
 _COMBINE = {"add": np.add, "multiply": np.multiply, "maximum": np.maximum, "minimum": np.minimum}
@@ -41,7 +41,29 @@ def _reduce(attributes: Reduce, x: Array) -> Array:
     return np.asarray(result).astype(x.dtype)
 
 
-reduce = Primitive(
+def _reduce_gradient(step: Backward) -> Node:
+    (x,), (combine, axes) = step.operands, step.attributes
+    if combine == "add":
+        return stretch(step.cotangent, x.shape)
+    if combine == "multiply":
+        return step.cotangent * _product_of_others(x, step.result, axes)
+    # Tied extremes share the gradient. A NaN is the extreme, though it equals nothing.
+    wins = elementwise("equal", x, step.result) | elementwise("not_equal", x, x)
+    winners = reduce(convert(wins, dtype=x.dtype), combine="add", axes=axes)
+    return elementwise("where", wins, step.cotangent / winners, 0)
+
+
+def _product_of_others(x: Node, whole: Node, axes: tuple[int, ...]) -> Node:
+    zero = is_zero(x)
+    divisor = elementwise("where", zero, 1, x)
+    zeros = reduce(convert(zero, dtype=x.dtype), combine="add", axes=axes)
+    # Of two zeros each is a factor of the other's gradient, which a second derivative has to see.
+    other_zero = reduce(elementwise("where", zero, x, 0), combine="add", axes=axes) - x
+    other_zeros = elementwise("where", zeros < 2, 1, elementwise("where", zeros < 3, other_zero, 0))
+    return elementwise("where", zero, reduce(divisor, combine="multiply", axes=axes) * other_zeros, whole / divisor)
+
+
+reduce: Primitive = Primitive(
     "reduce",
     Kind.REDUCTION,
     _reduce_type,
@@ -53,36 +75,37 @@ reduce = Primitive(
         reduce(draw((3, 19), "float64"), combine="minimum", axes=(0,)),
         reduce(draw((3, 5)), combine="multiply", axes=(1,)),
     ],
+    gradient=each_operand(_reduce_gradient),
 )
 
 
 class Top(NamedTuple):
-    count: Length
+    k: Length
     largest: bool
 
 
 def _top_type(attributes: Top, x: Node) -> tuple[Shape, DType]:
     expect_dtype("top_positions", ORDERED, x)
     expect(x.ndim > 0, "top_positions", "needs an axis", x)
-    require_at_most(attributes.count, x.shape[-1], f"cannot take the top {attributes.count} of {x.shape[-1]}")
-    return (*x.shape[:-1], attributes.count), dtypes.int64
+    require_at_most(attributes.k, x.shape[-1], f"cannot take the top {attributes.k} of {x.shape[-1]}")
+    return (*x.shape[:-1], attributes.k), dtypes.int64
 
 
 def _top_positions(attributes: Any, x: Array) -> Array:
     if not attributes.largest:
-        return np.argsort(x, kind="stable")[..., : attributes.count]
-    return x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable")[..., ::-1][..., : attributes.count]
+        return np.argsort(x, kind="stable")[..., : attributes.k]
+    return x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable")[..., ::-1][..., : attributes.k]
 
 
 # Where the largest or smallest elements of the last axis are, in order. NaN is largest, and the first of equals wins.
-top_positions = Primitive(
+top_positions: Primitive = Primitive(
     "top_positions",
     Kind.KERNEL,
     _top_type,
     _top_positions,
     Top,
     lambda draw: [
-        top_positions(draw((3, 37), dtype), count=count, largest=largest)
-        for dtype, count, largest in (("float32", 5, True), ("int8", 37, False), ("uint64", 9, True))
+        top_positions(draw((3, 37), dtype), k=k, largest=largest)
+        for dtype, k, largest in (("float32", 5, True), ("int8", 37, False), ("uint64", 9, True))
     ],
 )

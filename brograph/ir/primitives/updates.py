@@ -1,16 +1,16 @@
 """Primitives that give their first operand with some elements changed."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from brograph.ir import dtypes
+from brograph.ir import build, dtypes
 from brograph.ir.dtypes import DType
 from brograph.ir.lengths import Shape
-from brograph.ir.node import Array, Kind, Node, Primitive
+from brograph.ir.node import Array, Backward, Gradients, Kind, Node, Primitive, elementwise, full
 from brograph.ir.primitives.elementwise import ORDERED
-from brograph.ir.primitives.rules import expect, expect_dtype
-from brograph.ir.primitives.views import Window, clamp_positions, expect_equal_but_for
+from brograph.ir.primitives.rules import each_operand, expect, expect_dtype
+from brograph.ir.primitives.views import Window, clamp_positions, expect_equal_but_for, gather, slice_
 
 _COMBINE = {"add": np.add, "maximum": np.maximum, "minimum": np.minimum}
 
@@ -33,13 +33,34 @@ def _scatter_type(attributes: Scatter, x: Node, positions: Node, source: Node) -
 def _scatter(attributes: Scatter, x: Array, positions: Array, source: Array) -> Array:
     result = x.copy()
     if x.size:
-        index = list(np.indices(positions.shape, sparse=True))
+        index: list[Any] = list(np.indices(positions.shape, sparse=True))
         index[attributes.axis] = clamp_positions(positions, x.shape[attributes.axis])
         if attributes.combine == "set":
             result[tuple(index)] = np.ascontiguousarray(source)
         else:
             _COMBINE[attributes.combine].at(result, tuple(index), source)
     return result
+
+
+def _scatter_gradient(step: Backward) -> Gradients:
+    (x, positions, source), (axis, combine), g = step.operands, step.attributes, step.cotangent
+
+    def at_positions(whole: Node) -> Node:
+        return gather(whole, positions, axis=axis)
+
+    if combine == "add":
+        return g, None, at_positions(g)
+    if combine == "set":
+        turns = build.broadcast(build.positions(source.shape, axis), source.shape)
+        last_turn = scatter(full(0, x.shape, dtypes.int64), positions, turns, axis=axis, combine="set")
+        kept = scatter(g, positions, build.full_like(source, 0), axis=axis, combine="set")
+        return kept, None, build.where(at_positions(last_turn) > turns, 0, at_positions(g))
+    # Tied extremes share the gradient.
+    stays, wins = elementwise("equal", x, step.result), elementwise("equal", source, at_positions(step.result))
+    share = g / scatter(
+        build.convert(stays, g.dtype), positions, build.convert(wins, g.dtype), axis=axis, combine="add"
+    )
+    return build.where(stays, share, 0), None, build.where(wins, at_positions(share), 0)
 
 
 def _update_slice_type(attributes: Window, x: Node, source: Node) -> tuple[Shape, DType]:
@@ -56,7 +77,7 @@ def _update_slice(attributes: Window, x: Array, source: Array) -> Array:
 
 
 # The inverse of `gather`, and like it in need of a `check` on its positions.
-scatter = Primitive(
+scatter: Primitive = Primitive(
     "scatter",
     Kind.UPDATE,
     _scatter_type,
@@ -66,12 +87,17 @@ scatter = Primitive(
         scatter(draw((5, 19)), draw((5, 19), "int64", 0, 4), draw((5, 19)), axis=axis, combine=combine)
         for axis, combine in ((0, "add"), (1, "add"), (0, "set"), (1, "maximum"))
     ],
+    gradient=_scatter_gradient,
 )
-update_slice = Primitive(
+update_slice: Primitive = Primitive(
     "update_slice",
     Kind.UPDATE,
     _update_slice_type,
     _update_slice,
     Window,
     lambda draw: [update_slice(draw((5, 40)), draw((2, 19)), starts=(1, 2), steps=(1, 2), shape=(2, 19))],
+    gradient=each_operand(
+        lambda step: update_slice.make((step.cotangent, build.full_like(step.operands[1], 0)), step.attributes),
+        lambda step: slice_.make((step.cotangent,), step.attributes),
+    ),
 )

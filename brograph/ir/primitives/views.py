@@ -7,8 +7,10 @@ import numpy as np
 from brograph.ir import dtypes
 from brograph.ir.dtypes import DType
 from brograph.ir.lengths import Length, Shape, product, total
-from brograph.ir.node import Array, Kind, Node, Primitive
-from brograph.ir.primitives.rules import expect, expect_dtype
+from brograph.ir.node import PRIMITIVES, Array, Backward, Gradients, Kind, Node, Primitive, full
+from brograph.ir.primitives.elementwise import convert
+from brograph.ir.primitives.reductions import reduce
+from brograph.ir.primitives.rules import each_operand, expect, expect_dtype, partials
 from brograph.ir.requirements import require_at_most, require_equal
 
 
@@ -112,7 +114,51 @@ def _gather(attributes: Axis, table: Array, positions: Array) -> Array:
     return np.take_along_axis(table, clamp_positions(positions, length), attributes.axis)
 
 
-reshape = Primitive(
+def _permute_gradient(step: Backward) -> Node:
+    axes = step.attributes.axes
+    return permute(step.cotangent, axes=tuple(map(axes.index, range(len(axes)))))
+
+
+def _converted(x: Node, dtype: DType) -> Node:
+    return x if x.dtype == dtype else convert(x, dtype=dtype)
+
+
+def _broadcast_gradient(g: Node, _: Node, x: Node) -> Node:
+    axes = tuple(axis for axis in range(x.ndim) if x.shape[axis] != g.shape[axis])
+    return _converted(reduce(_converted(g, dtypes.computed_in(g.dtype)), combine="add", axes=axes), g.dtype)
+
+
+def _slice_gradient(step: Backward) -> Node:
+    """An update of zeros with positive steps, which `cotangents.add_up` turns into a concatenation where it can."""
+    (x,), g, (starts, steps, shape) = step.operands, step.cotangent, step.attributes
+    if 0 in shape:
+        return full(0, x.shape, x.dtype)
+    if min(steps, default=1) < 0:
+        ends = tuple(count - 1 if stride < 0 else 0 for stride, count in zip(steps, shape, strict=True))
+        g = slice_(g, starts=ends, steps=tuple(-1 if stride < 0 else 1 for stride in steps), shape=shape)
+        starts = tuple(start + end * stride for start, end, stride in zip(starts, ends, steps, strict=True))
+    window = Window(starts, tuple(map(abs, steps)), shape)
+    return PRIMITIVES["update_slice"].make((full(0, x.shape, x.dtype), g), window)
+
+
+def _concat_gradient(step: Backward) -> Gradients:
+    g, axis = step.cotangent, step.attributes.axis
+    starts: Shape = (0,) * g.ndim
+    gradients = []
+    for piece, wanted in zip(step.operands, step.wanted, strict=True):
+        gradients.append(slice_(g, starts=starts, steps=(1,) * g.ndim, shape=piece.shape) if wanted else None)
+        starts = replace_axis(starts, axis, starts[axis] + piece.shape[axis])
+    return gradients
+
+
+def _gather_gradient(step: Backward) -> Node:
+    table, positions = step.operands
+    wide = dtypes.computed_in(table.dtype)
+    operands = full(0, table.shape, wide), positions, _converted(step.cotangent, wide)
+    return _converted(PRIMITIVES["scatter"](*operands, axis=step.attributes.axis, combine="add"), table.dtype)
+
+
+reshape: Primitive = Primitive(
     "reshape",
     Kind.VIEW,
     _reshape_type,
@@ -120,8 +166,9 @@ reshape = Primitive(
     ToShape,
     lambda draw: [reshape(permute(draw((6, 35)), axes=(1, 0)), shape=(10, 21))],
     cost=0,
+    gradient=partials(lambda g, y, x: g if g.shape == x.shape else reshape(g, shape=x.shape)),
 )
-permute = Primitive(
+permute: Primitive = Primitive(
     "permute",
     Kind.VIEW,
     _permute_type,
@@ -129,8 +176,9 @@ permute = Primitive(
     Permutation,
     lambda draw: [permute(draw((3, 19, 5)), axes=(2, 0, 1))],
     cost=0,
+    gradient=each_operand(_permute_gradient),
 )
-broadcast = Primitive(
+broadcast: Primitive = Primitive(
     "broadcast",
     Kind.VIEW,
     _broadcast_type,
@@ -138,17 +186,22 @@ broadcast = Primitive(
     ToShape,
     lambda draw: [broadcast(draw((1, 3, 1)), shape=(2, 3, 19))],
     cost=0,
+    gradient=partials(_broadcast_gradient),
 )
-slice_ = Primitive(
+slice_: Primitive = Primitive(
     "slice",
     Kind.VIEW,
     _slice_type,
     lambda a, x: x[a.slices()],
     Window,
-    lambda draw: [slice_(draw((5, 40)), starts=(1, 38), steps=(2, -2), shape=(2, 20))],
+    lambda draw: [
+        slice_(draw((5, 40)), starts=(1, 38), steps=(2, -2), shape=(2, 20)),
+        slice_(draw((5, 40)), starts=(1, 30), steps=(1, -1), shape=(3, 19)),
+    ],
     cost=0,
+    gradient=each_operand(_slice_gradient),
 )
-concat = Primitive(
+concat: Primitive = Primitive(
     "concat",
     Kind.VIEW,
     _concat_type,
@@ -156,9 +209,10 @@ concat = Primitive(
     Axis,
     lambda draw: [concat(*(draw((3, n + 1)) for n in range(count)), axis=1) for count in (3, 9)],
     cost=2,
+    gradient=_concat_gradient,
 )
 # NumPy's take_along_axis. A position outside the axis reads its last element; ops put a `check` in front.
-gather = Primitive(
+gather: Primitive = Primitive(
     "gather",
     Kind.VIEW,
     _gather_type,
@@ -166,4 +220,5 @@ gather = Primitive(
     Axis,
     lambda draw: [gather(draw((5, 19)), draw((5, 19), "int64", 0, 4), axis=axis) for axis in (0, 1)],
     cost=4,
+    gradient=each_operand(_gather_gradient, None),
 )
