@@ -6,6 +6,7 @@ from typing import Any
 
 from brograph.frontend.arrays import aligned_copy
 from brograph.frontend.lazy import keep_when_computed
+from brograph.frontend.tape import note_assigned, stand_in_for
 from brograph.frontend.tensor import Tensor, asarray, realize, scalar_dtype
 from brograph.frontend.tracing import active_trace
 from brograph.ir.buffer import aligned_empty
@@ -50,6 +51,8 @@ class State:
 
     @property
     def value(self) -> Tensor:
+        if variable := stand_in_for(self):
+            return Tensor(variable)
         trace = active_trace()
         if trace is not None:
             return Tensor(trace.read(self))
@@ -63,6 +66,7 @@ class State:
             error = TypeError if tensor.dtype != self.dtype else ValueError
             given = type_text(tensor.shape, tensor.dtype)
             raise error(f"{self!r}: an assignment must keep the shape and dtype, but got {given}")
+        note_assigned(self)
         trace = active_trace()
         if trace is not None:
             trace.write(self, tensor._node)
