@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from brograph.frontend.state import State
-from brograph.frontend.tensor import Tensor
+from brograph.frontend.tensor import Tensor, realize
+from brograph.frontend.tracing import active_trace
 from brograph.ir import dtypes
 from brograph.nn.module import Module
 from brograph.nn.parameters import as_probability, as_size, float_tensor, parameter, value_of
@@ -134,4 +135,7 @@ class BatchNorm2d(Module):
             for state, current in ((self.running_mean, mean), (self.running_var, variance)):
                 kept = state.value.astype(current.dtype) * (1 - rate)
                 state.value = (kept + stop_gradient(current) * rate).astype(state.dtype)
+            if active_trace() is None:
+                # Training never reads these, so they would keep the graph of every batch.
+                realize(y, count, self.running_mean.value, self.running_var.value)
         return y

@@ -18,8 +18,10 @@ from brograph.ops.operands import TensorLike, as_node, float_node
 from brograph.ops.streams import normal_at, uniform_at, word_argument
 
 _ATTEMPTS = 64
+# Ranks after every attempt.
+_NONE = 2**63
 # `truncated_normal` makes its attempts in groups of about this many draws, which bounds its working memory.
-_DRAWS_AT_ONCE = 2**22
+_DRAWS_AT_ONCE = 2**20
 
 
 def _word(op: str, name: str, value: TensorLike) -> Node:
@@ -88,14 +90,15 @@ def truncated_normal(
     stream, blocks = _key_and_blocks(op, key, counter, wanted)
     together = math.gcd(_ATTEMPTS, 1 << (_DRAWS_AT_ONCE // max(lengths.estimate(size), 1)).bit_length())
 
-    def earliest(start: int) -> Node:
-        """For each element, the number of its first good attempt from `start` on, above the bits of its value."""
+    def earliest(so_far: Node, start: int) -> Node:
+        """For each element, the number of its first good attempt, above the bits of its value."""
         attempt = build.reshape(word_argument(start) + _count_to(together), (together, 1))
         draw = normal_at(stream, build.reshape(blocks, (1, size)) + attempt * size)
         counts = ((draw >= low) & (draw <= high)) | (attempt >= _ATTEMPTS - 1)
         bits = build.convert(pointwise.bitcast(draw, dtype=dtypes.uint32), dtypes.uint64)
-        return build.reduce(build.where(counts, (attempt << 32) | bits, 2**63), "minimum", [0])
+        found = elementwise("minimum", build.where(counts, (attempt << 32) | bits, _NONE), so_far)
+        return build.reduce(found, "minimum", [0])
 
-    first = functools.reduce(pointwise.minimum, map(earliest, range(0, _ATTEMPTS, together)))
+    first = functools.reduce(earliest, range(0, _ATTEMPTS, together), full(_NONE, (), dtypes.uint64))
     value = pointwise.bitcast(build.convert(first, dtypes.uint32), dtype=dtypes.float32)
     return Tensor(build.reshape(elementwise("minimum", elementwise("maximum", value, low), high), wanted))
