@@ -33,14 +33,14 @@ def run(
         )
     results = {str(spec.name): tensor.numpy() for spec, tensor in zip(program.outputs, tensors, strict=True)}
     if output is not None:
-        _write_npz(output, results)
+        write_npz(output, results)
     for name, array in results.items():
         typer.echo(f"{name}: {type_text(array.shape, array.dtype)}")
         if output is None:
             typer.echo(array)
 
 
-def _write_npz(path: Path, arrays: dict[str, Array]) -> None:
+def write_npz(path: Path, arrays: dict[str, Array]) -> None:
     """As `np.savez` does, which would take a result named `file` for its own argument."""
     with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
         for name, array in arrays.items():

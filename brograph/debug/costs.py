@@ -6,21 +6,23 @@ from typing import NamedTuple
 
 from brograph.frontend.stages import nodes_of
 from brograph.ir import dtypes
-from brograph.ir.groups import Group
+from brograph.ir.groups import PRODUCTS, Group
 from brograph.ir.lengths import Length, evaluate, product
 from brograph.ir.node import Kind, Node
 
 
-def _attention_flops(node: Node) -> Length:
-    """As if every query saw every key."""
+def _attention_flops(node: Node, by_keys: int, by_values: int) -> Length:
+    """As if every query saw every key, in so many products as deep as the keys and so many as deep as the values."""
     queries, keys, values, *_ = node.operands
-    return 2 * product(queries.shape[:-1]) * keys.shape[-2] * (queries.shape[-1] + values.shape[-1])
+    depth = by_keys * keys.shape[-1] + by_values * values.shape[-1]
+    return 2 * product(queries.shape[:-1]) * keys.shape[-2] * depth
 
 
 # Any other primitive counts as one operation for each element of its result or its last operand, whichever has more.
 _FLOPS: dict[str, Callable[[Node], Length]] = {
-    "matmul": lambda node: 2 * node.size * node.operands[0].shape[-1],
-    "attention": _attention_flops,
+    **dict.fromkeys(PRODUCTS, lambda node: 2 * node.size * node.operands[0].shape[-1]),
+    "attention": lambda node: _attention_flops(node, 1, 1),
+    "attention_gradient": lambda node: _attention_flops(node, 3, 2),
     "convert": lambda _: 0,
     "update_slice": lambda _: 0,
 }
@@ -43,7 +45,7 @@ def cost_of(group: Group, symbols: Mapping[str, int]) -> Cost:
     flops = 0
     for node in reversed(nodes_of(group)):
         count = min(needed[node], size(node))
-        is_pointwise = node.kind in (Kind.ELEMENTWISE, Kind.VIEW)
+        is_pointwise = node.kind in (Kind.ELEMENTWISE, Kind.VIEW) or node.name == "decoded_rows"
         for operand in node.operands[1:] if node.kind is Kind.UPDATE else node.operands:
             needed[operand] += count if is_pointwise else size(operand)
         if node.name in _FLOPS:

@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from brograph.ir.node import Source
+from brograph.ir.node import Node, Source
 
 
 def source_text(source: Source | None) -> str:
@@ -25,3 +25,9 @@ def table_text(titles: Sequence[str], rows: Sequence[Sequence[str]], numeric: in
         "  ".join(align(cell, width) for align, cell, width in zip(aligners, row, widths, strict=True)).rstrip()
         for row in (titles, *rows)
     )
+
+
+def operation_text(node: Node) -> str:
+    """The primitive's name, and the attribute that tells most about the node."""
+    telling = [getattr(node.attributes, field, None) for field in ("name", "label", "combine", "value")]
+    return " ".join([node.name, *(str(value) for value in telling if value is not None)])

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from brograph.codegen.target import Target, parse_target
-from brograph.frontend import options
+from brograph.frontend import options, progress
 from brograph.frontend.store import Recent, Store, store_for
 from brograph.ir.buffer import Buffer
 from brograph.ir.graph import Graph
@@ -75,6 +75,7 @@ def link(plan: Plan, objects: Sequence[bytes], runner_object: bytes | None = Non
     return Code(plan, load(objects, _launched(plan)), _process_runner)
 
 
+@progress.shown()
 def build_afresh(graph: Graph, weights: Sequence[Buffer]) -> tuple["Planned", Compiled]:
     """As `build` does for a program, but with the planner's decisions, which a cached plan does not keep."""
     from brograph.frontend.planner import make_plan
@@ -116,6 +117,7 @@ def object_codes(units: Mapping[str, "Unit"], store: Store, counted: Counters) -
     for symbol, unit in units.items():
         code = store.object_code(symbol)
         if code is None:
+            progress.report(f"compiling kernel {len(codes) + 1} of {len(units)}")
             code = llvm.object_code(unit.source(store.target), store.target)
             store.keep_object_code(symbol, code)
             counted.kernels_compiled += isinstance(unit, Kernel)
@@ -157,8 +159,9 @@ def _plan_and_objects(graph: Graph, store: Store, specialise: bool, counted: Cou
     if plan is None or None in objects:
         from brograph.frontend.planner import make_plan
 
-        planned = make_plan(graph, store.target, specialise)
-        plan, objects = planned.plan, list(object_codes(planned.units, store, counted).values())
+        with progress.shown():
+            planned = make_plan(graph, store.target, specialise)
+            plan, objects = planned.plan, list(object_codes(planned.units, store, counted).values())
         if is_storable:
             store.keep_plan(description, plan)
     else:

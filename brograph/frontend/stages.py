@@ -1,6 +1,6 @@
 """A graph at each stage of compiling, as text."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 from brograph.codegen import llvm
@@ -66,15 +66,17 @@ def summarise(step: list[Group]) -> KernelSummary:
 
 
 def nodes_of(group: Group) -> list[Node]:
-    """All that lies between what a group reads and its roots, each after its operands.
+    """The roots, the inlined nodes, and the views that the kernel reads through strides."""
+    return nodes_between(group.reads, group.roots)
 
-    Unlike `Group.inlined`, this has the views that the kernel reads through strides.
-    """
+
+def nodes_between(known: Container[Node], wanted: Sequence[Node]) -> list[Node]:
+    """What has to be computed to get from `known` to `wanted`, each after its operands."""
     order: dict[Node, None] = {}
-    stack = group.roots[::-1]
+    stack = [node for node in reversed(wanted) if node not in known]
     while stack:
         node = stack[-1]
-        waiting = [operand for operand in node.operands if operand not in order and operand not in group.reads]
+        waiting = [operand for operand in node.operands if operand not in order and operand not in known]
         if waiting:
             stack += waiting[::-1]
         else:
