@@ -6,12 +6,14 @@ from math import e, inf, nan, pi
 
 from brograph.frontend.artifact.loading import load
 from brograph.frontend.custom import custom_op
+from brograph.frontend.custom_vjp import custom_vjp
 from brograph.frontend.dim import Dim
 from brograph.frontend.gradients import grad, value_and_grad, vjp
 from brograph.frontend.inspection import dump, stats
 from brograph.frontend.jit import jit
 from brograph.frontend.options import options
 from brograph.frontend.program import Program, compile
+from brograph.frontend.quantized import QuantizedTensor
 from brograph.frontend.spec import Spec
 from brograph.frontend.state import State
 from brograph.frontend.tensor import Tensor, asarray, realize
@@ -152,6 +154,7 @@ from brograph.ops.norms import batch_norm, batch_norm_train, group_norm, layer_n
 from brograph.ops.optim import adam_step, sgd_step, xavier_uniform
 from brograph.ops.pooling import adaptive_avg_pool2d, avg_pool2d, max_pool2d
 from brograph.ops.products import linear, matmul
+from brograph.ops.quantized import dequantize, from_blocks, from_codes, quantize, to_blocks, to_codes
 from brograph.ops.reductions import (
     all,
     any,
@@ -212,6 +215,7 @@ __all__ = [
     "Dim",
     "FormatError",
     "Program",
+    "QuantizedTensor",
     "Spec",
     "State",
     "Tensor",
@@ -269,7 +273,9 @@ __all__ = [
     "cumulative_prod",
     "cumulative_sum",
     "custom_op",
+    "custom_vjp",
     "deform_conv2d",
+    "dequantize",
     "diff",
     "divide",
     "dump",
@@ -293,6 +299,8 @@ __all__ = [
     "float64",
     "floor",
     "floor_divide",
+    "from_blocks",
+    "from_codes",
     "from_dlpack",
     "full",
     "full_like",
@@ -366,6 +374,7 @@ __all__ = [
     "positive",
     "pow",
     "prod",
+    "quantize",
     "real",
     "realize",
     "reciprocal",
@@ -411,6 +420,8 @@ __all__ = [
     "tanh",
     "tensordot",
     "tile",
+    "to_blocks",
+    "to_codes",
     "topk",
     "tril",
     "triu",

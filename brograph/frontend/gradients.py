@@ -105,11 +105,10 @@ def _value_and_gradients(
 ) -> tuple[Any, list[Tensor]]:
     with recording(tape):
         returned = call()
-        if has_aux and not (isinstance(returned, tuple | list) and len(returned) == 2):
-            raise TypeError(f"{op}: with has_aux, {name} must return a pair, but it returned {_described(returned)}")
-        value = _scalar_result(op, name, returned[0] if has_aux else returned)
+        result, aux = as_pair(f"{op}: with has_aux, {name}", "(result, aux)", returned) if has_aux else (returned, None)
+        value = _scalar_result(op, name, result)
         pull = _pullback(tape, [value._node])
-    return (value, returned[1]) if has_aux else value, pull([full(1, (), value.dtype)])
+    return (value, aux) if has_aux else value, pull([full(1, (), value.dtype)])
 
 
 def _scalar_result(op: str, name: str, result: Any) -> Tensor:
@@ -175,6 +174,12 @@ def argument_positions(op: str, name: str, numbers: Sequence[int], count: int) -
     if len(set(positions)) < len(positions):
         raise ValueError(f"{op}: {name} must name each argument once, but got {tuple(numbers)}")
     return positions
+
+
+def as_pair(label: str, form: str, returned: Any) -> tuple[Any, Any]:
+    if not isinstance(returned, tuple | list) or len(returned) != 2:
+        raise TypeError(f"{label} must return a pair {form}, but it returned {_described(returned)}")
+    return returned[0], returned[1]
 
 
 def as_tensors(label: str, tree: Tree) -> Tree:

@@ -38,7 +38,7 @@ def differentiable_ancestors(
         definition = realized.get(node, node)
         if node not in entered:
             entered.add(node)
-            if node not in boundary and definition.primitive.gradient is not rules.no_gradient:
+            if node not in boundary and _passes_gradient(definition):
                 stack.extend([operand for operand in definition.operands if operand not in entered])
             continue
         stack.pop()

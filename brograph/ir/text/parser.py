@@ -26,7 +26,6 @@ _LABEL = re.compile(r'\s*label=("(?:[^"\\]|\\.)*")')
 
 _UNREADABLE = {
     custom.custom: "a custom op is a Python function, which text cannot hold",
-    custom.result: "a result belongs to a custom op, which text cannot hold",
     leaves.constant: "a constant is a buffer, which text cannot hold: make it an input",
 }
 
