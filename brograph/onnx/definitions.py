@@ -26,6 +26,14 @@ def schema_of(node: Node) -> defs.OpSchema | None:
     return _schema(node.op_type, node.opset, node.domain)
 
 
+def is_outdated(node: Node, oldest: int) -> bool:
+    """Whether the node's op changed between the node's opset and `oldest`."""
+    if node.domain or not 0 < node.opset < oldest:
+        return False
+    schema = _schema(node.op_type, oldest, node.domain)
+    return schema is not None and schema.since_version > node.opset
+
+
 def is_function(schema: Any) -> bool:
     return schema is not None and bool(schema.has_function or schema.has_context_dependent_function)
 
@@ -64,6 +72,8 @@ def function_body(node: Node, inputs: Sequence[Value]) -> Graph | None:
     function = FunctionProto.FromString(text)
     if not function.node:
         return None
+    # A body need not define the outputs that are left out.
+    function.output[:] = [name if wanted else "" for name, wanted in zip(function.output, node.outputs, strict=False)]
     defaults = [each.default_value for each in schema.attributes.values()]
     attributes = [*(each for each in defaults if each.type != AttributeProto.UNDEFINED), *proto.attribute]
     return Reader(TensorReader(None)).function(function, attributes, {node.domain: node.opset})

@@ -61,7 +61,7 @@ class Graph:
         readers |= {name: f"the {node}" for node in reversed(self.nodes) for name in node.reads}
         self.captured = {name: reader for name, reader in readers.items() if name not in defined}
 
-        needed = set(self.outputs)
+        needed = set(filter(None, self.outputs))
         self.last_reads = {}
         for node in reversed(_in_order(self.nodes, producers)):
             if not needed.isdisjoint(node.outputs):

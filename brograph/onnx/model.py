@@ -17,7 +17,7 @@ from brograph.onnx import interpreter
 from brograph.onnx.graph import Graph
 from brograph.onnx.reader import Reader, opsets_of, require_closed
 from brograph.onnx.registry import ValueNeededError
-from brograph.onnx.support import OLDEST_OPSET, unsupported_ops
+from brograph.onnx.support import unsupported_ops
 from brograph.onnx.tensors import DTYPES, TensorReader, type_name
 from brograph.onnx.values import as_tensor
 
@@ -157,9 +157,8 @@ def _model(proto: onnx.ModelProto, path: Path | None) -> Model:
             f"cut short or not an ONNX model: it has no {'opset' if proto.graph.output else 'outputs'}"
         )
     newest = onnx.defs.onnx_opset_version()
-    if not OLDEST_OPSET <= opsets.get("", newest) <= newest:
-        cure = "upgrade the onnx package" if opsets[""] > newest else "convert it with onnx.version_converter"
-        raise bg.FormatError(f"its opset is {opsets['']}, but {OLDEST_OPSET} to {newest} are supported: {cure}")
+    if opsets.get("", newest) > newest:
+        raise bg.FormatError(f"its opset is {opsets['']}, but the onnx package knows only {newest}: upgrade that")
     reader = Reader(TensorReader(path), proto.functions)
     graph = reader.graph(proto.graph, opsets)
     require_closed(graph)

@@ -8,7 +8,7 @@ from onnx import defs
 
 import brograph as bg
 from brograph.onnx import converters  # noqa: F401 (fills the tables)
-from brograph.onnx.definitions import is_function, schema_of
+from brograph.onnx.definitions import is_function, is_outdated, schema_of
 from brograph.onnx.fallback import reference_function
 from brograph.onnx.graph import Graph, Node
 from brograph.onnx.registry import CONVERTERS, Converter
@@ -63,6 +63,10 @@ def _type_problem(node: Node, foreign: Mapping[str, int]) -> str | None:
 
 
 def _op_problem(node: Node) -> str | None:
+    if is_outdated(node, OLDEST_OPSET):
+        return f"{node.op} of opset {node.opset} (onnx.version_converter can bring it to opset {OLDEST_OPSET})"
+    if not node.opset:
+        return f"{node.op} (the model imports no opset for its domain)"
     schema = schema_of(node)
     if schema is not None:
         _require_complete(node, schema)

@@ -26,7 +26,7 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    y = matmul(a.T if transA else a, b.T if transB else b)
+    y = matmul(a.mT if transA and a.ndim > 1 else a, b.T if transB else b)
     y = y if alpha == 1 else y * alpha
     if c is not None and beta != 0:
         y = y + (c if beta == 1 else c * beta)

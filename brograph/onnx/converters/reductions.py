@@ -95,9 +95,17 @@ def _hardmax(x: Tensor, *, axis: int) -> Tensor:
     return (positions_along(x.shape, axis) == bg.argmax(x, axis=axis, keepdims=True)).astype(x.dtype)
 
 
+def _log_softmax(x: Tensor, *, axis: int) -> Tensor:
+    """ONNX wants even the logarithm of a probability next to 1, so that one is taken from the sum of the others."""
+    y = bg.log_softmax(widened(x), axis=axis)
+    is_dominant = y > -0.25
+    others = bg.sum(bg.where(is_dominant, 0, bg.exp(y)), axis=axis, keepdims=True)
+    return bg.where(is_dominant, bg.log1p(-bg.minimum(others, 0.5)), y).astype(x.dtype)
+
+
 _SOFTMAXES: dict[str, Callable[..., Tensor]] = {
     "Softmax": bg.softmax,
-    "LogSoftmax": bg.log_softmax,
+    "LogSoftmax": _log_softmax,
     "Hardmax": _hardmax,
 }
 

@@ -130,6 +130,10 @@ def pad_last_axes(
     x: Tensor, before: Sequence[Any], after: Sequence[Any], mode: str = "constant", value: Any = 0
 ) -> Tensor:
     widths = [width for pair in zip(reversed(before), reversed(after), strict=True) for width in pair]
+    if any(isinstance(width, int) and width < 0 for width in widths):
+        # Padding comes first, so that a crop may reach into what was added at the other end.
+        x = bg.pad(x, [bg.maximum(width, 0) for width in widths], value=value)
+        widths = [bg.minimum(width, 0) for width in widths]
     return x if all(is_int(width, 0) for width in widths) else bg.pad(x, widths, mode=mode, value=value)
 
 

@@ -1,0 +1,110 @@
+"""Convolutions."""
+
+import math
+from typing import Any
+
+import brograph as bg
+from brograph import Tensor
+from brograph.onnx.converters.indexing import positions_along
+from brograph.onnx.converters.shapes import pad_last_axes
+from brograph.onnx.converters.windows import shared_out, windows
+from brograph.onnx.registry import DeclinedError, Numbers, converts
+from brograph.onnx.values import laid_along
+
+Ints = list[int] | None
+
+
+@converts("Conv")
+def conv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Tensor:
+    found = windows(x.shape[2:], weight.shape[2:], strides, dilations, pads, auto_pad)
+    if x.ndim > 5:
+        raise DeclinedError(f"{x.ndim - 2} spatial axes")
+    convolve = (bg.conv1d, bg.conv2d, bg.conv3d)[x.ndim - 3]
+    x, padding = (x, found.before) if found.is_even else (pad_last_axes(x, found.before, found.after), 0)
+    return convolve(x, weight, bias, stride=found.strides, padding=padding, dilation=found.dilations, groups=group)
+
+
+@converts("ConvTranspose")
+def conv_transpose(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    output_padding: Ints = None,
+    output_shape: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Tensor:
+    rank = x.ndim - 2
+    found = windows(x.shape[2:], weight.shape[2:], strides, dilations, None if auto_pad == "VALID" else pads)
+    extra = output_padding or [0] * rank
+    if output_shape or auto_pad.startswith("SAME"):
+        wanted = (
+            output_shape[-rank:] if output_shape else [n * s for n, s in zip(x.shape[2:], found.strides, strict=True)]
+        )
+        axes = zip(found.lengths, found.strides, found.spans, extra, wanted, strict=True)
+        totals = [(length - 1) * stride + span + more - out for length, stride, span, more, out in axes]
+        found = shared_out(found, [bg.maximum(total, 0) for total in totals], auto_pad)
+        extra = [more + bg.maximum(-total, 0) for more, total in zip(extra, totals, strict=True)]
+    options: dict[str, Any] = {"stride": found.strides, "dilation": found.dilations, "groups": group}
+    if rank > 2:
+        full = _transposed_as_conv(x, weight, **options)
+    else:
+        convolve = (bg.conv_transpose1d, bg.conv_transpose2d)[rank - 1]
+        if found.is_even and all(isinstance(e, int) and e < s for e, s in zip(extra, found.strides, strict=True)):
+            return convolve(x, weight, bias, padding=found.before, output_padding=extra, **options)
+        full = convolve(x, weight, **options)
+    y = pad_last_axes(full, [0] * rank, extra)
+    ends = [length - after for length, after in zip(y.shape[2:], found.after, strict=True)]
+    y = y[(..., *map(slice, found.before, ends))]
+    return y if bias is None else y + laid_along(bias, 1, y.ndim)
+
+
+def _transposed_as_conv(x: Tensor, weight: Tensor, stride: list[int], dilation: list[int], groups: int) -> Tensor:
+    """A convolution, with the kernel reversed, of `x` with zeros between its elements."""
+    spatial = tuple(range(2, x.ndim))
+    for axis, step in zip(spatial, stride, strict=True):
+        shape = [(length - 1) * step + 1 if each == axis else length for each, length in enumerate(x.shape)]
+        x = bg.slice_scatter(bg.zeros(shape, dtype=x.dtype), x, axis=axis, step=step)
+    grouped = bg.moveaxis(bg.flip(weight, axis=spatial).reshape((groups, -1, *weight.shape[1:])), 1, 2)
+    pads = [(size - 1) * step for size, step in zip(weight.shape[2:], dilation, strict=True)]
+    return conv(x, bg.flatten(grouped, 0, 1), dilations=dilation, group=groups, pads=pads * 2)
+
+
+@converts("Col2Im")
+def columns_to_image(
+    x: Tensor,
+    image_shape: Numbers,
+    block_shape: Numbers,
+    *,
+    dilations: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Tensor:
+    found = windows(image_shape, block_shape, strides, dilations, pads)
+    rank, grid = len(image_shape), (*block_shape, *found.counts())
+    padded = [length + a + b for length, a, b in zip(image_shape, found.before, found.after, strict=True)]
+    flat = bg.zeros(grid, dtype=bg.int64)
+    for axis, length in enumerate(padded):
+        tap, window = positions_along(grid, axis), positions_along(grid, rank + axis)
+        flat = flat * length + (tap * found.dilations[axis] + window * found.strides[axis])
+    leading = x.shape[0], x.shape[1] // math.prod(block_shape)
+    image = bg.zeros((*leading, math.prod(padded)), dtype=x.dtype)
+    image = bg.index_add(image, 2, flat.reshape((flat.size,)), x.reshape((*leading, flat.size)))
+    inside = (slice(first, first + length) for first, length in zip(found.before, image_shape, strict=True))
+    return image.reshape((*leading, *padded))[(..., *inside)]

@@ -1,0 +1,198 @@
+"""Linear quantisation. Products of quantised operands are computed in floats, on the centred integers."""
+
+from typing import Any
+
+import numpy as np
+
+import brograph as bg
+from brograph import Tensor
+from brograph.onnx.converters.convolution import conv
+from brograph.onnx.registry import converts
+from brograph.onnx.tensors import dtype_of
+from brograph.onnx.values import along, checked_axis, is_int, laid_along
+
+# A float32 sum of this many products of centred 8-bit integers is still exact.
+_EXACT_DEPTH = 2**24 // 255**2
+
+
+def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
+    """A scale or zero point, for the tensor, for each slice or for each block, shaped to broadcast to `x`."""
+    if is_int(parameter.size, 1):
+        return parameter.reshape(())
+    axis = checked_axis(axis, x.ndim)
+    if block_size:
+        return bg.repeat(parameter, block_size, axis=axis)[along(axis, slice(x.shape[axis]))]
+    return laid_along(parameter, axis, x.ndim) if parameter.ndim == 1 else parameter
+
+
+def centred(x: Tensor, zero: Tensor | None, axis: int = 0, block_size: int = 0) -> Tensor:
+    wide = x.astype(bg.float32)
+    return wide if zero is None else wide - _spread(zero, x, axis, block_size).astype(bg.float32)
+
+
+def rounded(steps: Tensor, zero: Any, dtype: np.dtype[Any]) -> Tensor:
+    return bg.clip(bg.round(steps) + zero, np.iinfo(dtype).min, np.iinfo(dtype).max).astype(dtype)
+
+
+@converts("QuantizeLinear", "com.microsoft.QuantizeLinear")
+def quantize(
+    x: Tensor,
+    scale: Tensor,
+    zero: Tensor | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+) -> Tensor:
+    dtype = zero.dtype if zero is not None else dtype_of(output_dtype) if output_dtype else bg.uint8
+    divided_in = dtype_of(precision) if precision else scale.dtype
+    steps = (x.astype(divided_in) / _spread(scale, x, axis, block_size).astype(divided_in)).astype(bg.float32)
+    return rounded(steps, 0 if zero is None else _spread(zero, x, axis, block_size), dtype)
+
+
+@converts("DequantizeLinear", "com.microsoft.DequantizeLinear")
+def dequantize(
+    x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
+) -> Tensor:
+    y = centred(x, zero, axis, block_size) * _spread(scale, x, axis, block_size)
+    return y.astype(dtype_of(output_dtype) if output_dtype else scale.dtype)
+
+
+@converts("DynamicQuantizeLinear")
+def dynamic_quantize(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    lowest, highest = bg.minimum(bg.min(x), 0), bg.maximum(bg.max(x), 0)
+    scale = bg.where(highest == lowest, 1, (highest - lowest) / 255)
+    zero = rounded(-lowest / scale, 0, bg.uint8)
+    return rounded(x / scale, zero, bg.uint8), scale, zero
+
+
+@converts("MatMulInteger")
+def matmul_integer(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None) -> Tensor:
+    depth = a.shape[-1]
+    exact = bg.float32 if isinstance(depth, int) and depth <= _EXACT_DEPTH else bg.float64
+    return (centred(a, a_zero, -2).astype(exact) @ centred(b, b_zero, -1).astype(exact)).astype(bg.int32)
+
+
+@converts("QLinearMatMul")
+def quantized_matmul(
+    a: Tensor, a_scale: Tensor, a_zero: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor, scale: Tensor, zero: Tensor
+) -> Tensor:
+    y = centred(a, a_zero, -2) @ centred(b, b_zero, -1)
+    factor = centred(_spread(a_scale, a, -2), None) * _spread(b_scale, b, -1) / _spread(scale, y, -2)
+    return rounded(y * factor, _spread(zero, y, -2), zero.dtype)
+
+
+@converts("ConvInteger")
+def conv_integer(
+    x: Tensor, weight: Tensor, x_zero: Tensor | None = None, weight_zero: Tensor | None = None, **attributes: Any
+) -> Tensor:
+    y = conv(centred(x, x_zero).astype(bg.float64), centred(weight, weight_zero).astype(bg.float64), **attributes)
+    return bg.round(y).astype(bg.int32)
+
+
+@converts("QLinearConv")
+def quantized_conv(
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor,
+    weight_zero: Tensor,
+    scale: Tensor,
+    zero: Tensor,
+    bias: Tensor | None = None,
+    **attributes: Any,
+) -> Tensor:
+    y = conv(
+        centred(x, x_zero), centred(weight, weight_zero), bias if bias is None else centred(bias, None), **attributes
+    )
+    return rounded(y * (x_scale * _spread(weight_scale, y, 1) / scale), zero, zero.dtype)
+
+
+@converts("com.microsoft.MatMulIntegerToFloat")
+def matmul_integer_to_float(
+    a: Tensor,
+    b: Tensor,
+    a_scale: Tensor,
+    b_scale: Tensor,
+    a_zero: Tensor | None = None,
+    b_zero: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    y = (centred(a, a_zero, -2) @ centred(b, b_zero, -1)) * (a_scale * b_scale)
+    return (y if bias is None else y + bias).astype(a_scale.dtype)
+
+
+@converts("com.microsoft.DynamicQuantizeMatMul")
+def dynamic_quantize_matmul(
+    a: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor | None = None, bias: Tensor | None = None
+) -> Tensor:
+    steps, a_scale, a_zero = dynamic_quantize(a)
+    return matmul_integer_to_float(steps, b, a_scale, b_scale, a_zero, b_zero, bias)
+
+
+@converts("com.microsoft.QLinearAdd")
+def quantized_add(
+    a: Tensor,
+    a_scale: Tensor,
+    a_zero: Tensor | None = None,
+    *others: Tensor,
+) -> Tensor:
+    return _quantized_pair(bg.add, a, a_scale, a_zero, *others)
+
+
+@converts("com.microsoft.QLinearMul")
+def quantized_multiply(a: Tensor, a_scale: Tensor, a_zero: Tensor | None = None, *others: Tensor) -> Tensor:
+    return _quantized_pair(bg.multiply, a, a_scale, a_zero, *others)
+
+
+def _quantized_pair(combine: Any, *inputs: Any) -> Tensor:
+    a, a_scale, a_zero, b, b_scale, b_zero, scale, *zero = inputs
+    y = combine(dequantize(a, a_scale, a_zero), dequantize(b, b_scale, b_zero))
+    return rounded(y / scale, zero[0] if zero else 0, a.dtype)
+
+
+@converts("com.microsoft.QLinearGlobalAveragePool")
+def quantized_average(
+    x: Tensor, x_scale: Tensor, x_zero: Tensor, scale: Tensor, zero: Tensor, *, channels_last: int = 0
+) -> Tensor:
+    axes = tuple(range(1, x.ndim - 1) if channels_last else range(2, x.ndim))
+    return quantize(bg.mean(dequantize(x, x_scale, x_zero), axis=axes, keepdims=True), scale, zero)
+
+
+def _unpacked(packed: Tensor, rows: int, bits: int) -> Tensor:
+    """Each row's bytes as integers of `bits` bits, the lowest first."""
+    shifts = bg.arange(0, 8, bits, dtype=bg.uint8)
+    return ((packed.reshape((rows, -1, 1)) >> shifts) & (2**bits - 1)).reshape((rows, -1))
+
+
+@converts("com.microsoft.MatMulNBits")
+def matmul_n_bits(
+    a: Tensor,
+    b: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None = None,
+    groups: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int = 4,
+    accuracy_level: int = 0,
+) -> Tensor:
+    if bits not in (2, 4, 8):
+        raise ValueError(f"bits must be 2, 4 or 8, but got {bits}")
+
+    def for_each_column(parameter: Tensor) -> Tensor:
+        if groups is not None:
+            return bg.take(parameter, groups[:K], axis=1)
+        return bg.repeat(parameter, block_size, axis=1)[:, :K]
+
+    zero: Any = 2 ** (bits - 1)
+    if zeros is not None:
+        zero = for_each_column(_unpacked(zeros, N, bits) if zeros.dtype == bg.uint8 else zeros.reshape((N, -1)))
+    weight = (_unpacked(b, N, bits)[:, :K].astype(bg.float32) - zero) * for_each_column(scales.reshape((N, -1)))
+    return bg.linear(a, weight, bias)

@@ -1,0 +1,173 @@
+"""Recurrent layers: one product for all the inputs, and then a `scan` over time."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import brograph as bg
+from brograph import Tensor
+from brograph.onnx.registry import CONVERTERS, converts
+
+Activation = Callable[[Tensor], Tensor]
+
+_WITH_ALPHA = {"leakyrelu": "LeakyRelu", "thresholdedrelu": "ThresholdedRelu", "elu": "Elu"}
+_PLAIN = {name.lower(): name for name in ("Relu", "Tanh", "Sigmoid", "Softsign", "Softplus")}
+
+
+class _Direction(NamedTuple):
+    """What a cell needs to run one way through the sequence."""
+
+    number: int
+    weight: Tensor
+    bias: Tensor | None
+    activations: Sequence[Activation]
+    clipped: Activation
+
+    def project(self, hidden: Tensor, rows: slice = slice(None)) -> Tensor:
+        return bg.linear(hidden, self.weight[rows], None if self.bias is None else self.bias[rows])
+
+
+def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]) -> list[Activation]:
+    """Each function that has parameters takes the next of those given."""
+    alpha, beta = iter(alphas), iter(betas)
+
+    def activation(name: str) -> Activation:
+        if name in _PLAIN:
+            return CONVERTERS[_PLAIN[name]].function
+        if name in _WITH_ALPHA:
+            given = {} if (value := next(alpha, None)) is None else {"alpha": value}
+            return lambda x: CONVERTERS[_WITH_ALPHA[name]].function(x, **given)
+        a, b = (
+            next(alpha, 0.2 if name == "hardsigmoid" else 1.0),
+            next(beta, {"hardsigmoid": 0.5, "affine": 0}.get(name, 1)),
+        )
+        match name:
+            case "hardsigmoid":
+                return lambda x: bg.clip(x * a + b, 0, 1)
+            case "affine":
+                return lambda x: x * a + b
+            case "scaledtanh":
+                return lambda x: a * bg.tanh(x * b)
+        raise ValueError(f"the activation {name!r} is unknown")
+
+    return [activation(name.lower()) for name in names]
+
+
+def _layer(
+    cell: Callable[[_Direction, Tensor, list[Tensor]], list[Tensor]],
+    defaults: list[str],
+    x: Tensor,
+    weights: Tensor,
+    recurrences: Tensor,
+    biases: Tensor | None,
+    lengths: Tensor | None,
+    initial: Sequence[Tensor | None],
+    *,
+    activations: Sequence[str] = (),
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int = 0,
+    layout: int = 0,
+) -> tuple[Tensor, ...]:
+    def time_first(tensor: Tensor) -> Tensor:
+        return bg.moveaxis(tensor, 0, 1) if layout else tensor
+
+    x = time_first(x)
+    backward = [False, True] if direction == "bidirectional" else [direction == "reverse"]
+    functions = _activations(activations or defaults * len(backward), activation_alpha, activation_beta)
+    zeros = bg.zeros((x.shape[1], recurrences.shape[-1]), dtype=x.dtype)
+    active = None if lengths is None else (bg.arange(x.shape[0])[:, None] < lengths)[..., None]
+
+    def one_way(number: int) -> list[Tensor]:
+        input_bias, hidden_bias = (None, None) if biases is None else bg.split(biases[number], weights.shape[1])
+        own = functions[number * len(defaults) :]
+        way = _Direction(number, recurrences[number], hidden_bias, own, lambda z: bg.clip(z, clip and -clip, clip))
+
+        def ordered(tensor: Any) -> Any:
+            return bg.flip(tensor, axis=0) if backward[number] and tensor is not None else tensor
+
+        def step(state: list[Tensor], row: Any) -> tuple[list[Tensor], Tensor]:
+            gates, is_active = row
+            new = cell(way, gates, state)
+            if is_active is None:
+                return new, new[0]
+            return [bg.where(is_active, a, b) for a, b in zip(new, state, strict=True)], bg.where(is_active, new[0], 0)
+
+        state = [zeros if each is None else time_first(each)[number] for each in initial]
+        state, outputs = bg.scan(step, state, (ordered(bg.linear(x, weights[number], input_bias)), ordered(active)))
+        return [ordered(outputs), *state]
+
+    outputs, *states = zip(*map(one_way, range(len(backward))), strict=True)
+    y = bg.stack(outputs, axis=1)
+    return bg.moveaxis(y, 2, 0) if layout else y, *(time_first(bg.stack(each)) for each in states)
+
+
+@converts("RNN")
+def rnn(
+    x: Tensor, w: Tensor, r: Tensor, b: Any = None, lengths: Any = None, hidden: Any = None, **attributes: Any
+) -> tuple[Tensor, ...]:
+    def cell(way: _Direction, gates: Tensor, state: list[Tensor]) -> list[Tensor]:
+        return [way.activations[0](way.clipped(gates + way.project(state[0])))]
+
+    return _layer(cell, ["Tanh"], x, w, r, b, lengths, [hidden], **attributes)
+
+
+@converts("GRU")
+def gru(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    b: Any = None,
+    lengths: Any = None,
+    hidden: Any = None,
+    *,
+    linear_before_reset: int = 0,
+    **attributes: Any,
+) -> tuple[Tensor, ...]:
+    size = r.shape[-1]
+    gating, proposing = slice(2 * size), slice(2 * size, None)
+
+    def cell(way: _Direction, gates: Tensor, state: list[Tensor]) -> list[Tensor]:
+        (h,), (f, g, *_) = state, way.activations
+        update, reset = bg.split(f(way.clipped(gates[:, gating] + way.project(h, gating))), size, axis=1)
+        recalled = reset * way.project(h, proposing) if linear_before_reset else way.project(reset * h, proposing)
+        return [(1 - update) * g(way.clipped(gates[:, proposing] + recalled)) + update * h]
+
+    return _layer(cell, ["Sigmoid", "Tanh"], x, w, r, b, lengths, [hidden], **attributes)
+
+
+@converts("LSTM")
+def lstm(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    b: Any = None,
+    lengths: Any = None,
+    hidden: Any = None,
+    memory: Any = None,
+    peepholes: Any = None,
+    *,
+    input_forget: int = 0,
+    **attributes: Any,
+) -> tuple[Tensor, ...]:
+    size = r.shape[-1]
+
+    def cell(way: _Direction, gates: Tensor, state: list[Tensor]) -> list[Tensor]:
+        (h, c), (f, g, squash, *_) = state, way.activations
+        # The order is ONNX's: input, output, forget, cell.
+        sums = bg.split(gates + way.project(h), size, axis=1)
+
+        def gate(number: int, seen: Tensor) -> Tensor:
+            peeped = (
+                sums[number]
+                if peepholes is None
+                else sums[number] + peepholes[way.number].reshape((3, size))[number] * seen
+            )
+            return f(way.clipped(peeped))
+
+        admitted = gate(0, c)
+        c = (1 - admitted if input_forget else gate(2, c)) * c + admitted * g(way.clipped(sums[3]))
+        return [gate(1, c) * squash(c), c]
+
+    return _layer(cell, ["Sigmoid", "Tanh", "Tanh"], x, w, r, b, lengths, [hidden, memory], **attributes)

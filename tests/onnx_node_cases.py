@@ -1,0 +1,56 @@
+"""Runs the node tests that ship in the onnx package, and sorts them by outcome."""
+
+import functools
+import warnings
+
+import numpy as np
+import onnx
+from onnx.backend.test.case.node import collect_testcases
+
+import brograph as bg
+from brograph.onnx import backend
+
+RANDOM_OPS = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+
+
+@functools.cache
+def all_cases():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return {case.name: case for case in collect_testcases(None)}
+
+
+def as_array(value):
+    return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
+
+
+def difference(actual, expected):
+    """How the two differ, or None. Floats may be off by 1e-3 of the largest, or by the last bit of a 16-bit type."""
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        return f"got {actual.dtype}{list(actual.shape)} for {expected.dtype}{list(expected.shape)}"
+    if expected.dtype.kind in "biu":
+        return None if np.array_equal(actual, expected) else f"got {actual} for {expected}"
+    share = 2**-7 if expected.dtype == bg.bfloat16 else 1e-3
+    actual, expected = actual.astype(np.float64), expected.astype(np.float64)
+    allowed = share * np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    close = np.isclose(actual, expected, rtol=0, atol=allowed, equal_nan=True)
+    return None if close.all() else f"got {actual[~close][:4]} for {expected[~close][:4]}, with {allowed:.2g} allowed"
+
+
+def outcome(case):
+    """One of "native", "eager", "random", "refused" and "wrong", and the details. Any other error is raised."""
+    try:
+        prepared = backend.prepare(case.model)
+    except bg.FormatError as error:
+        return "refused", str(error)
+    eager_ops = bg.stats().eager_ops
+    for inputs, outputs in case.data_sets:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*reference evaluator")
+            results = prepared.run([as_array(each) for each in inputs])
+        if any(node.op_type in RANDOM_OPS for node in case.model.graph.node):
+            return "random", ""
+        for actual, expected in zip(results, outputs, strict=True):
+            if problem := difference(actual, as_array(expected)):
+                return "wrong", problem
+    return "native" if bg.stats().eager_ops == eager_ops else "eager", ""
