@@ -141,7 +141,7 @@ def _fold_reference(call: Call, fold: Folded) -> Reference:
 def _require_repeatable(call: Call, eager: Reference) -> None:
     if labels := [node.attributes.label for node in call.graph.nodes if node.name == "custom"]:
         again = _reference(call, decompose(call.graph), [])
-        if any(eager.mismatch(number, value) for number, value in enumerate(again.values)):
+        if any(map(largest_difference, again.values, eager.values)):
             raise ValueError(f"check: two eager runs differ, so a custom op is not pure: {counted(labels)}")
 
 
@@ -202,7 +202,7 @@ class _KernelCheck:
             if not node.attributes.weight:
                 self._keep(self.names[node], value)
             if self.first_nan is None and has_nan(value):
-                self.first_nan = Finding("input", node.attributes.name, node.source, "it holds one already")
+                self.first_nan = Finding("input", node.attributes.name, None, "it holds one already")
         folds = zip(inputs[len(self.values) :], self.planned.schedule.folded, self.planned.plan.folds, strict=True)
         for node, folded, fold in folds:
             self.values[node] = compiler.folded(fold, [call.weights[source] for source in fold.sources]).peek()

@@ -29,9 +29,10 @@ def _lines(graph: Graph, names: Mapping[Node, str]) -> list[str]:
 
 def _carried_names(old: Graph, old_names: Mapping[Node, str], new: Graph) -> dict[Node, str]:
     """Passes rebuild every node that follows a change, so a node is recognised by its looks and its operands."""
-    unclaimed: dict[Hashable, list[Node]] = defaultdict(list)
-    for node in reversed(old.nodes):
-        unclaimed[_looks(node), tuple(old_names[operand] for operand in node.operands)].append(node)
+    unclaimed: dict[Hashable, dict[Node, None]] = defaultdict(dict)
+    for node in old.nodes:
+        for clue in _clues(node, old_names):
+            unclaimed[clue][node] = None
     old_alike, new_alike = _by_looks(old), _by_looks(new)
     # Where as many look alike before as after, they are the same ones, though their operands may have changed.
     paired = {
@@ -45,11 +46,20 @@ def _carried_names(old: Graph, old_names: Mapping[Node, str], new: Graph) -> dic
     for node in new.nodes:
         if node in paired:
             names[node] = old_names[paired[node]]
-        elif same := unclaimed[_looks(node), tuple(names[operand] for operand in node.operands)]:
-            names[node] = old_names[same.pop()]
+        elif candidates := next(filter(None, map(unclaimed.get, _clues(node, names))), None):
+            earlier = next(iter(candidates))
+            names[node] = old_names[earlier]
+            for clue in _clues(earlier, old_names):
+                del unclaimed[clue][earlier]
         else:
             names[node] = next(fresh)
     return names
+
+
+def _clues(node: Node, names: Mapping[Node, str]) -> list[Hashable]:
+    """The best first: its looks with all its operands, and then with any one of them."""
+    operands = [names[operand] for operand in node.operands]
+    return [(_looks(node), tuple(operands)), *((_looks(node), *each) for each in enumerate(operands))]
 
 
 def _looks(node: Node) -> Hashable:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from brograph.debug.wording import operation_text, source_text
+from brograph.debug.wording import operation_text, own_source, source_text
 from brograph.frontend.stages import graph_after, names_in, nodes_of, step_title, why_stored
 from brograph.ir.graph import Graph
 from brograph.ir.node import Node, type_text
@@ -57,7 +57,11 @@ def _kernels_dot(decided: Schedule) -> str:
 
 
 def _node(key: str, node: Node, names: Mapping[Node, str], is_bold: bool) -> str:
-    parts = (f"{names[node]} = {operation_text(node)}", type_text(node.shape, node.dtype), source_text(node.source))
+    parts = (
+        f"{names[node]} = {operation_text(node)}",
+        type_text(node.shape, node.dtype),
+        source_text(own_source(node)),
+    )
     label = _quoted("\n".join(filter(None, parts)))
     return f"{key} [label={label}{', shape=ellipse' * (node.name == 'input')}{', penwidth=2' * is_bold}];"
 

@@ -12,7 +12,7 @@ import jinja2
 from brograph.codegen import llvm
 from brograph.codegen.target import Target, parse_target
 from brograph.codegen.units import Unit
-from brograph.debug.wording import counted, operation_text
+from brograph.debug.wording import counted, operation_text, own_source
 from brograph.frontend import options, progress
 from brograph.frontend.planner import Planned, make_plan
 from brograph.frontend.stages import llvm_text, names_in, nodes_of, step_title, summarise, where_stored, why_stored
@@ -46,7 +46,7 @@ class _Description:
         self.numbers = {node: number for number, node in enumerate(self.names)}
         self.outputs = set(self.schedule.order.outputs)
         self.lines: dict[str, set[int]] = defaultdict(set)
-        for file, line in (node.source for node in self.names if node.source and node.source[0]):
+        for file, line in filter(None, map(own_source, self.names)):
             self.lines[file].add(line)
         self.files = {file: number for number, file in enumerate(self.lines)}
 
@@ -68,8 +68,8 @@ class _Description:
             "label": operation_text(node),
             "type": type_text(node.shape, node.dtype),
             "text": print_node(node, self.names),
-            "operands": self._numbered(node.operands),
-            "source": self._source(node.source),
+            "operands": [self.numbers[operand] for operand in node.operands],
+            "source": self._source(own_source(node)),
             "isOutput": node in self.outputs,
         }
 
@@ -81,7 +81,7 @@ class _Description:
             "holds": counted(summary.operations),
             "source": self._source(summary.source),
             "nodes": sorted(self._numbered(node for group in groups for node in nodes_of(group))),
-            "reads": self._numbered(node for group in groups for node in group.reads),
+            "reads": sorted(self._numbered(node for group in groups for node in group.reads)),
             "writes": [
                 {
                     "node": self.numbers[node],
@@ -106,7 +106,7 @@ class _Description:
         return [self.numbers[node] for node in dict.fromkeys(nodes)]
 
     def _source(self, source: Source | None) -> tuple[int, int] | None:
-        return (self.files[source[0]], source[1]) if source and source[0] else None
+        return (self.files[source[0]], source[1]) if source and source[0] in self.files else None
 
 
 def _with_callees(unit: Unit) -> list[str]:

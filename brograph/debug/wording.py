@@ -7,6 +7,11 @@ from collections.abc import Iterable, Sequence
 from brograph.ir.node import Node, Source
 
 
+def own_source(node: Node) -> Source | None:
+    """An input's line is that of whoever began the trace, and one constant serves all the lines that spell it."""
+    return node.source if node.source and node.source[0] and node.name not in ("input", "full") else None
+
+
 def source_text(source: Source | None) -> str:
     return f"{os.path.basename(source[0])}:{source[1]}" if source and source[0] else ""
 

@@ -47,12 +47,17 @@ function readItem(node) {
   return nodeItem(node, "read", [primitive === "input" ? label.slice("input ".length) : label, type]);
 }
 
+function constantText(node) {
+  if (nodes[node].primitive !== "full") return null;
+  const value = nodes[node].label.slice("full ".length);
+  return value.includes(".") ? String(Number(Number(value).toPrecision(4))) : value;
+}
+
 function computedItem(node) {
   const { name, label, type, operands, isOutput } = nodes[node];
-  const constants = operands.filter((operand) => nodes[operand].primitive === "full" && !stored.has(operand));
-  const values = constants.map((operand) => nodes[operand].label.slice("full ".length));
-  const brief = values.map((value) => (Number.isFinite(+value) ? +Number(value).toPrecision(4) : value));
-  const text = [label, ...brief].join(" ");
+  const constants = operands.map(constantText);
+  const showsConstants = operands.length <= 3 && constants.some(Boolean);
+  const text = showsConstants ? `${label}(${constants.map((each) => each ?? "·").join(", ")})` : label;
   if (!stored.has(node)) return nodeItem(node, "", [text]);
   return nodeItem(node, "stored", [`${name} = ${text}`, isOutput ? `output: ${type}` : type]);
 }

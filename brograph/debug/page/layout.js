@@ -5,7 +5,7 @@
 
 const SWEEPS = 6;
 
-// Sets each item's `row`: as high as it can be, except that one which mostly feeds others moves down to them.
+// Sets each item's `row`: just above the first item that it feeds, or if it feeds none, just below what it needs.
 function assignRows(items, edges) {
   const before = new Map(items.map((item) => [item, []]));
   const after = new Map(items.map((item) => [item, []]));
@@ -15,7 +15,7 @@ function assignRows(items, edges) {
   }
   for (const item of items) item.row = before.get(item).reduce((row, other) => Math.max(row, other.row + 1), 0);
   for (const item of [...items].reverse()) {
-    if (after.get(item).length >= Math.max(1, before.get(item).length)) {
+    if (after.get(item).length) {
       item.row = after.get(item).reduce((row, other) => Math.min(row, other.row - 1), Infinity);
     }
   }

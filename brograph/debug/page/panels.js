@@ -14,7 +14,7 @@ function sourceElements() {
     ...lines.map(([number, text], position) => {
       const key = lineKey([file, number]);
       const attributes = { class: position && lines[position - 1][0] < number - 1 ? "line after-gap" : "line" };
-      const parts = [html("span", { class: "number" }, String(number)), text];
+      const parts = [html("span", { class: "number" }, String(number)), html("span", { class: "text" }, text)];
       if (!used.has(key)) return html("div", attributes, parts);
       lineButtons.set(key, html("button", { ...attributes, "data-line": number, onclick: () => chooseLine(key) }, parts));
       return lineButtons.get(key);
@@ -67,7 +67,7 @@ function select(number, node = null, wasClicked = false) {
   showDetails();
   entries[number].scrollIntoView({ block: "nearest" });
   const line = lineKey(node === null ? kernels[number].source : nodes[node].source);
-  lineButtons.get(view.line ?? line)?.scrollIntoView({ block: "nearest", inline: "start" });
+  lineButtons.get(view.line ?? line)?.scrollIntoView({ block: "nearest" });
 }
 
 const isMarked = (node) => node === view.node || (view.line !== null && lineKey(nodes[node].source) === view.line);
@@ -180,7 +180,9 @@ function listenToControls() {
       showDetails();
     };
   }
-  document.onkeydown = ({ key }) => key === "Escape" && chooseLine(view.line);
+  document.onkeydown = ({ key }) => {
+    if (key === "Escape") chooseLine(null);
+  };
 }
 
 fill(byId("source"), {}, sourceElements());
