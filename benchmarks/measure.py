@@ -12,7 +12,7 @@ from benchmarks.row import OURS, Metric, Row, Setup
 Samples = dict[str, list[float]]
 """For each side, its seconds or bytes in each round."""
 
-DEFAULT_ROUNDS = {Metric.TIME: 15, Metric.FIRST_CALL: 1, Metric.PEAK_MEMORY: 3}
+DEFAULT_ROUNDS = {Metric.TIME: 15, Metric.FIRST_CALL: 1, Metric.PEAK_MEMORY: 3, Metric.CHILDREN_MEMORY: 3}
 
 
 def measure(row: Row, threads: int, rounds: int | None = None) -> Samples:
@@ -32,7 +32,8 @@ def _in_lasting_processes(row: Row, sides: dict[str, Setup], threads: int, round
 
 
 def _in_new_processes(row: Row, sides: dict[str, Setup], threads: int, rounds: int) -> Samples:
-    request = worker.peak_bytes if row.metric is Metric.PEAK_MEMORY else worker.seconds_for_one_call
+    sizes = {Metric.PEAK_MEMORY: worker.peak_bytes, Metric.CHILDREN_MEMORY: worker.childrens_bytes}
+    request = sizes.get(row.metric, worker.seconds_for_one_call)
     samples: Samples = {name: [] for name in sides}
     results = {}
     for name in _turns(list(sides), rounds):

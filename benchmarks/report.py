@@ -57,7 +57,7 @@ def as_json(threads: int, limits: Limits, outcomes: list[Outcome], failures: dic
 
 
 def _quantity(value: float, metric: Metric) -> str:
-    if metric is Metric.PEAK_MEMORY:
+    if metric in (Metric.PEAK_MEMORY, Metric.CHILDREN_MEMORY):
         return f"{value / 1e6:.0f} MB"
     scale, unit = (1, "s") if value >= 1 else (1e3, "ms") if value >= 1e-3 else (1e6, "us")
     return f"{value * scale:.2f} {unit}"

@@ -23,6 +23,7 @@ class Metric(enum.Enum):
     TIME = "time"  # of a call, once warm
     FIRST_CALL = "first call"  # the time of the first call, in a new process with empty caches
     PEAK_MEMORY = "peak memory"  # of a new process with empty caches, through its setup and several calls
+    CHILDREN_MEMORY = "children's memory"  # of all the processes that the setup leaves running; shared pages count once
 
 
 @dataclass(frozen=True)

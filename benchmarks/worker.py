@@ -65,6 +65,13 @@ def peak_bytes(run: "Run") -> float:
     return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
 
 
+def childrens_bytes(run: "Run") -> float:
+    """The sum of the children's proportional set sizes, in which a page is divided among those that share it."""
+    import psutil
+
+    return sum(child.memory_full_info().pss for child in psutil.Process().children())
+
+
 def _sample(run: "Run", calls: int, seconds: float) -> list[float]:
     """Seconds per call for groups of `calls` calls: at least one group, and more until `seconds` have passed."""
     samples: list[float] = []

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import typer
 
-from brograph.cli import compile, demo, info, ir, run
+from brograph.cli import cache, check, compile, demo, export, info, ir, profile, run
 from brograph.cli.output import UserError, print_error
 from brograph.frontend import options
 from brograph.ir.errors import FormatError
@@ -16,7 +16,11 @@ app.command("demo")(demo.demo)
 app.command("ir")(ir.ir)
 app.command("compile")(compile.compile)
 app.command("run")(run.run)
+app.command("profile")(profile.profile)
+app.command("check")(check.check)
 app.command("info")(info.info)
+app.add_typer(cache.app, name="cache")
+app.command("export")(export.export)
 
 
 @app.callback(help="A graph-compiling tensor runtime for CPUs.")

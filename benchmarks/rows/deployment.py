@@ -1,0 +1,110 @@
+"""MiniLM as it is deployed: a new process loads one file and gives a first result, and four processes serve it."""
+
+import functools
+import math
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import peers
+from benchmarks.row import OURS, Metric, Row, Run, Setup
+from benchmarks.rows.encoder import WIDTH, _checkpoint, _inputs, _onnx_file
+
+SHAPE = (1, 128)
+WORKERS = 4
+
+# Whole programs, so that neither side imports anything of the harness. Each writes its result and waits to be closed.
+_SCRIPT = """
+import sys
+import numpy as np
+path, inputs_folder, threads = sys.argv[1:]
+names = ("input_ids", "attention_mask", "token_type_ids")
+inputs = {{name: np.load(f"{{inputs_folder}}/{{name}}.npy") for name in names}}
+{body}
+sys.stdout.buffer.write(result.tobytes())
+sys.stdout.flush()
+sys.stdin.read()
+"""
+_BODIES = {
+    OURS: """
+import brograph as bg
+result = bg.load(path, compile=False)(*inputs.values()).numpy()
+""",
+    "onnxruntime": """
+import onnxruntime
+options = onnxruntime.SessionOptions()
+options.intra_op_num_threads = int(threads)
+session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+result = session.run(None, inputs)[0]
+""",
+}
+
+
+@functools.cache
+def _folder() -> tempfile.TemporaryDirectory[str]:
+    """Holds the artifact and the inputs until the harness ends."""
+    import brograph as bg
+    from examples.minilm import TOKENS, Bert
+
+    folder = tempfile.TemporaryDirectory(prefix="brograph-benchmark-")
+    bg.compile(Bert.load(_checkpoint()).hidden_states, TOKENS, TOKENS, TOKENS).save(Path(folder.name, "minilm.bgx"))
+    for name, array in _inputs(SHAPE).items():
+        np.save(Path(folder.name, name), array)
+    return folder
+
+
+def _start(side: str, file: Path, folder: str, threads: int) -> subprocess.Popen[bytes]:
+    command = [sys.executable, "-c", _SCRIPT.format(body=_BODIES[side]), str(file), folder, str(threads)]
+    environment = os.environ | {"BROGRAPH_CACHE_DIR": tempfile.mkdtemp(dir=folder)}
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
+
+
+def _result_of(process: subprocess.Popen[bytes]) -> np.ndarray:
+    assert process.stdout is not None
+    shape = (*SHAPE, WIDTH)
+    return np.frombuffer(process.stdout.read(4 * math.prod(shape)), np.float32).reshape(shape)
+
+
+def _cold_start(side: str, file: Path, folder: str, threads: int) -> Run:
+    def run() -> np.ndarray:
+        with _start(side, file, folder, threads) as process:
+            result = _result_of(process)
+            process.kill()  # Shutting down is not part of starting.
+        return result
+
+    return run
+
+
+def _workers(side: str, file: Path, folder: str, threads: int) -> Run:
+    processes = [_start(side, file, folder, threads) for _ in range(WORKERS)]
+    results = {process: _result_of(process) for process in processes}
+    return lambda: results[processes[-1]]
+
+
+def _in_this_process(side: str, file: Path, folder: str, threads: int) -> Run:
+    inputs = _inputs(SHAPE)
+    if side != OURS:
+        return peers.onnxruntime_run(file, inputs, threads)
+    import brograph as bg
+
+    program = bg.load(file, compile=False)
+    return lambda: program(*inputs.values()).numpy()
+
+
+def _sides(setup: Callable[..., Run]) -> dict[str, Setup]:
+    folder = _folder().name
+    files = {OURS: Path(folder, "minilm.bgx"), "onnxruntime": _onnx_file()}
+    return {side: partial(setup, side, file, folder) for side, file in files.items()}
+
+
+ROWS = [
+    Row("artifact/cold-start", partial(_sides, _cold_start), goal=1.2),
+    Row("artifact/peak-memory", partial(_sides, _in_this_process), metric=Metric.PEAK_MEMORY),
+    Row(f"artifact/{WORKERS}-processes", partial(_sides, _workers), metric=Metric.CHILDREN_MEMORY),
+]

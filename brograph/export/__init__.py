@@ -1,0 +1,39 @@
+"""An artifact as a C header, an object file and a file of weights, for programs that have no Python."""
+
+import contextlib
+from pathlib import Path
+
+from brograph.codegen.linking import linked_object
+from brograph.codegen.render import render
+from brograph.codegen.target import Target
+from brograph.export.entry import entry_source
+from brograph.export.header import header_text
+from brograph.export.interface import FUNCTIONS, Interface
+from brograph.export.weights import write_weights
+from brograph.frontend.artifact.container import Artifact
+from brograph.frontend.planner import make_plan
+from brograph.runtime.files import replacing
+
+
+def export(artifact: Artifact, folder: Path, prefix: str, target: Target) -> list[Path]:
+    """Writes the three files, named after `prefix`, which must be a C identifier. None is replaced until all are made.
+
+    The artifact's graph is compiled afresh, because its objects could not be joined without a linker.
+    """
+    artifact.verify(weights=True)
+    planned = make_plan(artifact.graph(), target, True)
+    interface = Interface.of(artifact.manifest, planned.plan, prefix)
+    paths = [folder / f"{prefix}.{suffix}" for suffix in ("h", "o", "weights")]
+    folder.mkdir(parents=True, exist_ok=True)
+    with contextlib.ExitStack() as stack:
+        header, code, weights = (stack.enter_context(replacing(path)) for path in paths)
+        with open(weights, "wb") as file:
+            weight_file = write_weights(file, artifact, planned.plan)
+        sources = [
+            entry_source(interface, planned.plan, weight_file, target),
+            render("runner", target=target),
+            *(unit.source(target) for unit in planned.units.values()),
+        ]
+        code.write_bytes(linked_object(sources, {f"api.{name}": f"{prefix}_{name}" for name in FUNCTIONS}, target))
+        header.write_text(header_text(interface, planned.plan, target), "ascii")
+    return paths

@@ -1,0 +1,131 @@
+"""The LLVM IR of an exported model's functions, which do natively what `Program` and `Bound` do in Python."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from brograph.codegen.render import render
+from brograph.codegen.target import Target
+from brograph.export.interface import MESSAGE_BYTES, STATUSES, Interface
+from brograph.export.table import symbolic_table
+from brograph.export.weights import WeightFile
+from brograph.ir import lengths
+from brograph.ir.lengths import Atom, Length, Sym
+from brograph.ir.primitives.elementwise import Check
+from brograph.ir.requirements import Requirement
+from brograph.runtime.plan import Plan
+from brograph.runtime.pool import MAX_THREADS
+
+
+class Instruction(NamedTuple):
+    """`%<result> = operation(left, right)`, where the operation is `+`, `*` or the kind of an atom."""
+
+    result: str
+    operation: str
+    left: str
+    right: str
+
+
+class Values:
+    """Numbers the lengths that a call needs, and lists the instructions that compute them from its symbols."""
+
+    def __init__(self, symbols: Sequence[str]) -> None:
+        self.instructions: list[Instruction] = []
+        # For each length, in order: the constant or register that holds it.
+        self.operands: list[str] = []
+        self._numbers: dict[Length, int] = {}
+        self._atoms = {Atom("symbol", name=name): f"%symbol{number}" for number, name in enumerate(symbols)}
+        self._results: dict[tuple[str, str, str], str] = {}
+
+    def number(self, length: Length) -> int:
+        if length not in self._numbers:
+            self._numbers[length] = len(self.operands)
+            self.operands.append(self._operand(length))
+        return self._numbers[length]
+
+    def _operand(self, length: Length) -> str:
+        total = None
+        for term, factor in lengths.terms_of(length).items():
+            product = str(int(factor))
+            for atom in term:
+                product = self._atom(atom) if product == "1" else self._apply("*", product, self._atom(atom))
+            total = product if total is None else self._apply("+", total, product)
+        return total or "0"
+
+    def _atom(self, atom: Atom) -> str:
+        if atom not in self._atoms:
+            self._atoms[atom] = self._apply(atom.kind, *map(self._operand, atom.operands))
+        return self._atoms[atom]
+
+    def _apply(self, operation: str, left: str, right: str) -> str:
+        key = (operation, left, right)
+        if key not in self._results:
+            self.instructions.append(Instruction(f"value{len(self.instructions)}", *key))
+            self._results[key] = f"%{self.instructions[-1].result}"
+        return self._results[key]
+
+
+class Strings:
+    """The module's C strings. A user's text reaches LLVM IR only through here, where any byte is escaped."""
+
+    def __init__(self) -> None:
+        self._names: dict[bytes, str] = {}
+
+    def add(self, text: str | bytes) -> str:
+        data = text if isinstance(text, bytes) else text.replace("\0", "\\0").encode(errors="backslashreplace")
+        return self._names.setdefault(data + b"\0", f"@string{len(self._names)}")
+
+    def definitions(self) -> str:
+        return "\n".join(
+            f'{name} = private constant [{len(data)} x i8] c"{"".join(map(_escaped, data))}"'
+            for data, name in self._names.items()
+        )
+
+
+class Message(NamedTuple):
+    """A format for `snprintf`, and what each of its `%lld` stands for. None is the value that a check refused."""
+
+    format: str
+    values: list[Length | None]
+
+
+def entry_source(interface: Interface, plan: Plan, weight_file: WeightFile, target: Target) -> str:
+    table = symbolic_table(plan)
+    return render(
+        "export",
+        interface=interface,
+        table=table,
+        kernels=list(dict.fromkeys(word for word in table.words if isinstance(word, str))),
+        words=[word if isinstance(word, str) else 0 if isinstance(word, Sym) else int(word) for word in table.words],
+        patches=[(position, word) for position, word in enumerate(table.words) if isinstance(word, Sym)],
+        requirements=[(each.small, each.large, _requirement_message(each)) for each in plan.requirements],
+        checks=[(_check_message(check), places) for check, places in table.checks.items()],
+        first_write=plan.first_write,
+        weight_file=weight_file,
+        values=Values([field.name for field in interface.lengths]),
+        strings=Strings(),
+        status={name: number for number, name in enumerate(STATUSES)},
+        message_bytes=MESSAGE_BYTES,
+        max_threads=MAX_THREADS,
+        target=target,
+    )
+
+
+def _requirement_message(requirement: Requirement) -> Message:
+    names = sorted(lengths.symbols_of(requirement.small) | lengths.symbols_of(requirement.large))
+    values = ", ".join(f"{_literal(name)} = %lld" for name in names)
+    return Message(f"{_literal(requirement.message)}, with {values}", [lengths.symbol(name) for name in names])
+
+
+def _check_message(check: Check) -> Message:
+    parts = re.split(r"(\{value\}|\{limit\})", check.message)
+    values = [None if part == "{value}" else check.limit for part in parts[1::2]]
+    return Message("%lld".join(map(_literal, parts[::2])), values)
+
+
+def _literal(text: str) -> str:
+    return text.replace("%", "%%")
+
+
+def _escaped(byte: int) -> str:
+    return chr(byte) if 32 <= byte < 127 and byte not in b'"\\' else f"\\{byte:02X}"

@@ -1,0 +1,43 @@
+"""The file of weights that an exported object maps: a stamp, and then arrays at offsets that only the object knows."""
+
+import hashlib
+from typing import IO, NamedTuple
+
+from brograph.frontend import compiler
+from brograph.frontend.artifact.container import Artifact
+from brograph.frontend.artifact.loading import mapped_value, mapped_weights
+from brograph.ir.buffer import ALIGNMENT, bytes_of
+from brograph.ir.node import Array
+from brograph.runtime.plan import Plan
+
+_MAGIC = b"\x89BGW\r\n\x1a\n"
+
+
+class WeightFile(NamedTuple):
+    # The bytes that the file starts with. They hold its digest, so the object can tell it from another model's.
+    stamp: bytes
+    size: int
+    # The offset of each of the plan's weights, and of each state's first value unless that is all zeros.
+    weights: list[int]
+    states: list[int | None]
+
+
+def write_weights(file: IO[bytes], artifact: Artifact, plan: Plan) -> WeightFile:
+    digest = hashlib.sha256()
+
+    def add(array: Array) -> int:
+        file.write(bytes(-file.tell() % ALIGNMENT))
+        offset = file.tell()
+        file.write(bytes_of(array))
+        digest.update(bytes_of(array))
+        return offset
+
+    file.write(bytes(len(_MAGIC) + digest.digest_size))
+    sources = mapped_weights(artifact)
+    sources += [compiler.folded(fold, [sources[source] for source in fold.sources]) for fold in plan.folds]
+    weights = [add(sources[weight.source].peek(weight.layout)) for weight in plan.weights]
+    states = [add(mapped_value(artifact, each).peek()) if each.forms else None for each in artifact.manifest.written]
+    size, stamp = file.tell(), _MAGIC + digest.digest()
+    file.seek(0)
+    file.write(stamp)
+    return WeightFile(stamp, size, weights, states)
