@@ -1,12 +1,33 @@
-"""Every primitive's samples, compiled against their NumPy reference."""
+"""Every primitive's samples: compiled against their NumPy reference, and their gradients against finite differences."""
 
+import numpy as np
 import pytest
-
-from brograph.ir.graph import Graph, verify
-from brograph.ir.node import PRIMITIVES, Kind
 from graphs import Draw, assert_same, run_compiled, run_eager
 
+from brograph.ir import autodiff, dtypes
+from brograph.ir.graph import Graph, in_order, verify
+from brograph.ir.node import PRIMITIVES, Kind
+
 SAMPLED = [name for name, primitive in PRIMITIVES.items() if primitive.samples]
+# Their gradients are by design not those of their values.
+REDEFINED = {"stop_gradient", "straight_through", "integer_matmul"}
+# No forward graph has these: they are made by a pass.
+NEVER_FORWARD = {"to_tiles", "from_tiles"}
+# It has no float64 form, and a test of its own.
+FLOAT32_ONLY = {"quantized_matmul"}
+STEP = 1e-6
+
+
+def float_samples(name, draw):
+    """The samples that give floats and take some."""
+    return [
+        node
+        for node in PRIMITIVES[name].samples(draw)
+        if node.dtype in dtypes.FLOATS and any(operand.dtype in dtypes.FLOATS for operand in node.operands)
+    ]
+
+
+DIFFERENTIABLE = [name for name in SAMPLED if name not in NEVER_FORWARD and float_samples(name, Draw())]
 
 
 @pytest.mark.parametrize("name", SAMPLED)
@@ -23,4 +44,77 @@ def test_every_primitive_that_computes_has_samples():
     unsampled = {
         name for name, each in PRIMITIVES.items() if not each.samples and each.kind not in (Kind.LEAF, Kind.EAGER)
     }
-    assert unsampled == {"empty"}
+    assert unsampled == {"empty", "custom_gradient", "rounded_matmul"}
+
+
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
+def test_a_primitive_of_floats_has_a_gradient_rule(name):
+    assert PRIMITIVES[name].gradient or PRIMITIVES[name].decompose
+
+
+def float_inputs(nodes):
+    return [node for node in in_order(nodes) if node.name == "input" and node.dtype in dtypes.FLOATS]
+
+
+def in_float64(node, draw):
+    """The sample with every float a `float64`. Its new inputs are added to `draw`."""
+    new = {}
+    for each in in_order([node]):
+        attributes = each.attributes
+        if getattr(attributes, "dtype", None) in dtypes.FLOATS:
+            attributes = attributes._replace(dtype=dtypes.float64)
+        new[each] = each.primitive.make(tuple(new[operand] for operand in each.operands), attributes)
+        if each.name == "input":
+            draw.arrays[new[each]] = draw.arrays[each].astype(new[each].dtype)
+    return new[node]
+
+
+def evaluate(nodes, arrays):
+    return run_eager(Graph(tuple(arrays), tuple(nodes)), list(arrays.values()))
+
+
+def checked_gradients(outputs, draw):
+    """The gradients for random cotangents, each compared with central differences in random directions."""
+    variables = float_inputs(outputs)
+    cotangents = [draw(output.shape, "float64") for output in outputs]
+    gradients = autodiff.gradients(outputs, variables, cotangents)
+    verify(Graph(tuple(draw.arrays), tuple(gradients)))
+    for variable, gradient in zip(variables, evaluate(gradients, draw.arrays), strict=True):
+        for direction in draw.rng.standard_normal((2, *variable.shape)):
+            ahead, behind = (
+                evaluate(outputs, draw.arrays | {variable: np.asarray(draw.arrays[variable] + step * direction)})
+                for step in (STEP, -STEP)
+            )
+            changes = zip(cotangents, ahead, behind, strict=True)
+            expected = sum(np.sum(draw.arrays[g] * (high - low)) for g, high, low in changes) / (2 * STEP)
+            assert np.sum(gradient * direction) == pytest.approx(expected, rel=1e-5, abs=1e-6), (outputs, variable)
+    return gradients
+
+
+@pytest.mark.parametrize("name", [name for name in DIFFERENTIABLE if name not in REDEFINED | FLOAT32_ONLY])
+def test_first_and_second_gradients_match_finite_differences(name):
+    draw = Draw()
+    for sample in float_samples(name, draw):
+        node = in_float64(sample, draw)
+        if not np.isfinite(evaluate([node], draw.arrays)[0]).all():
+            # Logarithms, roots and powers are sampled outside their domains too.
+            draw.arrays |= {each: np.abs(draw.arrays[each]) + 0.1 for each in float_inputs([node])}
+        checked_gradients(checked_gradients([node], draw), draw)
+
+
+def test_the_gradient_of_a_quantized_product_is_its_transpose():
+    draw = Draw()
+    for sample in float_samples("quantized_matmul", draw):
+        x, cotangent = sample.operands[0], draw(sample.shape)
+        y, gradient = evaluate([sample, *autodiff.gradients([sample], [x], [cotangent])], draw.arrays)
+        np.testing.assert_allclose(np.sum(gradient * draw.arrays[x]), np.sum(y * draw.arrays[cotangent]), rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", [name for name in DIFFERENTIABLE if PRIMITIVES[name].gradient])
+def test_gradients_have_their_operands_types(name):
+    draw = Draw()
+    for sample in float_samples(name, draw):
+        variables = float_inputs([sample])
+        gradients = autodiff.gradients([sample], variables, [draw(sample.shape, sample.dtype)])
+        verify(Graph(tuple(draw.arrays), tuple(gradients)))
+        assert [(each.shape, each.dtype) for each in gradients] == [(each.shape, each.dtype) for each in variables]

@@ -14,7 +14,8 @@ from brograph.ir import build, dtypes
 from brograph.ir.dtypes import DType
 from brograph.ir.lengths import Length, Shape
 from brograph.ir.node import Node, elementwise, full
-from brograph.ir.primitives import products, views
+from brograph.ir.primitives import views
+from brograph.ir.primitives.attention import attention
 from brograph.ir.primitives.elementwise import sqrt
 from brograph.ir.requirements import require_at_most, require_equal
 from brograph.ops.arguments import as_float, as_int, as_sequence
@@ -194,5 +195,5 @@ def scaled_dot_product_attention(
         expand(values, (*shared, key_count, values.shape[-1])),
     ]
     operands = tensors + per_query if shared == leading else _in_groups(tensors, per_query, shared)
-    result = products.attention(*operands, factor, full(cap, (), wide), capped=softcap is not None)
+    result = attention(*operands, factor, full(cap, (), wide), capped=softcap is not None)
     return rounded(build.reshape(result, (*rows, values.shape[-1])), dtype)

@@ -1,24 +1,25 @@
 """Attention and its gradient in tiles: the scores of a block of queries never leave the cache."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from brograph.codegen.body import Body, loop_index
 from brograph.codegen.emit import PARTS, Emitter, Form, Scope, Value, effects, needed_for
 from brograph.codegen.kernels.matmul import epilogue, even_blocks, lower_epilogue, matrix_operand, scratch_regions
-from brograph.codegen.kernels.tiles import MAX_ROWS, Multiply, Pack, Tile, choose_tile
+from brograph.codegen.kernels.tiles import MAX_ROWS, Dots, Multiply, Pack, Tile, choose_tile
 from brograph.codegen.target import Target
 from brograph.codegen.units import Kernel, Launch, Op, Pointer, Unit
 from brograph.ir import lengths
 from brograph.ir.groups import Group
 from brograph.ir.lengths import Length, ceil_div, maximum, product, round_up
-from brograph.ir.primitives.products import AttentionOperands
+from brograph.ir.primitives.attention import AttentionOperands
 
 # Keys and values are packed once for each block of queries, but a causal mask saves more with small blocks.
 _BLOCK_QUERIES = 128
 _BLOCK_CAUSAL_QUERIES = 64
 _BLOCK_KEYS = 256
+_FEW_QUERIES = 4
 _TASK_PRODUCTS = 2**16
 _LOOPS = ("outer", "inner", "key", "lane")
 
@@ -59,18 +60,22 @@ class Attention:
     score: Multiply
     pack_values: Pack
     weigh: Multiply
+    # For a block of few queries, if there can be one and the strides allow.
+    dots: Dots | None
+    weigh_in_place: Multiply | None
     # The ops from here on are the epilogue.
     epilogue_start: int
 
     def callees(self) -> tuple[Unit, ...]:
-        return self.pack_keys, self.score, self.pack_values, self.weigh
+        routines = self.pack_keys, self.score, self.pack_values, self.weigh, self.dots, self.weigh_in_place
+        return tuple(routine for routine in routines if routine is not None)
 
     def source(self, kernel: Kernel, target: Target) -> str:
         emitter = Emitter(kernel, self.ops, self.score.tile.lanes, target)
         roots = effects(self.ops, self.epilogue_start)
         batch, code = self.scoring.code(Scope(emitter), roots)
         row, steps = epilogue(batch, roots, 1)
-        return emitter.render("attention", row=row, step=steps, **code)
+        return emitter.render("attention", row=row, step=steps, few_rows=_FEW_QUERIES, **code)
 
 
 @dataclass(frozen=True)
@@ -142,6 +147,17 @@ class _Lowering:
         pack = Pack.for_strides(tile, self.stored[right], *self.strides[right])
         return pack, Multiply(tile, self.dtype, not transposed, prefetch=False)
 
+    def in_place(self, value_tile: Tile) -> tuple[Dots | None, Multiply | None]:
+        """The routines for few queries."""
+        if lengths.at_most(_FEW_QUERIES + 1, self.rows):
+            return None, None
+        steps = {name: across for name, (_, across) in self.strides.items()}
+        dots = Dots(self.key_tile.vector, self.stored["keys"]) if steps["queries"] == steps["keys"] == 1 else None
+        if steps["values"] != 1 or self.columns % value_tile.width != 0:
+            return dots, None
+        low_tile = replace(value_tile, rows=_FEW_QUERIES)
+        return dots, Multiply(low_tile, self.stored["values"], unit_step=True, prefetch=False, in_place=True)
+
     def launch(self, spec: Any, units: Length, unit_rows: Length, score_stride: Length, **regions: Length) -> Launch:
         """`regions` are those of the scratch memory that only this kernel has, in elements."""
         size, rows = self.dtype.itemsize, self.block_rows
@@ -168,7 +184,7 @@ def lower(group: Group, target: Target) -> Launch:
     blocks = ceil_div(shared.rows, shared.block_rows)
     shared.arguments |= {"blocks": blocks, "block_keys": block_keys, "sum_stride": sum_stride}
     return shared.launch(
-        Attention(tuple(shared.body.ops), shared.scoring, *routines, epilogue_start),
+        Attention(tuple(shared.body.ops), shared.scoring, *routines, *shared.in_place(value_tile), epilogue_start),
         shared.batch * blocks,
         shared.block_rows,
         # A vector more than a block, since a row's last vector may start anywhere.

@@ -64,11 +64,13 @@ class Multiply(Unit):
     prefetch: bool
     # Whether the left side's rows, and the segments of its depth, start where two tables say.
     indirect: bool = False
+    # Whether the panel is part of a matrix that was not packed, and has that one's stride.
+    in_place: bool = False
 
     @property
     def declaration(self) -> str:
-        tables = ", ptr, ptr, i64" if self.indirect else ""
-        return f"declare void @{self.symbol}(ptr, i64, i64, ptr, ptr, i64, i64, i64, i1{tables})"
+        more = ", ptr, ptr, i64" if self.indirect else ", i64" if self.in_place else ""
+        return f"declare void @{self.symbol}(ptr, i64, i64, ptr, ptr, i64, i64, i64, i1{more})"
 
     def source(self, target: Target) -> str:
         tile, math = self.tile, Instructions(target)
@@ -111,6 +113,22 @@ class Pack(Unit):
             "pack", spec=self, tile=self.tile, math=math, source=Type(self.stored, lanes), swaps=_transposition(lanes)
         )
         return text + "\n" + math.definitions()
+
+
+@dataclass(frozen=True)
+class Dots(Unit):
+    """Multiplies rows by rows with no packing, which for a few rows would take longer than the products."""
+
+    vector: Type
+    stored: DType
+
+    @property
+    def declaration(self) -> str:
+        return f"declare void @{self.symbol}(ptr, i64, ptr, i64, ptr, i64, i64, i64, i64)"
+
+    def source(self, target: Target) -> str:
+        math = Instructions(target)
+        return render("dots", spec=self, math=math, swaps=_transposition(self.vector.lanes)) + "\n" + math.definitions()
 
 
 def _transposition(lanes: int) -> list[list[tuple[int, int, list[int]]]]:

@@ -1,7 +1,7 @@
 """The primitives, a file for each family. Importing this package fills `node.PRIMITIVES`."""
 
 from brograph.ir.primitives import (
-    attention_gradient,
+    attention,
     composites,
     convolution,
     custom,
@@ -19,7 +19,7 @@ from brograph.ir.primitives import (
 )
 
 __all__ = [
-    "attention_gradient",
+    "attention",
     "composites",
     "convolution",
     "custom",

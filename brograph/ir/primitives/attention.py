@@ -1,0 +1,173 @@
+"""Attention, and the gradients of its queries, keys and values. Neither kernel stores the scores."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from brograph.ir import autodiff, build, dtypes
+from brograph.ir.dtypes import DType
+from brograph.ir.lengths import Length, Shape, product, total
+from brograph.ir.node import Array, Backward, Gradients, Kind, Node, Primitive, full
+from brograph.ir.primitives import composites
+from brograph.ir.primitives.elementwise import tanh
+from brograph.ir.primitives.products import matmul
+from brograph.ir.primitives.rules import expect, expect_dtype
+
+
+class Attention(NamedTuple):
+    capped: bool
+
+
+class AttentionOperands(NamedTuple):
+    """All but the 0-d operands have the same leading axes."""
+
+    queries: Any  # (..., q, d)
+    keys: Any  # (..., k, d)
+    values: Any  # (..., k, e)
+    bias: Any  # (..., q, k), added to the scores; -inf hides a key
+    first: Any  # (..., q) int64: a query sees the keys from `first`...
+    stop: Any  # (..., q) int64: ...up to `stop`. Keys from the largest `stop` on are never read.
+    scale: Any  # 0-d
+    cap: Any  # 0-d; if `capped`, a scaled score s becomes cap * tanh(s / cap)
+
+
+def _attention_type(_: Attention, *operands: Node) -> tuple[Shape, DType]:
+    queries, keys, values, bias, first, stop, scale, cap = operands
+    expect_dtype("attention", dtypes.WIDE_FLOATS, queries, bias, scale, cap)
+    for stored in (keys, values):
+        if dtypes.computed_in(stored.dtype) != queries.dtype:
+            expect_dtype("attention", dtypes.WIDE_FLOATS, queries, stored)
+    expect_dtype("attention", [dtypes.int64], first, stop)
+    fits = (
+        queries.ndim == keys.ndim >= 2
+        and keys.shape == (*queries.shape[:-2], keys.shape[-2], queries.shape[-1])
+        and values.shape[:-1] == keys.shape[:-1]
+        and bias.shape == (*queries.shape[:-1], keys.shape[-2])
+        and first.shape == stop.shape == queries.shape[:-1]
+        and scale.shape == cap.shape == ()
+    )
+    expect(fits, "attention", "shapes must fit together", *operands)
+    return (*queries.shape[:-1], values.shape[-1]), queries.dtype
+
+
+def _attention(attributes: Attention, *operands: Array) -> Array:
+    queries, keys, values, bias, first, stop, scale, cap = operands
+    position = np.arange(keys.shape[-2])
+    in_range = (first[..., None] <= position) & (position < stop[..., None])
+    scores = queries @ keys.astype(queries.dtype).swapaxes(-1, -2) * scale
+    if attributes.capped:
+        scores = cap * np.tanh(scores / cap)
+    scores = np.where(in_range, scores + bias, -np.inf)
+    peak = scores.max(-1, keepdims=True, initial=-np.inf)
+    weights = np.exp(scores - np.where(peak == -np.inf, 0, peak))
+    mass = weights.sum(-1, keepdims=True)
+    read = np.where(np.expand_dims(in_range.any(-2), -1), values.astype(queries.dtype), 0)
+    return weights / np.where(mass == 0, 1, mass) @ read
+
+
+def _attention_from_primitives(attributes: Attention, *operands: Node) -> Node:
+    """Stores the scores. What the kernel never reads is replaced by zeros, since a weight of 0 does not cancel NaN."""
+    queries, keys, values, bias, first, stop, scale, cap = operands
+    first, stop = (build.reshape(end, (*end.shape, 1)) for end in (first, stop))
+    is_read = build.positions(keys.shape, -2) < build.reduce(stop, "maximum", [-2])
+    keys, values = (build.where(is_read, build.widen(stored), 0) for stored in (keys, values))
+    sees_keys = first < stop
+    scores = matmul(build.where(sees_keys, queries, 0), build.transpose(keys)) * scale
+    if attributes.capped:
+        scores = cap * tanh(scores / cap)
+    position = build.positions(scores.shape, -1)
+    scores = build.where((first <= position) & (position < stop), scores + bias, -np.inf)
+    return build.where(sees_keys, matmul(composites.softmax(scores, axis=scores.ndim - 1), values), 0)
+
+
+def _attention_rule(step: Backward) -> Gradients:
+    queries, keys, values, bias, first, stop, scale, _ = step.operands
+    if step.attributes.capped or any(step.wanted[3:]):
+        return autodiff.through(_attention_from_primitives, step)
+    parts = _three_gradients(queries, keys, values, step.cotangent, bias, first, stop, scale)
+    return [*(build.convert(part, like.dtype) for part, like in zip(parts, step.operands, strict=False)), *[None] * 5]
+
+
+def _attention_samples(draw: Any) -> list[Node]:
+    tensors = (draw((2, 11, 5)), draw((2, 70, 5)), draw((2, 70, 19)), draw((2, 11, 70)))
+    bounds = (draw((2, 11), "int64", -3, 40), draw((2, 11), "int64", 20, 80))
+    scalars = (full(0.4, (), dtypes.float32), full(1.5, (), dtypes.float32))
+    one_query = (draw((2, 1, 37)), draw((2, 70, 37), "float16"), draw((2, 70, 64), "float16"), draw((2, 1, 70)))
+    its_bounds = (draw((2, 1), "int64", -3, 20), draw((2, 1), "int64", 40, 80))
+    return [
+        *(attention(*tensors, *bounds, *scalars, capped=capped) for capped in (False, True)),
+        attention(*one_query, *its_bounds, *scalars, capped=False),
+    ]
+
+
+# softmax(scores) @ values over the keys that each query sees, and zeros where it sees none.
+attention: Primitive = Primitive(
+    "attention",
+    Kind.KERNEL,
+    _attention_type,
+    _attention,
+    Attention,
+    _attention_samples,
+    gradient=_attention_rule,
+)
+
+
+def _gradient_type(_: Any, *operands: Node) -> tuple[Shape, DType]:
+    queries, keys, values, cotangents, bias, first, stop, scale = operands
+    result = attention.infer(Attention(False), queries, keys, values, bias, first, stop, scale, scale)
+    expect(result == (cotangents.shape, cotangents.dtype), "attention_gradient", "needs the result's type", cotangents)
+    return (*queries.shape[:-2], total(product(each.shape[-2:]) for each in operands[:3])), queries.dtype
+
+
+def _gradients(_: Any, *operands: Array) -> Array:
+    queries, keys, values, cotangents, bias, first, stop, scale = operands
+    position = np.arange(keys.shape[-2])
+    in_range = (first[..., None] <= position) & (position < stop[..., None])
+    keys, values = (np.where(in_range.any(-2)[..., None], each.astype(queries.dtype), 0) for each in (keys, values))
+    scores = np.where(in_range, queries @ keys.mT * scale + bias, -np.inf)
+    peak = scores.max(-1, keepdims=True, initial=-np.inf)
+    weights = np.exp(scores - np.where(peak == -np.inf, 0, peak))
+    mass = weights.sum(-1, keepdims=True)
+    weights /= np.where(mass == 0, 1, mass)
+    pulls = cotangents @ values.mT
+    slopes = weights * (pulls - (weights * pulls).sum(-1, keepdims=True)) * scale
+    parts = (slopes @ keys, slopes.mT @ queries, weights.mT @ cotangents)
+    return np.concatenate([part.reshape(*part.shape[:-2], part.shape[-2] * part.shape[-1]) for part in parts], -1)
+
+
+def _gradients_from_primitives(_: Any, *operands: Node) -> Node:
+    queries, keys, values, cotangents, bias, first, stop, scale = operands
+    variables = [autodiff.variable(build.widen(each)) for each in (queries, keys, values)]
+    result = _attention_from_primitives(Attention(False), *variables, bias, first, stop, scale, scale)
+    parts = autodiff.gradients([result], variables, [cotangents])
+    return build.concat([build.reshape(part, (*part.shape[:-2], product(part.shape[-2:]))) for part in parts], -1)
+
+
+def _gradient_samples(draw: Any) -> list[Node]:
+    tensors = (draw((2, 75, 5)), draw((2, 70, 5)), draw((2, 70, 19)), draw((2, 75, 19)), draw((2, 75, 70)))
+    bounds = (draw((2, 75), "int64", 3, 40), draw((2, 75), "int64", 20, 61))
+    return [attention_gradient(*tensors, *bounds, full(0.4, (), dtypes.float32))]
+
+
+# The operands are those of an uncapped `attention`, with the result's cotangent after the values. For each batch entry,
+# the result holds the three gradients one after the other.
+attention_gradient: Primitive = Primitive(
+    "attention_gradient",
+    Kind.KERNEL,
+    _gradient_type,
+    _gradients,
+    samples=_gradient_samples,
+    gradient=lambda step: autodiff.through(_gradients_from_primitives, step),
+)
+
+
+def _three_gradients(*operands: Node) -> list[Node]:
+    """The result of `attention_gradient`, as views in the shapes of the queries, the keys and the values."""
+    joined = attention_gradient(*operands)
+    parts = []
+    start: Length = 0
+    for like in operands[:3]:
+        size = product(like.shape[-2:])
+        parts.append(build.reshape(build.narrow(joined, joined.ndim - 1, start, size), like.shape))
+        start = start + size
+    return parts
