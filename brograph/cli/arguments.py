@@ -14,7 +14,8 @@ from brograph.ir.dtypes import as_dtype, bfloat16
 from brograph.ir.node import Array
 
 SourceArgument = Annotated[
-    str, typer.Argument(metavar="SOURCE", help="FILE.py:FUNCTION, a file of text IR, or a .bgx artifact.")
+    str,
+    typer.Argument(metavar="SOURCE", help="FILE.py:FUNCTION, an .onnx file, a file of text IR, or a .bgx artifact."),
 ]
 InputsOption = Annotated[
     list[str] | None,

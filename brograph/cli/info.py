@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from brograph.cli.onnx_files import is_onnx, load_model
 from brograph.cli.output import UserError, size_text
 from brograph.codegen.target import parse_target
 from brograph.frontend import trees
@@ -20,17 +21,19 @@ Report = dict[str, Any]
 
 
 def info(
-    file: Annotated[str, typer.Argument(metavar="FILE", help="An artifact, or a file or folder of weights.")],
+    file: Annotated[
+        str, typer.Argument(metavar="FILE", help="An artifact, an ONNX model, or a file or folder of weights.")
+    ],
     verify: Annotated[
         bool, typer.Option("--verify", help="Check an artifact's weights against their checksums.")
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
 ) -> None:
-    """Describe an artifact or a file of weights."""
+    """Describe an artifact, an ONNX model or a file of weights."""
     if is_artifact(file):
         report, lines = _artifact_report(file, verify), _artifact_lines
     else:
-        report, lines = _weights_report(file), _weights_lines
+        report, lines = (_onnx_report(file), _onnx_lines) if is_onnx(file) else (_weights_report(file), _weights_lines)
         if verify:
             raise UserError(f"--verify checks the checksums of an artifact, and {file} is not one")
     typer.echo(json.dumps(report, indent=2) if as_json else "\n".join(lines(report)))
@@ -86,6 +89,31 @@ def _artifact_lines(report: Report) -> Iterator[str]:
         yield f"  {code['target']} ({code['system']}), {size_text(code['bytes'])}, {fit}"
     yield f"Weights: {report['weights']['count']}, in {size_text(report['weights']['bytes'])}"
     yield "Every checksum matches." if report["weights"]["verified"] else "The weights were not checked: use --verify."
+
+
+def _onnx_report(file: str) -> Report:
+    model = load_model(file)
+    from brograph.onnx.summary import summary
+
+    return {
+        "file": file,
+        "kind": "onnx",
+        "bytes": os.path.getsize(file),
+        "inputs": [_typed(str(spec.name), spec) for spec in model.inputs],
+        "outputs": [_typed(str(spec.name), spec) for spec in model.outputs],
+        **summary(model),
+    }
+
+
+def _onnx_lines(report: Report) -> Iterator[str]:
+    yield f"{report['file']}: an ONNX model of {size_text(report['bytes'])}, with {report['elements']:,} constants"
+    yield "Opsets: " + (", ".join(f"{domain} {version}" for domain, version in report["opsets"].items()) or "none")
+    for title in ("inputs", "outputs"):
+        yield f"{title.capitalize()}:" + ("" if report[title] else " none")
+        yield from map(_typed_line, report[title])
+    yield "Ops:" + ("" if report["ops"] else " none")
+    for op, count in report["ops"].items():
+        yield f"  {op}: {count}" + (", through ONNX's reference evaluator" if op in report["evaluated"] else "")
 
 
 def _weights_report(file: str) -> Report:

@@ -2,12 +2,13 @@
 
 import zipfile
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import typer
 
 from brograph.cli.arguments import DimsOption, InputsOption, SourceArgument
+from brograph.cli.onnx_files import given_arrays, is_onnx, load_model
 from brograph.cli.sources import load_call, users_code
 from brograph.frontend import trees
 from brograph.ir.node import Array, type_text
@@ -26,7 +27,13 @@ def run(
     dims: DimsOption = None,
 ) -> None:
     """Run once, on inputs from .npy files."""
-    program, arrays = load_call(source, inputs or (), dims or ())
+    program: Any
+    if is_onnx(source):
+        # Called rather than compiled, a model may have shapes that depend on data.
+        program = load_model(source, inputs or ())
+        arrays = given_arrays(program, inputs or ())
+    else:
+        program, arrays = load_call(source, inputs or (), dims or ())
     with users_code(source):
         tensors = trees.leaves(
             program(**{str(spec.name): each for spec, each in zip(program.inputs, arrays, strict=True)})

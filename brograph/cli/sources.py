@@ -22,6 +22,7 @@ from brograph.cli.arguments import (
     require_known_dims,
     symbols_in,
 )
+from brograph.cli.onnx_files import is_onnx, load_model
 from brograph.cli.output import UserError
 from brograph.cli.values import array_for, arrays_for
 from brograph.frontend.artifact.container import is_artifact
@@ -34,7 +35,7 @@ from brograph.frontend.tracing import Traced
 from brograph.ir import lengths, requirements
 from brograph.ir.errors import CompilerError, FormatError
 from brograph.ir.graph import Graph
-from brograph.ir.node import Array, Node
+from brograph.ir.node import Array, Node, type_text
 from brograph.ir.text import parse_graph
 
 # Not the file's own name, which may be that of a module in use.
@@ -92,30 +93,45 @@ class _TextGraph(NamedTuple):
     weights: dict[str, Array]
 
 
+class _OnnxModel(NamedTuple):
+    model: Any
+
+
 def _is_text(source: str) -> bool:
-    return not (source.rpartition(":")[0].endswith(".py") or source.endswith(".py") or is_artifact(source))
+    is_python = source.rpartition(":")[0].endswith(".py") or source.endswith(".py")
+    return not (is_python or is_onnx(source) or is_artifact(source))
 
 
 def _find(
     source: str, inputs: list[str], dims: Mapping[str, int], native: bool, make_up: bool = False
-) -> Program | _Function | _TextGraph:
+) -> Program | _Function | _TextGraph | _OnnxModel:
     file, _, name = source.rpartition(":")
     if file.endswith(".py") and name:
         function = _look_up(Path(file), name)
         return function if isinstance(function, Program) else _Function(function, name)
     if source.removesuffix(":").endswith(".py"):
         raise UserError(f"name a function in the file, as in {source.removesuffix(':')}:model")
+    if is_onnx(source):
+        return _OnnxModel(load_model(source, inputs))
     if is_artifact(source):
         with _eager_unless(native):
             return load(source)
     graph, given = _read_text(source, dims), parse_arrays(inputs)
-    specs = [_spec_of_input(source, node) for node in graph.inputs if node.attributes.weight]
-    return _TextGraph(graph, {str(spec.name): array_for(spec, given, {}, make_up) for spec in specs})
+    if unknown := [name for name in parse_inputs(inputs) if all(name != each.attributes.name for each in graph.inputs)]:
+        raise UserError(f"--input {unknown[0]}: {source} has no such input")
+    weights = {}
+    for node in graph.inputs:
+        if node.attributes.weight:
+            array = weights[node.attributes.name] = array_for(_spec_of_input(source, node), given, {}, make_up)
+            if (array.shape, array.dtype) != (node.shape, node.dtype):
+                wanted, got = type_text(node.shape, node.dtype), type_text(array.shape, array.dtype)
+                raise UserError(f"--input {node.attributes.name}: must be {wanted}, but is {got}")
+    return _TextGraph(graph, weights)
 
 
 def _built(
     source: str,
-    found: Program | _Function | _TextGraph,
+    found: Program | _Function | _TextGraph | _OnnxModel,
     specs: Mapping[str, Spec],
     dims: Mapping[str, int],
     native: bool,
@@ -126,6 +142,8 @@ def _built(
     elif isinstance(found, Program):
         specs = bind_dims({**{str(spec.name): spec for spec in found.inputs}, **specs}, dims)
         call = _by_keyword(found, list(specs))
+    elif isinstance(found, _OnnxModel):
+        call, specs = _with_named_outputs(source, found.model, specs, dims)
     else:
         call, specs = _replaying(source, found)
     with users_code(source):
@@ -136,6 +154,19 @@ def _built(
 
 def _eager_unless(native: bool) -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext() if native else brograph.options(eager=True)
+
+
+def _with_named_outputs(
+    source: str, model: Any, given: Mapping[str, Spec], dims: Mapping[str, int]
+) -> tuple[Callable[..., Any], dict[str, Spec]]:
+    """A function that gives an ONNX model's outputs as a dict, so that a program keeps their names."""
+    from brograph.onnx.model import ANY_SHAPE
+
+    specs = {spec.name: given.get(spec.name, spec) for spec in model.inputs}
+    if unranked := [name for name, spec in specs.items() if spec.shape == ANY_SHAPE]:
+        raise UserError(f"{source} does not give the shape of {unranked[0]!r}: describe it with --input")
+    names = [spec.name for spec in model.outputs]
+    return lambda *values: dict(zip(names, model(*values), strict=True)), bind_dims(specs, dims)
 
 
 def _replaying(source: str, text: _TextGraph) -> tuple[Callable[..., Any], dict[str, Spec]]:

@@ -100,7 +100,7 @@ def output_specs(node: Node, inputs: Sequence[Value]) -> list[bg.Spec] | None:
     specs = []
     for name in filter(None, proto.output):
         tensor = types.get(name, TypeProto()).tensor_type
-        shape = [
+        shape: list[Any] = [
             each.dim_value if each.HasField("dim_value") else symbols.get(each.dim_param) for each in tensor.shape.dim
         ]
         if not tensor.HasField("shape") or any(length is None for length in shape):

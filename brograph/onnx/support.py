@@ -32,7 +32,7 @@ def converter_for(node: Node) -> Converter | None:
 def unsupported_ops(graph: Graph, foreign: Mapping[str, int]) -> list[str]:
     """A line for each op that cannot run. `foreign` has the type of each constant for which there is no dtype."""
     nodes: dict[str, list[str]] = defaultdict(list)
-    for node in _all_nodes(graph):
+    for node in (node for each in all_graphs(graph) for node in each.nodes):
         if node.function is None and (problem := _type_problem(node, foreign) or _op_problem(node)):
             nodes[problem].append(repr(node.name or next(filter(None, node.outputs))))
     return [
@@ -42,12 +42,13 @@ def unsupported_ops(graph: Graph, foreign: Mapping[str, int]) -> list[str]:
     ]
 
 
-def _all_nodes(graph: Graph) -> Iterator[Node]:
+def all_graphs(graph: Graph) -> Iterator[Graph]:
+    """`graph`, its subgraphs and the bodies of the functions that it calls, at any depth."""
     pending = [graph]
     while pending:
-        for node in pending.pop().nodes:
+        yield (graph := pending.pop())
+        for node in graph.nodes:
             pending.extend(node.subgraphs if node.function is None else [node.function])
-            yield node
 
 
 def _type_problem(node: Node, foreign: Mapping[str, int]) -> str | None:

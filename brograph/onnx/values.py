@@ -104,6 +104,7 @@ class Known:
             self.array = array.astype(self.dtype, copy=False)
         self.shape: tuple[int, ...] = array.shape
         self.ndim: int = array.ndim
+        self.size: int = array.size
 
     @classmethod
     def lengths(cls, lengths: Any) -> "Known":

@@ -143,8 +143,10 @@ def _reduction(ufunc: np.ufunc) -> Callable[..., Any]:
     return fold
 
 
-for _op, _function in {"Sum": np.add, "Prod": np.multiply, "Max": np.maximum, "Min": np.minimum}.items():
-    folds(f"Reduce{_op}")(_reduction(_function))
+folds("ReduceSum")(_reduction(np.add))
+folds("ReduceProd")(_reduction(np.multiply))
+folds("ReduceMax")(_reduction(np.maximum))
+folds("ReduceMin")(_reduction(np.minimum))
 
 
 def cast_known(x: Known, dtype: np.dtype[Any]) -> Known:

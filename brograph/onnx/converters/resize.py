@@ -94,11 +94,11 @@ class _Method:
         )
         return functools.reduce(bg.add, terms)
 
-    def repeats(self, scale: float | None) -> bool:
+    def repeats(self, scale: float) -> bool:
         """Whether a whole `scale` only repeats each element."""
         rounds = self.coordinates in ("half_pixel", "half_pixel_symmetric") and self.rounding.startswith("round")
         floors = (self.coordinates, self.rounding) == ("asymmetric", "floor")
-        return self.mode == "nearest" and (rounds or floors) and scale is not None and float(scale).is_integer()
+        return self.mode == "nearest" and (rounds or floors) and float(scale).is_integer()
 
 
 def _scaled(length: Any, scale: float) -> Any:
@@ -127,7 +127,7 @@ def _resized(x: Tensor, method: _Method, targets: dict[int, tuple[Any, Any, Any]
         scale = scale or _whole_ratio(count, length) or None
         if scale == 1 and is_int(count - length, 0) and region == (0, 1):
             continue
-        if method.repeats(scale) and is_int(count - length * int(scale), 0):
+        if scale and method.repeats(scale) and is_int(count - length * int(scale), 0):
             y = bg.repeat(y, int(scale), axis=axis)
             continue
         xp: Any = np if isinstance(length, int) and isinstance(count, int) else bg

@@ -149,10 +149,8 @@ def pad(
         before[checked_axis(axis, x.ndim)], after[axis] = first, last
     if mode != "constant":
         # Only the constant mode crops.
-        x = pad_last_axes(x, *([bg.minimum(width, 0) for width in side] for side in (before, after)))
-        return pad_last_axes(
-            x, *([bg.maximum(width, 0) for width in side] for side in (before, after)), _PAD_MODES[mode]
-        )
+        x = pad_last_axes(x, [bg.minimum(w, 0) for w in before], [bg.minimum(w, 0) for w in after])
+        return pad_last_axes(x, [bg.maximum(w, 0) for w in before], [bg.maximum(w, 0) for w in after], _PAD_MODES[mode])
     if fill is None or is_int(math.prod(fill.shape), 0):
         return pad_last_axes(x, before, after, value=value or 0)
     if isinstance(fill, Known) and not fill.is_symbolic:

@@ -1,0 +1,34 @@
+"""ONNX files as sources. The `onnx` package is imported only when one is named."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from brograph.cli.arguments import listed, parse_arrays, parse_inputs
+from brograph.cli.output import UserError
+from brograph.cli.values import array_for
+from brograph.ir.node import Array
+
+if TYPE_CHECKING:
+    from brograph.onnx import Model
+
+
+def is_onnx(source: str) -> bool:
+    return source.lower().endswith(".onnx")
+
+
+def load_model(source: str, inputs: Iterable[str] = ()) -> "Model":
+    """`inputs` are the `--input` options, which must all name inputs of the model."""
+    try:
+        from brograph.onnx import load
+    except ModuleNotFoundError as error:
+        raise UserError(str(error)) from None
+    model = load(source)
+    known = [str(spec.name) for spec in model.inputs]
+    if unknown := [name for name in parse_inputs(inputs) if name not in known]:
+        raise UserError(f"--input {unknown[0]}: {source} has no such input (it has {listed(known)})")
+    return model
+
+
+def given_arrays(model: "Model", inputs: Iterable[str]) -> tuple[Array, ...]:
+    given = parse_arrays(inputs)
+    return tuple(array_for(spec, given, {}, make_up=False) for spec in model.inputs)
