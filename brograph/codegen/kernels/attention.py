@@ -10,10 +10,10 @@ from brograph.codegen.kernels.matmul import epilogue, even_blocks, lower_epilogu
 from brograph.codegen.kernels.tiles import MAX_ROWS, Dots, Multiply, Pack, Tile, choose_tile
 from brograph.codegen.target import Target
 from brograph.codegen.units import Kernel, Launch, Op, Pointer, Unit
-from brograph.ir import lengths
+from brograph.ir import dtypes, lengths
 from brograph.ir.groups import Group
 from brograph.ir.lengths import Length, ceil_div, maximum, product, round_up
-from brograph.ir.primitives.attention import AttentionOperands
+from brograph.ir.primitives.attention import HIDING_BIAS, AttentionOperands
 
 # Keys and values are packed once for each block of queries, but a causal mask saves more with small blocks.
 _BLOCK_QUERIES = 128
@@ -134,6 +134,9 @@ class _Lowering:
             cap = body.value(operands.cap, 0)
             score = body.add("multiply", dtype, cap, body.add("tanh", dtype, body.add("divide", dtype, score, cap)))
         bias = body.value(operands.bias, row * self.key_count + loop_index("key", self.key_count))
+        if self.node.name == "attention" and self.node.attributes.bias_hides:
+            zero, limit = (body.add("constant", dtype, detail=value) for value in (0.0, HIDING_BIAS))
+            score = body.add("where", dtype, body.add("less_equal", dtypes.bool_, bias, limit), zero, score)
         return Scoring(starts, bounds, scale, body.add("add", dtype, score, bias))
 
     def dot_rows(self, left: str, right: str) -> tuple[Pack, Multiply]:

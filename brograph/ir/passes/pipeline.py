@@ -12,6 +12,7 @@ from brograph.ir.passes.fuse import Fusion, fuse
 from brograph.ir.passes.layout import choose_layouts
 from brograph.ir.passes.memory import Arena, plan_memory
 from brograph.ir.passes.order import Order, put_in_order
+from brograph.ir.passes.patterns import find_patterns
 from brograph.ir.passes.products import shape_products
 from brograph.ir.passes.reductions import split_reductions
 from brograph.ir.passes.simplify import simplify
@@ -19,7 +20,8 @@ from brograph.ir.passes.winograd import use_winograd
 
 # The passes from graph to graph. Each gives a new graph, and `fold` also the weights that it took out.
 PASSES: dict[str, Callable[[Graph], Graph | tuple[Graph, list[Folded]]]] = {
-    # Looks for whole convolutions.
+    # These two look for whole composites: softmax, and convolution.
+    "patterns": find_patterns,
     "winograd": use_winograd,
     # Early, so that the other passes need not know composites.
     "decompose": decompose,

@@ -13,9 +13,13 @@ from brograph.ir.primitives.elementwise import tanh
 from brograph.ir.primitives.products import matmul
 from brograph.ir.primitives.rules import expect, expect_dtype
 
+HIDING_BIAS = -1e30
+
 
 class Attention(NamedTuple):
     capped: bool
+    # Whether a bias of at most `HIDING_BIAS` replaces its score, even one that is not finite.
+    bias_hides: bool = False
 
 
 class AttentionOperands(NamedTuple):
@@ -57,6 +61,8 @@ def _attention(attributes: Attention, *operands: Array) -> Array:
     scores = queries @ keys.astype(queries.dtype).swapaxes(-1, -2) * scale
     if attributes.capped:
         scores = cap * np.tanh(scores / cap)
+    if attributes.bias_hides:
+        scores = np.where(bias <= HIDING_BIAS, 0, scores)
     scores = np.where(in_range, scores + bias, -np.inf)
     peak = scores.max(-1, keepdims=True, initial=-np.inf)
     weights = np.exp(scores - np.where(peak == -np.inf, 0, peak))
@@ -75,6 +81,8 @@ def _attention_from_primitives(attributes: Attention, *operands: Node) -> Node:
     scores = matmul(build.where(sees_keys, queries, 0), build.transpose(keys)) * scale
     if attributes.capped:
         scores = cap * tanh(scores / cap)
+    if attributes.bias_hides:
+        scores = build.where(bias <= HIDING_BIAS, 0, scores)
     position = build.positions(scores.shape, -1)
     scores = build.where((first <= position) & (position < stop), scores + bias, -np.inf)
     return build.where(sees_keys, matmul(composites.softmax(scores, axis=scores.ndim - 1), values), 0)
@@ -82,7 +90,7 @@ def _attention_from_primitives(attributes: Attention, *operands: Node) -> Node:
 
 def _attention_rule(step: Backward) -> Gradients:
     queries, keys, values, bias, first, stop, scale, _ = step.operands
-    if step.attributes.capped or any(step.wanted[3:]):
+    if any(step.attributes) or any(step.wanted[3:]):
         return autodiff.through(_attention_from_primitives, step)
     parts = _three_gradients(queries, keys, values, step.cotangent, bias, first, stop, scale)
     return [*(build.convert(part, like.dtype) for part, like in zip(parts, step.operands, strict=False)), *[None] * 5]

@@ -1,0 +1,191 @@
+"""Finds attention and GELU that arrive in pieces, as exporters write them, by their structure.
+
+Both rewrites touch only the results of a product, whose last bits are not promised anyway.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from brograph.ir import build, dtypes
+from brograph.ir.graph import Graph
+from brograph.ir.node import Kind, Node, full
+from brograph.ir.primitives.attention import HIDING_BIAS, attention
+from brograph.ir.primitives.elementwise import gelu
+
+# How far the matching looks through scalings, masks and biases.
+_MAX_STEPS = 8
+
+
+def find_patterns(graph: Graph) -> Graph:
+    if not any(node.name == "matmul" for node in graph.nodes):
+        return graph
+    matcher = _Matcher(graph)
+
+    def rule(node: Node, new: Mapping[Node, Node]) -> Node:
+        if node.name == "matmul" and (found := matcher.attention(node)) is not None:
+            return found.rebuilt(node, new)
+        if node.name in ("multiply", "divide") and (x := matcher.gelu_operand(node)) is not None:
+            return gelu(new[x])
+        return node.with_operands(tuple([new[operand] for operand in node.operands]))
+
+    return graph.rebuilt(rule)
+
+
+class _Bias(NamedTuple):
+    node: Node
+    factor: float
+
+
+class _Mask(NamedTuple):
+    """Replaces the scores by `fill`, except where `condition` is `stays`."""
+
+    condition: Node
+    stays: bool
+    fill: float
+
+
+@dataclass
+class _Scores:
+    """`product * scale`, and the biases and masks that follow, the last of them first."""
+
+    scale: float = 1.0
+    steps: list[_Bias | _Mask] = field(default_factory=list)
+    product: Node | None = None
+
+    def rebuilt(self, weighted: Node, new: Mapping[Node, Node]) -> Node:
+        assert self.product is not None
+        shape, dtype = self.product.shape, self.product.dtype
+        (left_factor, queries), (right_factor, keys) = (_unscaled(new[each]) for each in self.product.operands)
+        bias = zeros = full(0, shape, dtype)
+        for step in reversed(self.steps):
+            given = build.reshape(new[step[0]], shape)
+            if isinstance(step, _Mask):
+                bias = build.where(given, bias, step.fill) if step.stays else build.where(given, step.fill, bias)
+            else:
+                term = given if step.factor == 1 else given * step.factor
+                bias = term if bias is zeros else bias + term
+        values = new[weighted.operands[1]]
+        values = build.reshape(values, (*shape[:-2], *values.shape[-2:]))
+        first, stop = (full(end, shape[:-1], dtypes.int64) for end in (0, shape[-1]))
+        scale = full(self.scale * left_factor * right_factor, (), dtype)
+        operands = queries, build.transpose(keys), values, bias, first, stop, scale, scale
+        hides = any(isinstance(step, _Mask) for step in self.steps)
+        return build.reshape(attention(*operands, capped=False, bias_hides=hides), weighted.shape)
+
+
+class _Matcher:
+    def __init__(self, graph: Graph) -> None:
+        self.users, self.results = graph.users, set(graph.results)
+        self.after_product: set[Node] = set()
+        for node in graph.nodes:
+            follows = node.kind is Kind.ELEMENTWISE or node.name == "reshape"
+            if node.name == "matmul" or (follows and not self.after_product.isdisjoint(node.operands)):
+                self.after_product.add(node)
+
+    def attention(self, weighted: Node) -> _Scores | None:
+        """The scores behind `softmax(scores) @ values`, if nothing else needs them or their weights."""
+        weights, parts = weighted.operands[0], [weighted]
+        while _keeps_matrices(weights) or _is_nan_guard(weights):
+            parts += [weights, *weights.operands[:-2]]
+            weights = weights.operands[-1]
+        if weights.name != "softmax" or weights.attributes.axis != weights.ndim - 1:
+            return None
+        parts.append(weights)
+        node: Node | None = weights.operands[0]
+        scores = _Scores()
+        for _ in range(_MAX_STEPS):
+            if node is None or node not in self.after_product:
+                return None
+            parts.append(node)
+            if node.name == "matmul":
+                scores.product = node
+                inside = set(parts)
+                is_private = all(each not in self.results and inside.issuperset(self.users[each]) for each in parts[1:])
+                return scores if is_private and node.operands[0].shape[-1] != 0 else None
+            node = self._peeled(node, scores)
+        return None
+
+    def _peeled(self, node: Node, scores: _Scores) -> Node | None:
+        """Notes one step between a product and its softmax, and gives what comes before it."""
+        if _keeps_matrices(node):
+            return node.operands[0]
+        factor, unscaled = _scaling(node)
+        if unscaled is not node and factor > 0:
+            scores.scale *= factor
+            return unscaled
+        if node.name == "add":
+            inner, bias = node.operands if node.operands[0] in self.after_product else node.operands[::-1]
+            scores.steps.append(_Bias(bias, scores.scale))
+            return inner
+        if node.name == "where":
+            condition, *branches = node.operands
+            stays = branches[0] in self.after_product
+            fill = _constant(branches[stays])
+            if fill is not None and fill * scores.scale <= HIDING_BIAS:
+                scores.steps.append(_Mask(condition, stays, fill * scores.scale))
+                return branches[not stays]
+        return None
+
+    def gelu_operand(self, node: Node) -> Node | None:
+        """The `x` of `x * (1 + erf(x / sqrt(2))) / 2`, in any order."""
+        if node not in self.after_product:
+            return None
+        factor, inner = _scaling(node)
+        if inner.name != "multiply":
+            return None
+        (first_factor, first), (second_factor, second) = map(_scaling, inner.operands)
+        if factor * first_factor * second_factor != 0.5:
+            return None
+        for x, gate in ((first, second), (second, first)):
+            for one, curve in (gate.operands, gate.operands[::-1]) if gate.name == "add" else ():
+                if _constant(one) == 1 and curve.name == "erf":
+                    slope, argument = _scaling(curve.operands[0])
+                    if argument is x and math.isclose(
+                        slope, math.sqrt(0.5), rel_tol=1e-7 if x.dtype.itemsize == 4 else 1e-15
+                    ):
+                        return x
+        return None
+
+
+def _is_nan_guard(node: Node) -> bool:
+    """`where(isnan(weights), 0, weights)`: how exporters give zeros to a query that sees no key, as the kernel does."""
+    if node.name != "where":
+        return False
+    condition, zero, weights = node.operands
+    return condition.name == "not_equal" and condition.operands == (weights, weights) and _constant(zero) == 0
+
+
+def _keeps_matrices(node: Node) -> bool:
+    return node.name == "reshape" and node.shape[-2:] == node.operands[0].shape[-2:]
+
+
+def _constant(node: Node) -> float | None:
+    """The value of a float that is the same everywhere, and known now."""
+    while node.name in ("broadcast", "reshape"):
+        node = node.operands[0]
+    return float(node.attributes.value) if node.name == "full" and node.dtype in dtypes.WIDE_FLOATS else None
+
+
+def _scaling(node: Node) -> tuple[float, Node]:
+    """`node` as an ordinary constant times another node, which is itself if there is no such constant."""
+    if node.name in ("multiply", "divide"):
+        first, second = node.operands
+        for x, other in [(first, second), *([(second, first)] if node.name == "multiply" else [])]:
+            value = _constant(other)
+            if value is not None and 1e-6 <= abs(value) <= 1e6:
+                return (value if node.name == "multiply" else 1 / value), x
+    return 1.0, node
+
+
+def _unscaled(node: Node) -> tuple[float, Node]:
+    """As `_scaling`, also behind views that only rearrange."""
+    views = []
+    while node.name in ("reshape", "permute"):
+        views.append(node)
+        node = node.operands[0]
+    factor, node = _scaling(node)
+    for view in reversed(views):
+        node = view.with_operands((node,))
+    return factor, node

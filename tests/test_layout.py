@@ -1,0 +1,55 @@
+"""Convolutional networks stay channels-last, need no buffer of patches, and use Winograd's form where it pays."""
+
+import numpy as np
+import pytest
+
+import brograph as bg
+from brograph.frontend.stages import kernel_summaries
+
+RNG = np.random.default_rng(0)
+
+
+def weight(*shape):
+    return bg.asarray((RNG.standard_normal(shape) / np.sqrt(np.prod(shape[1:]))).astype(np.float32))
+
+
+def kernels(function, spec, *shapes):
+    """Checks the compiled function against eager at each shape, and returns its kernels."""
+    program = bg.compile(function, bg.Spec(spec, "float32"))
+    for shape in shapes or [spec]:
+        x = RNG.standard_normal(shape, np.float32)
+        with bg.options(eager=True):
+            expected = function(bg.asarray(x)).numpy()
+        np.testing.assert_allclose(program(x).numpy(), expected, atol=3e-5)
+    return kernel_summaries(program._runnable.traced.graph)
+
+
+def test_a_residual_block_is_its_products_and_one_padding():
+    first, second, third, bias = weight(8, 3, 1, 1), weight(8, 8, 3, 3), weight(8, 8, 1, 1), weight(8)
+
+    def block(x):
+        x = bg.relu(bg.conv2d(x, first, bias))
+        y = bg.relu(bg.conv2d(x, second, bias, padding=1))
+        return bg.mean(bg.relu(x + bg.conv2d(y, third)), axis=(2, 3))
+
+    assert [kernel.kind for kernel in kernels(block, (2, 3, 9, 7))] == ["matmul", "map", "matmul", "matmul", "rows"]
+
+
+@pytest.mark.parametrize(("size", "padding"), [((14, 14), 1), ((9, 11), 0), ((7, 7), 1)])
+def test_wide_fixed_filters_take_winograds_form(size, padding):
+    filters, bias = weight(72, 70, 3, 3), weight(72)
+    found = kernels(lambda x: bg.relu(bg.conv2d(x, filters, bias, padding=padding)), (2, 70, *size))
+    assert [kernel.kind for kernel in found if kernel.kind != "map"] == ["to_tiles", "matmul", "from_tiles"]
+
+
+def test_winograds_form_serves_every_size():
+    filters = weight(64, 64, 3, 3)
+    spec, shapes = ("batch", 64, "height", "width"), [(1, 64, 1, 1), (2, 64, 5, 13), (0, 64, 4, 4)]
+    assert "from_tiles" in [
+        kernel.kind for kernel in kernels(lambda x: bg.conv2d(x, filters, padding=1), spec, *shapes)
+    ]
+
+
+def test_few_channels_are_convolved_directly():
+    filters = weight(16, 3, 3, 3)
+    assert "to_tiles" not in [kernel.kind for kernel in kernels(lambda x: bg.conv2d(x, filters), (1, 3, 20, 20))]
