@@ -204,6 +204,7 @@ def test_the_demo_runs_as_a_module_with_nothing_on_the_path():
     )
     assert (done.returncode, done.stderr) == (0, "")
     assert "All agree within" in done.stdout
+    assert "The loaded program gives the same bits" in done.stdout
     assert "0 more kernels and 0 eager ops" in done.stdout
     operations, kernels = map(int, re.search(r"(\d+) primitive operations run as (\d+) kernels", done.stdout).groups())
     assert kernels <= 8 * demo_model.LAYERS < operations

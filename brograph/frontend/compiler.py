@@ -113,7 +113,7 @@ def object_codes(units: Mapping[str, "Unit"], store: Store, counted: Counters) -
     from brograph.codegen import llvm
     from brograph.codegen.units import Kernel
 
-    codes = {}
+    codes: dict[str, bytes] = {}
     for symbol, unit in units.items():
         code = store.object_code(symbol)
         if code is None:

@@ -17,7 +17,7 @@ from brograph.runtime.plan import Plan
 
 _PACKAGE = Path(__file__).parent.parent.parent
 # What gives a plan its meaning. Kernels are not among these: they are in the file, and call only each other.
-_RUNTIME_SOURCES = ("runtime/*.py", "codegen/templates/runner*.ll.j2")
+_RUNTIME_SOURCES = ("frontend/artifact/records.py", "runtime/*.py", "codegen/templates/runner*.ll.j2")
 
 
 @functools.cache
@@ -27,7 +27,7 @@ def plan_codec() -> Codec[Plan]:
 
 @functools.cache
 def abi() -> str:
-    """Changes by itself when a plan's records, or the code that runs them, change."""
+    """Changes by itself when a plan's records, or the code that reads and runs them, change."""
     digest = hashlib.sha256(plan_codec().schema.encode())
     for pattern in _RUNTIME_SOURCES:
         for path in sorted(_PACKAGE.glob(pattern)):

@@ -1,6 +1,7 @@
 """Trees of records as JSON. Unlike a pickle, the text can name only the types that one root's annotations lead to.
 
-A tuple is a JSON array. A record, a dtype or a symbolic length is an object whose `"$"` says which.
+A tuple is a JSON array. A record, a dtype or a symbolic length is an object whose `"$"` says which. A length is
+spelt out once, term by term, since parsing its text would simplify it again, which is slow. After that it is a number.
 """
 
 import dataclasses
@@ -12,7 +13,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from brograph.ir import dtypes, lengths
-from brograph.ir.text.values import Reader, print_length
+from brograph.ir.lengths import Atom, Sym
 
 Root = TypeVar("Root")
 
@@ -35,7 +36,7 @@ class Codec(Generic[Root]):
                 if self._types.setdefault(annotation.__name__, annotation) is not annotation:
                     raise TypeError(f"two records in a {root.__name__} are named {annotation.__name__}")
                 # `Length` and `Shape` hold strings, which name what the record's own module need not have imported.
-                names = {"Sym": lengths.Sym, "Length": lengths.Length}
+                names = {"Sym": Sym, "Length": lengths.Length}
                 self._fields[annotation] = typing.get_type_hints(annotation, localns=names)
                 pending += self._fields[annotation].values()
 
@@ -49,38 +50,50 @@ class Codec(Generic[Root]):
         )
 
     def write(self, value: Root) -> bytes:
-        return json.dumps(self._plain(value), separators=(",", ":")).encode()
+        return json.dumps(self._plain(value, {}), separators=(",", ":")).encode()
 
     def read(self, text: bytes) -> Root:
         """Raises `ValueError` if it cannot. A field that a record does not have is ignored."""
         try:
-            value = json.loads(text, object_hook=self._restored)
+            value = json.loads(text, object_hook=functools.partial(self._restored, []))
         except (TypeError, LookupError, RecursionError) as error:
             raise ValueError(f"{type(error).__name__}: {error}") from None
         if not isinstance(value, self._root):
             raise ValueError(f"it is not a {self._root.__name__}")
         return value
 
-    def _plain(self, value: Any) -> Any:
+    def _plain(self, value: Any, seen: dict[Sym, int]) -> Any:
         if value is None or isinstance(value, int | float | str):
             return value
         if type(value) in self._fields:
-            fields = {field: self._plain(getattr(value, field)) for field in self._fields[type(value)]}
+            fields = {field: self._plain(getattr(value, field), seen) for field in self._fields[type(value)]}
             return {_TAG: type(value).__name__, **fields}
         if type(value) is tuple:
-            return [self._plain(item) for item in value]
-        if isinstance(value, lengths.Sym):
-            return {_TAG: "length", "text": print_length(value)}
+            return [self._plain(item, seen) for item in value]
+        if isinstance(value, Sym):
+            if value in seen:
+                return {_TAG: "length", "number": seen[value]}
+            terms = tuple(
+                (factor, *((atom.kind, atom.operands, atom.name) for atom in term))
+                for term, factor in value.terms.items()
+            )
+            spelt = self._plain(terms, seen)
+            seen[value] = len(seen)
+            return {_TAG: "length", "terms": spelt}
         if isinstance(value, np.dtype):
             return {_TAG: "dtype", "name": dtypes.NAME[value]}
         if isinstance(value, np.integer | np.bool_):
             return value.item()
         raise TypeError(f"a {type(value).__name__} cannot be written in a {self._root.__name__}")
 
-    def _restored(self, entries: dict[str, Any]) -> Any:
+    def _restored(self, seen: list[Sym], entries: dict[str, Any]) -> Any:
         tag = entries[_TAG]
         if tag == "length":
-            return _length(entries["text"])
+            if "number" in entries:
+                return seen[entries["number"]]
+            terms = _frozen(entries["terms"])
+            seen.append(Sym({tuple(Atom(*atom) for atom in atoms): factor for factor, *atoms in terms}))
+            return seen[-1]
         known: Any = dtypes.BY_NAME if tag == "dtype" else self._types
         name = entries["name"] if tag == "dtype" else tag
         if name not in known:
@@ -108,8 +121,3 @@ def _spelt(annotation: Any) -> str:
 
 def _frozen(value: Any) -> Any:
     return tuple(map(_frozen, value)) if type(value) is list else value
-
-
-@functools.lru_cache(maxsize=1024)
-def _length(text: str) -> lengths.Length:
-    return Reader(text, {}).length()
