@@ -88,7 +88,7 @@ class Reference:
         """How far rounding alone could move each element."""
         random = np.random.default_rng(0)
         directions: list[Callable[[Any], Any]] = [lambda _: 1, lambda _: -1]
-        directions += [lambda shape: random.choice(np.int8([-1, 1]), shape)] * _RANDOM_TRIALS
+        directions += [lambda shape: random.choice(np.array([-1, 1], np.int8), shape)] * _RANDOM_TRIALS
         spreads = [np.zeros(value.shape) for value in self.values]
         for direction in directions:
             try:
