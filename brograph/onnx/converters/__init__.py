@@ -19,4 +19,5 @@ from brograph.onnx.converters import (  # noqa: F401
     selection,
     sequences,
     shapes,
+    signal,
 )

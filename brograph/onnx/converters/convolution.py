@@ -86,6 +86,28 @@ def _transposed_as_conv(x: Tensor, weight: Tensor, stride: list[int], dilation: 
     return conv(x, bg.flatten(grouped, 0, 1), dilations=dilation, group=groups, pads=pads * 2)
 
 
+@converts("DeformConv")
+def deformable_conv(
+    x: Tensor,
+    weight: Tensor,
+    offset: Tensor,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    *,
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    offset_group: int = 1,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Tensor:
+    if x.ndim != 4:
+        raise DeclinedError(f"{x.ndim - 2} spatial axes")
+    found = windows(x.shape[2:], weight.shape[2:], strides, dilations, pads)
+    padded = pad_last_axes(x, found.before, found.after)
+    return bg.deform_conv2d(padded, offset, weight, bias, stride=found.strides, dilation=found.dilations, mask=mask)
+
+
 @converts("Col2Im")
 def columns_to_image(
     x: Tensor,

@@ -7,7 +7,7 @@ import numpy as np
 import brograph as bg
 from brograph import Tensor
 from brograph.onnx.converters.convolution import conv
-from brograph.onnx.registry import converts
+from brograph.onnx.registry import Call, converts
 from brograph.onnx.tensors import dtype_of
 from brograph.onnx.values import along, checked_axis, is_int, laid_along
 
@@ -133,25 +133,22 @@ def dynamic_quantize_matmul(
     return matmul_integer_to_float(steps, b, a_scale, b_scale, a_zero, b_zero, bias)
 
 
-@converts("com.microsoft.QLinearAdd")
-def quantized_add(
+@converts("com.microsoft.QLinearAdd", "com.microsoft.QLinearMul")
+def quantized_arithmetic(
     a: Tensor,
     a_scale: Tensor,
-    a_zero: Tensor | None = None,
-    *others: Tensor,
+    a_zero: Any = None,
+    b: Any = None,
+    b_scale: Any = None,
+    b_zero: Any = None,
+    scale: Any = None,
+    zero: Any = None,
+    *,
+    call: Call,
 ) -> Tensor:
-    return _quantized_pair(bg.add, a, a_scale, a_zero, *others)
-
-
-@converts("com.microsoft.QLinearMul")
-def quantized_multiply(a: Tensor, a_scale: Tensor, a_zero: Tensor | None = None, *others: Tensor) -> Tensor:
-    return _quantized_pair(bg.multiply, a, a_scale, a_zero, *others)
-
-
-def _quantized_pair(combine: Any, *inputs: Any) -> Tensor:
-    a, a_scale, a_zero, b, b_scale, b_zero, scale, *zero = inputs
+    combine = bg.add if call.node.op_type == "QLinearAdd" else bg.multiply
     y = combine(dequantize(a, a_scale, a_zero), dequantize(b, b_scale, b_zero))
-    return rounded(y / scale, zero[0] if zero else 0, a.dtype)
+    return rounded(y / scale, 0 if zero is None else zero, a.dtype)
 
 
 @converts("com.microsoft.QLinearGlobalAveragePool")

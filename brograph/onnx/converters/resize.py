@@ -77,6 +77,8 @@ class _Method:
 
         if self.mode == "nearest":
             return read(_ROUNDINGS[self.rounding](xp, positions))
+        if self.antialias and scale is None and xp is bg:
+            raise ValueError("the width of an antialiasing filter cannot depend on a symbolic length: give it a value")
         stretch = min(scale or positions.size / length, 1.0) if self.antialias else 1.0
         radius = math.ceil((1 if self.mode == "linear" else 2) / stretch)
         taps = [xp.floor(positions) + offset for offset in range(1 - radius, radius + 1)]
@@ -143,8 +145,11 @@ def _resized(x: Tensor, method: _Method, targets: dict[int, tuple[Any, Any, Any]
 
 @converts("Upsample")
 def upsample(x: Tensor, scales: Numbers, *, mode: str = "nearest") -> Tensor:
-    targets = {axis: (_scaled(x.shape[axis], scale), scale, (0, 1)) for axis, scale in enumerate(scales)}
-    return _resized(x, _Method(mode.removeprefix("bi"), "asymmetric", "floor"), targets)
+    for axis, scale in enumerate(scales):
+        # These opsets do not say how to round. ONNX Runtime goes up where it shrinks an axis.
+        method = _Method(mode.removeprefix("bi"), "asymmetric", "ceil" if scale < 1 else "floor")
+        x = _resized(x, method, {axis: (_scaled(x.shape[axis], scale), scale, (0, 1))})
+    return x
 
 
 @converts("Resize")

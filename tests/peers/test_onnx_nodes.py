@@ -1,23 +1,20 @@
-"""Runs the node tests that ship in the onnx package, and sorts them by outcome."""
+"""The node tests that ship in the onnx package, compiled: none may be wrong, and most must need no eager op."""
 
-import functools
 import warnings
+from collections import defaultdict
 
 import numpy as np
 import onnx
+import pytest
 from onnx.backend.test.case.node import collect_testcases
 
 import brograph as bg
 from brograph.onnx import backend
 
+pytestmark = pytest.mark.peers
+
+LEAST_NATIVE = 1900
 RANDOM_OPS = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
-
-
-@functools.cache
-def all_cases():
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return {case.name: case for case in collect_testcases(None)}
 
 
 def as_array(value):
@@ -54,3 +51,35 @@ def outcome(case):
             if problem := difference(actual, as_array(expected)):
                 return "wrong", problem
     return "native" if bg.stats().eager_ops == eager_ops else "eager", ""
+
+
+@pytest.fixture(scope="module")
+def outcomes():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Some of the expected values overflow on purpose.
+        cases = collect_testcases(None)
+    found = defaultdict(dict)
+    for case in cases:
+        try:
+            kind, details = outcome(case)
+        except Exception as error:
+            kind, details = "raised", repr(error)
+        found[kind][case.name] = details
+    print({kind: len(names) for kind, names in found.items()})
+    return found
+
+
+def test_no_result_is_wrong(outcomes):
+    assert outcomes["wrong"] == {}
+
+
+def test_a_model_that_loads_runs(outcomes):
+    assert outcomes["raised"] == {}
+
+
+def test_only_types_are_refused(outcomes):
+    assert {name: why for name, why in outcomes["refused"].items() if " of type " not in why} == {}
+
+
+def test_most_need_no_eager_op(outcomes):
+    assert len(outcomes["native"]) >= LEAST_NATIVE
