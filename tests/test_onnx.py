@@ -52,8 +52,8 @@ def test_a_model_and_its_program_give_the_outputs_in_order(layer):
 
 def test_jit_and_grad_apply(layer, eager):
     x, gain = random(2, 4), random(2, 1)
-    gradient = bg.jit(bg.grad(lambda x: layer(x, gain)[0].sum()))(x)
-    assert_close([gradient], [((x @ W.T + B > 0) * gain) @ W])
+    gradient = bg.grad(lambda x: layer(x, gain)[0].sum())
+    assert_close([gradient(x), bg.jit(gradient)(x)], [((x @ W.T + B > 0) * gain) @ W] * 2)
 
 
 def test_compile_takes_shapes_by_name(layer, eager):
@@ -154,27 +154,50 @@ def test_a_slice_of_a_symbolic_axis_is_clamped(step, eager):
 def test_a_call_specialises_on_a_value_that_decides_a_shape(eager):
     model = load(parse("g (float[6] x, int64[2] shape) => (float[a, b] y) { [view] y = Reshape(x, shape) }"))
     assert [model(random(6), shape)[0].shape for shape in ([2, 3], [-1, 2])] == [(2, 3), (3, 2)]
+    assert bg.grad(lambda x: model(x, [2, 3])[0][1].sum())(random(6)).tolist() == [0, 0, 0, 1, 1, 1]
     with pytest.raises(ValueError, match="Reshape node 'view': the shape of its result depends on a tensor's value"):
         model.compile()
 
 
-def test_a_length_that_depends_on_data_compiles_a_bounded_number_of_kernels():
+def test_a_length_that_depends_on_data_becomes_symbolic():
     model = load(
         parse("""g (float[40] x) => (float[1, n] y) {
             positive = Relu(x)
             [find] places = NonZero(positive)
             picked = Gather(positive, places)
-            y = Sqrt(picked)
+            root = Sqrt(picked)
+            shape = Shape(root)
+            ones = ConstantOfShape <value = float[1] {1}> (shape)
+            y = Mul(root, ones)
         }""")
     )
     compiled = []
     for count in range(2, 30):
         x = np.arange(count, count - 40, -1, dtype=np.float32)
         assert_close(model(x), [np.sqrt(x[None, :count])])
-        compiled.append(bg.stats().kernels_compiled)
+        compiled.append((bg.stats().traces, bg.stats().kernels_compiled))
     assert compiled[-1] == compiled[5]
     with pytest.raises(ValueError, match="NonZero node 'find'"):
         model.compile()
+
+
+def test_values_and_lengths_live_on_from_one_program_to_the_next(eager):
+    proto = parse("""g (float[n] x) => (float[m] y, int64[1] size, float[k] joined) {
+        joined = Concat <axis = 0> (x, x)
+        size = Shape(joined)
+        positive = Greater(x, zero)
+        first = Compress(x, positive)
+        more = Concat <axis = 0> (first, joined)
+        large = Greater(more, one)
+        second = Compress(more, large)
+        again = Reshape(joined, size)
+        y = Concat <axis = 0> (second, again, first)
+    }""", zero=np.float32(0), one=np.float32(1))  # fmt: skip
+    model, traces = load(proto), []
+    for length in [*range(30), *range(30, 50)]:
+        assert_close(model(x := random(length)), reference(proto, x))
+        traces.append(bg.stats().traces)
+    assert traces[-1] - traces[29] <= 4
 
 
 def test_functions_take_attributes_defaults_and_optional_inputs(eager):

@@ -36,17 +36,22 @@ def run(graph: Graph, inputs: Sequence[Value], outer: ChainMap[str, Value], warn
     """`outer` has the values of the graphs around this one, and `warned` the ops whose fallback has been reported."""
     values = outer.new_child(graph.constants | dict(itertools.zip_longest(graph.inputs, inputs)))
     for node in graph.nodes:
-        try:
-            results = _Call(node, values, warned).results()
-            if len(given := [name for name in node.outputs[len(results) :] if name]) > 0:
-                raise ValueError(f"the output {given[0]!r} is not supported")
-        except (ValueError, TypeError, IndexError) as error:
-            kinds = ValueNeededError, IndexError, TypeError, ValueError
-            raise next(kind for kind in kinds if isinstance(error, kind))(f"{node}: {error}") from error
-        values.update((name, result) for name, result in zip(node.outputs, results, strict=False) if name)
-        for name in graph.last_reads[node]:
-            values.maps[0].pop(name, None)
+        run_node(graph, node, values, warned)
     return [values[name] if name else None for name in graph.outputs]
+
+
+def run_node(graph: Graph, node: Node, values: ChainMap[str, Value], warned: set[str]) -> None:
+    """Adds the node's outputs to `values`, and drops what no later node reads."""
+    try:
+        results = _Call(node, values, warned).results()
+        if lacking := [name for name in node.outputs[len(results) :] if name]:
+            raise ValueError(f"the output {lacking[0]!r} is not supported")
+    except (ValueError, TypeError, IndexError) as error:
+        kinds = ValueNeededError, IndexError, TypeError, ValueError
+        raise next(kind for kind in kinds if isinstance(error, kind))(f"{node}: {error}") from error
+    values.update((name, result) for name, result in zip(node.outputs, results, strict=False) if name)
+    for name in graph.last_reads[node]:
+        values.maps[0].pop(name, None)
 
 
 class _Call:

@@ -17,6 +17,7 @@ from brograph.onnx import interpreter
 from brograph.onnx.graph import Graph
 from brograph.onnx.reader import Reader, opsets_of, require_closed
 from brograph.onnx.registry import ValueNeededError
+from brograph.onnx.stages import Stages
 from brograph.onnx.support import unsupported_ops
 from brograph.onnx.tensors import DTYPES, TensorReader, type_name
 from brograph.onnx.values import as_tensor
@@ -35,6 +36,7 @@ class Model:
         self._graph, self._declared_outputs = graph, outputs
         self._warned: set[str] = set()
         self._needs_values = False
+        self._stages = Stages(graph, self._warned)
 
     @cached_property
     def outputs(self) -> tuple[bg.Spec, ...]:
@@ -54,7 +56,12 @@ class Model:
             with contextlib.suppress(ValueNeededError):
                 return self._jitted(arguments)
             self._needs_values = True
-        results = self._apply(*map(bg.asarray, arguments.values()))
+        tensors = [bg.asarray(each) for each in arguments.values()]
+        # Stages need inputs that are not being traced, and may ask of a length what this call does not meet.
+        with contextlib.suppress(TypeError, ValueError):
+            if (results := self._stages.run(bg.realize(tensors))) is not None:
+                return results
+        results = self._apply(*tensors)
         with contextlib.suppress(TypeError):  # They are being traced.
             bg.realize(results)
         return results
