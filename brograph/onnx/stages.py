@@ -123,7 +123,7 @@ class Stages:
             for name in graph.last_reads[graph.nodes[position]] if position >= 0 else []:
                 values.maps[0].pop(name, None)
             shapes = {name: (each.shape, each.dtype) for name, each in self._computed(values.maps[0]).items()}
-            shapes |= {str(s.name): ([dims.get(n, n) for n in s.shape], s.dtype) for s in entries[position]}
+            shapes |= {str(s.name): (tuple(map(dims.get, s.shape, s.shape)), s.dtype) for s in entries[position]}
             if position == history[-1][0]:
                 # A slice that drops nothing tells the compiler what a carried length is in terms of the symbols.
                 pairs = zip(stage.inputs, inputs, strict=True)
