@@ -2,6 +2,7 @@
 
 from brograph.nn.attention import MultiheadAttention
 from brograph.nn.checkpoints import load_checkpoint, save_checkpoint
+from brograph.nn.convolution import Conv1d, Conv2d
 from brograph.nn.layers import Dropout, Embedding, Linear
 from brograph.nn.module import Module, Sequential, value_and_grad
 from brograph.nn.norms import BatchNorm2d, GroupNorm, LayerNorm, RMSNorm
@@ -9,6 +10,8 @@ from brograph.nn.randomness import seed
 
 __all__ = [
     "BatchNorm2d",
+    "Conv1d",
+    "Conv2d",
     "Dropout",
     "Embedding",
     "GroupNorm",

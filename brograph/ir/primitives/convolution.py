@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from brograph.ir import build, dtypes
 from brograph.ir.dtypes import DType
 from brograph.ir.lengths import Length, Shape, estimate, maximum, product
-from brograph.ir.node import Kind, Node, Primitive
+from brograph.ir.node import Backward, Kind, Node, Primitive
 from brograph.ir.primitives.products import matmul
-from brograph.ir.primitives.rules import expect, expect_dtype
+from brograph.ir.primitives.rules import each_operand, expect, expect_dtype
 from brograph.ir.primitives.windows import patches
 from brograph.ir.requirements import require_at_most
 from brograph.ir.sliding import Slide, interleave, merge_axes
@@ -172,6 +172,22 @@ def _phase_sums(
     return merge_axes(build.permute(sums, (0, *pairs, rank + 1, 2 * rank + 2)), 2 * rank + 1)
 
 
+def _image_gradient(step: Backward) -> Node:
+    (x, weight), attributes = step.operands, step.attributes
+    return convolve_transposed(step.cotangent, weight, attributes.slides(weight), attributes.groups, x.shape[1:-1])
+
+
+def _weight_gradient(step: Backward) -> Node:
+    (x, weight), g, groups = step.operands, step.cotangent, step.attributes.groups
+    slides, row_axes = step.attributes.slides(weight), x.ndim - 1
+    if _is_depthwise(groups, weight):
+        taps = _taps(_repeat_channels(x, weight.shape[-1] // groups), slides)
+        factors = build.reshape(g, (*g.shape[:-1], *(1,) * len(slides), g.shape[-1]))
+        return build.reshape(build.reduce(taps * factors, "add", range(row_axes)), weight.shape)
+    taps = build.transpose(_by_group(_taps(x, slides), groups, row_axes))
+    return _from_groups(matmul(taps, _by_group(g, groups, row_axes)), weight.shape[:-1])
+
+
 def _samples(draw: Any) -> list[Node]:
     return [
         convolve(draw((2, 5, 6, 3)), draw((3, 2, 3, 19)), [Slide(3, 2, 1, 1, 0), Slide(2, 1, 2, 0, 1)], 1),
@@ -182,5 +198,12 @@ def _samples(draw: Any) -> list[Node]:
 
 # Of x (N, *spatial, C) and a weight (*kernel, C / groups, outputs), giving (N, *counts, outputs). Nothing is flipped.
 convolution: Primitive = Primitive(
-    "convolution", Kind.COMPOSITE, _convolution_type, None, Convolution, _samples, _decompose
+    "convolution",
+    Kind.COMPOSITE,
+    _convolution_type,
+    None,
+    Convolution,
+    _samples,
+    _decompose,
+    gradient=each_operand(_image_gradient, _weight_gradient),
 )

@@ -5,12 +5,18 @@ from typing import NamedTuple
 
 import numpy as np
 
+from brograph.ir import build
 from brograph.ir.dtypes import DType
-from brograph.ir.lengths import Shape
-from brograph.ir.node import Array, Kind, Node, Primitive
-from brograph.ir.primitives.rules import expect
+from brograph.ir.lengths import Length, Shape
+from brograph.ir.node import Array, Backward, Kind, Node, Primitive, full
+from brograph.ir.primitives.rules import each_operand, expect
+from brograph.ir.primitives.updates import scatter
+from brograph.ir.primitives.views import replace_axis
 from brograph.ir.requirements import require_at_most
-from brograph.ir.sliding import Slide, padded
+from brograph.ir.sliding import Slide, interleave, merge_axes, padded, span
+
+# The gradient is a sum of shifted slices if at most this many windows share an element, and otherwise a scatter.
+_MAX_OVERLAP = 8
 
 
 class Windows(NamedTuple):
@@ -40,6 +46,30 @@ def _windows(attributes: Windows, x: Array) -> Array:
     return np.moveaxis(every[(slice(None),) * axis + (slice(None, None, stride),)], -1, axis + 1)
 
 
+def _shifted_sum(cells: Node, axis: int, slide: Slide, length: Length) -> Node:
+    first, turns = slide.turns(length)
+    phases = min(slide.size, slide.period)
+    terms = [
+        span(span(cells, axis + 1, tap, phases), axis, first - earlier * slide.lag, turns)
+        for earlier, tap in enumerate(range(0, slide.size, slide.period))
+    ]
+    return interleave(sum(terms[1:], terms[0]), axis, slide, length)
+
+
+def _scattered_sum(cells: Node, axis: int, slide: Slide, length: Length) -> Node:
+    met = build.positions(cells.shape, axis) * slide.stride + build.positions(cells.shape, axis + 1) * slide.dilation
+    values = merge_axes(cells, axis)
+    zeros = full(0, replace_axis(values.shape, axis, length), values.dtype)
+    return scatter(zeros, build.broadcast(merge_axes(met, axis), values.shape), values, axis=axis, combine="add")
+
+
+def _windows_gradient(step: Backward) -> Node:
+    (x,), (axis, size, stride, dilation) = step.operands, step.attributes
+    slide = Slide(size, stride, dilation)
+    add_up = _shifted_sum if size <= _MAX_OVERLAP * slide.period else _scattered_sum
+    return build.convert(add_up(build.widen(step.cotangent), axis, slide, x.shape[axis]), x.dtype)
+
+
 # The axis becomes two: the windows, and the elements of each.
 windows: Primitive = Primitive(
     "windows",
@@ -50,8 +80,10 @@ windows: Primitive = Primitive(
     lambda draw: [
         windows(draw((9, 19)), axis=0, size=3, stride=2, dilation=1),
         windows(draw((2, 40)), axis=1, size=4, stride=3, dilation=2),
+        windows(draw((2, 19)), axis=1, size=9, stride=1, dilation=1),
     ],
     cost=0,
+    gradient=each_operand(_windows_gradient),
 )
 
 
