@@ -151,27 +151,34 @@ def update_in_place(
             realize(assigned)
         before = [(state._tensor, state._absence) for state in states]
         arrays = [state._writable(keep) for state, keep in pairs]
+        holds_value = [keep or (state._tensor is not None and not state._shared) for state, keep in pairs]
+        results = None
         try:
             _empty(states, "the call that is running writes it")
             results = run(arrays)
+            _fill(zip(states, arrays, strict=True))
+            return results
         except PartialUpdate as partial:
             failure, whole = partial.__cause__ or partial, []
         except Interrupted as interruption:
             # Whether or not the call ran, an array that began as its state's value holds a whole one.
             failure = interruption.__cause__ or interruption
-            whole = [(state, array) for (state, keep), array in zip(pairs, arrays, strict=True) if keep]
+            whole = [(state, array) for state, array, holds in zip(states, arrays, holds_value, strict=True) if holds]
         except BaseException:
+            if results is not None:  # A signal came while the states were being filled.
+                _fill(zip(states, arrays, strict=True))
+                raise
             for state, previous in zip(states, before, strict=True):
                 state._tensor, state._absence = previous
             raise
-        else:
-            for state, array in zip(states, arrays, strict=True):
-                state._tensor, state._shared = Tensor(array), False
-            return results
         _empty(states, f"a call failed while writing it ({failure!r}): assign it a value")
-        for state, array in whole:
-            state._tensor, state._shared = Tensor(array), False
+        _fill(whole)
     raise failure
+
+
+def _fill(pairs: Iterable[tuple[State, Array]]) -> None:
+    for state, array in pairs:
+        state._tensor, state._shared = Tensor(array), False
 
 
 def _empty(states: Sequence[State], reason: str) -> None:
