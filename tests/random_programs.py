@@ -171,7 +171,7 @@ class Writer:
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.program, self.values, self.names = Program(), [], dict(NAMES)
-        self.is_symbolic, self.has_states, self.has_bad_indices = self.chance(0.35), self.chance(0.3), self.chance(0.1)
+        self.is_symbolic, self.has_states, self.has_bad_indices = self.chance(0.35), self.chance(0.4), self.chance(0.1)
         self.states = {}
 
     def chance(self, probability):

@@ -273,13 +273,15 @@ def custom(w):
     w.let(w.one_of(f"flipped({x})", f"swapped({x}, {y})[1]"), x.known)
 
 
-def state_changed(w):
+def state_changed(w, x=None):
     need(w.states)
-    w.one_of(binary, binary, scattered, slice_scattered, _shifted)(w, w.one_of(*w.states.values()))
+    w.one_of(binary, binary, scattered, slice_scattered, _shifted, _shifted)(w, x or w.one_of(*w.states.values()))
 
 
 def _shifted(w, x):
-    w.let(w.one_of(f"bg.concat([{x}[:1], {x}[:-1]])", f"{x}[::-1]", f"{x}.mT", f"{x}.reshape(-1)"), x.known)
+    w.let(w.one_of(f"bg.concat([{x}[:1], {x}[:-1]])", f"{x}[::-1]", f"{x}.mT", f"{x}"), x.known)
+    if w.chance(0.5):
+        binary(w, w.values[-1])
 
 
 STEPS = {
@@ -305,8 +307,10 @@ def random_program(seed):
     read = {value for values in w.program.operands.values() for value in values}
     ends = [value for value in w.values if value not in read and value.text in w.program.lines]
     w.program.outputs = ends[-4:] + [w.one_of(*w.values) for _ in range(w.one_of(0, 0, 1, 2))]
-    for name, old in w.states.items():
-        with contextlib.suppress(Unsuitable):
+    for name, old in list(w.states.items()):
+        with contextlib.suppress(Unsuitable), collecting():
             need(w.chance(0.85))
+            if w.chance(0.6):
+                state_changed(w, old)
             w.program.assigned[name] = w.pick(lambda x, old=old: (x.shape, x.dtype) == (old.shape, old.dtype))
     return w.program.pruned()
