@@ -290,6 +290,7 @@ class TestGraphs:
         (lambda: bg.grad(cubes, (0, -1))(X), ValueError, "each argument once"),
         (lambda: bg.grad(cubes, "x"), TypeError, "argnums must be an int"),
         (lambda: bg.grad(X), TypeError, "needs a function"),
+        (lambda: bg.grad(lambda x: bg.compile(lambda: cubes(x))())(X), TypeError, "captures a value that is being"),
         (lambda: bg.vjp(bg.exp, X)[1](X[:2]), ValueError, r"must be float32\[3\], but it is float32\[2\]"),
         (lambda: bg.vjp(bg.exp, X)[1](np.ones(3)), TypeError, r"but it is float64\[3\]"),
         (lambda: bg.vjp(lambda x: (x, x), X)[1]([X]), TypeError, "must be a tuple of 2, but it is a list of 1"),

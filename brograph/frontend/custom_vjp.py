@@ -7,7 +7,6 @@ from contextvars import ContextVar
 from typing import Any
 
 from brograph.frontend import trees
-from brograph.frontend.capture import nodes_lock
 from brograph.frontend.fingerprint import is_array
 from brograph.frontend.gradients import (
     argument_positions,
@@ -17,7 +16,7 @@ from brograph.frontend.gradients import (
     cotangents_like,
     require_function,
 )
-from brograph.frontend.tape import open_tapes
+from brograph.frontend.tape import open_tapes, sources_of
 from brograph.frontend.tensor import Tensor, asarray
 from brograph.frontend.tracing import active_trace, function_name
 from brograph.frontend.trees import Tree
@@ -94,7 +93,7 @@ class custom_vjp:
         rule = NamedRule(self._name)
         rule.apply = apply
         types = tuple((value.shape, value.dtype) for value in values)
-        several = custom_gradient(*given, *saved, *_closed_over(values, inputs), rule=rule, results=types)
+        several = custom_gradient(*given, *saved, *sources_of(values, inputs), rule=rule, results=types)
         ruled = [
             straight_through(result(several, position=position), value) if value.dtype in dtypes.FLOATS else value
             for position, value in enumerate(values)
@@ -153,12 +152,3 @@ def cotangents_or_zeros(step: Backward) -> list[Node]:
     """Those of a node with several results. A user's rule is given tensors for all of them."""
     types = step.attributes.results
     return [given or full(0, shape, dtype) for given, (shape, dtype) in zip(step.cotangents, types, strict=True)]
-
-
-def _closed_over(values: Sequence[Node], inputs: Sequence[Node]) -> list[Node]:
-    """The variables and placeholders that `values` depend on other than through `inputs`."""
-    tapes = open_tapes()
-    variables = {variable for tape in tapes for variable in tape.variables}
-    with nodes_lock:
-        reached = autodiff.differentiable_ancestors(values, {*inputs, *variables}, tapes[0].realized if tapes else {})
-    return [node for node in reached if node in variables or node.name == "input"]

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from contextvars import ContextVar
 
 from brograph.frontend.capture import nodes_lock
-from brograph.ir.autodiff import definition_of
+from brograph.ir.autodiff import definition_of, differentiable_ancestors
 from brograph.ir.node import Node
 
 
@@ -55,6 +55,21 @@ def note_realized(node: Node) -> None:
     """To be called under `nodes_lock`, before `node` becomes a constant."""
     for tape in _everywhere:
         tape.realized[node] = definition_of(node)
+
+
+def sources_of(values: Sequence[Node], inputs: Sequence[Node] = ()) -> list[Node]:
+    """The variables and placeholders that a gradient of `values` could reach other than through `inputs`."""
+    tapes = open_tapes()
+    variables = {variable for tape in tapes for variable in tape.variables}
+    with nodes_lock:
+        reached = differentiable_ancestors(values, {*inputs, *variables}, tapes[0].realized if tapes else {})
+    return [node for node in reached if node in variables or node.name == "input"]
+
+
+def require_no_variables(outputs: Sequence[Node]) -> None:
+    """A traced graph holds what it captures as constants, which would lose their gradients."""
+    if open_tapes() and any(node.name != "input" for node in sources_of(outputs)):
+        raise TypeError("compile: the function captures a value that is being differentiated: pass it as an argument")
 
 
 def stand_in_for(state: Hashable) -> Node | None:

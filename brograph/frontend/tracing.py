@@ -13,7 +13,7 @@ from brograph.frontend import trees
 from brograph.frontend.capture import capture, unique_name
 from brograph.frontend.dim import Dim
 from brograph.frontend.spec import spec_of
-from brograph.frontend.tape import apart_from_tapes
+from brograph.frontend.tape import apart_from_tapes, require_no_variables
 from brograph.frontend.tensor import Tensor, asarray
 from brograph.frontend.trees import Path, Tree
 from brograph.ir import requirements
@@ -86,6 +86,7 @@ def trace(call: Callable[[], Tree], arguments: Sequence[Node]) -> tuple[Traced, 
     written = tuple(state for state, node in states.incoming.items() if states.latest[state] is not node)
     read = tuple(state for state, node in states.incoming.items() if states.latest[state] is node)
     outputs = [tensor._node for tensor in trees.leaves(results)]
+    require_no_variables([*outputs, *states.latest.values()])
     graph, constants = capture(
         [*outputs, *(states.latest[state] for state in written)],
         [*arguments, *(states.incoming[state] for state in written)],
