@@ -157,7 +157,7 @@ def test_what_cannot_be_saved_is_refused(path, tensors, error, message):
     ("content", "cause"),
     [
         (b"", "it is empty"),
-        (b"<html>404 Not Found</html>", "not a safetensors or .npz file: it starts with b'<html>"),
+        (b"<html>404 Not Found</html>", "not a safetensors, GGUF or .npz file: it starts with b'<html>"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         ((2**62).to_bytes(8, "little") + b"{}", r"claims \d+ bytes, but the file has 10"),
         ((2).to_bytes(8, "little") + b"{\xff", "damaged"),

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from brograph.frontend import trees
+from brograph.frontend.quantized import QuantizedTensor
 from brograph.frontend.tensor import Tensor
 
 _PLAIN = frozenset({bool, int, str, bytes, type(None)})
@@ -30,6 +31,9 @@ def fingerprint(value: Any, arrays: list[Any] | None) -> Hashable:
     if arrays is not None and is_array(value):
         arrays.append(value)
         return _ARRAY
+    if arrays is not None and kind is QuantizedTensor:
+        arrays.extend(value._parts())
+        return kind, value.format, value.shape
     if isinstance(value, dict):
         return kind, *[(fingerprint(key, None), fingerprint(item, arrays)) for key, item in value.items()]
     if isinstance(value, trees.BRANCHES):

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from brograph.frontend import trees
 from brograph.frontend.fingerprint import fingerprint, is_array
 from brograph.frontend.options import EAGER, INT8_ACTIVATIONS, TARGET
+from brograph.frontend.quantized import QuantizedTensor
 from brograph.frontend.runnable import Runnable, borrow, dense_argument, prepare, remember
 from brograph.frontend.settings import SettingsUsed, noting_settings
 from brograph.frontend.tape import open_tapes
@@ -95,7 +96,7 @@ class _Traces:
         seen: dict[str, Hashable] = {}
 
         def note(path: Path, leaf: Any) -> None:
-            seen[trees.path_text(path)] = (leaf.shape, leaf.dtype) if is_array(leaf) else fingerprint(leaf, None)
+            seen[trees.path_text(path)] = (leaf.shape, leaf.dtype) if is_array(leaf) else fingerprint(leaf, [])
 
         trees.map_with_paths(note, named)
         last, self._last_arguments = self._last_arguments, seen
@@ -118,7 +119,12 @@ def _named(function: Callable[..., Tree], args: tuple[Any, ...], kwargs: dict[st
 
 
 def _map_arrays(function: Callable[[Path, Any], Any], tree: Tree, path: Path = ()) -> Tree:
-    return trees.map_with_paths(lambda at, leaf: function(at, leaf) if is_array(leaf) else leaf, tree, path)
+    def mapped(at: Path, leaf: Any) -> Any:
+        if isinstance(leaf, QuantizedTensor):
+            return QuantizedTensor(leaf.format, leaf.shape, *_map_arrays(function, leaf._parts(), at))
+        return function(at, leaf) if is_array(leaf) else leaf
+
+    return trees.map_with_paths(mapped, tree, path)
 
 
 def _flatten(

@@ -14,6 +14,7 @@ import safetensors
 import safetensors.numpy
 
 from brograph.frontend.arrays import to_array
+from brograph.frontend.gguf_file import GGUFFile, is_gguf
 from brograph.frontend.tensor import Tensor, asarray, constant_node, realize
 from brograph.ir import dtypes
 from brograph.ir.buffer import Buffer
@@ -31,13 +32,16 @@ _LENGTH_BYTES = 8
 _METADATA = "__metadata__"
 
 
-def load_weights(path: str | os.PathLike[str]) -> dict[str, Tensor]:
-    """The tensors in a safetensors file, an index of shards (`*.json`), a folder that holds either, or an `.npz`.
+def load_weights(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The tensors in safetensors, an index of shards (`*.json`), a folder that holds either, a GGUF file or an `.npz`.
 
     Safetensors are mapped, not read: only the parts that are used take memory. While its tensors are in use, such a
     file may be deleted or replaced, as `save_weights` does, but not written into. A damaged file raises `FormatError`.
+    The same goes for a GGUF file, except that its block formats are read at once, each as a `QuantizedTensor`.
     """
     path = Path(path)
+    if is_gguf(path):
+        return GGUFFile(path).tensors()
     arrays = _read_folder(path) if path.is_dir() else _read_index(path) if path.suffix == ".json" else _read_file(path)
     return {name: Tensor(constant_node(Buffer(_canonical(array), reusable=True))) for name, array in arrays.items()}
 
@@ -148,7 +152,7 @@ def _read_file(path: Path) -> dict[str, Array]:
     if start.startswith(b"version https://git-lfs"):
         raise FormatError(f"{path}: is a Git LFS pointer, not the weights: run 'git lfs pull'")
     cause = f"it starts with {start[:12]!r}" if start else "it is empty"
-    raise FormatError(f"{path}: not a safetensors or .npz file: {cause}")
+    raise FormatError(f"{path}: not a safetensors, GGUF or .npz file: {cause}")
 
 
 def _map_safetensors(path: Path, file: IO[bytes]) -> dict[str, Array]:

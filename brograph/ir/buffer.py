@@ -130,14 +130,14 @@ class Buffer:
             self.packed[layout] = layout.pack(array)
             if self._released is None:
                 self._released, self._array = weakref.ref(array), None
-                _evict_if_mapped(array)
+                evict_if_mapped(array)
         return self.packed[layout]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Buffer, (self.peek(), self.reusable)
 
 
-def _evict_if_mapped(array: Array) -> None:
+def evict_if_mapped(array: Array) -> None:
     """Returns the pages of a read-only file mapping to the system, which reads them again if they are needed."""
     owner: Any = array
     while isinstance(owner, np.ndarray | memoryview):

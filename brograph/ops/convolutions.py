@@ -24,6 +24,7 @@ from brograph.ops.images import (
     require_windows,
 )
 from brograph.ops.operands import TensorLike, float_node, rounded
+from brograph.ops.quantized import weight_node
 
 # A shift this large leaves any image, and still fits an integer.
 _FARTHEST_SHIFT = 2**40
@@ -92,7 +93,7 @@ def convolved(op: str, x: Node, filters: Node, bias: TensorLike, slides: Sequenc
 
 def _conv(rank: int, x: TensorLike, weight: TensorLike, bias: TensorLike, groups: int, *steps: Any) -> Tensor:
     op = f"conv{rank}d"
-    filters, sizes = _filters(op, weight, rank)
+    filters, sizes = _filters(op, Tensor(weight_node(op, "weight", weight)), rank)
     return convolved(op, float_node(op, "x", x), filters, bias, conv_slides(op, sizes, *steps), groups)
 
 
@@ -215,7 +216,7 @@ def causal_conv1d(
     """A `conv1d` that never looks ahead, and the `state` for the next chunk: the last `dilation * (k - 1)` samples."""
     op = "causal_conv1d"
     node = float_node(op, "x", x)
-    filters, sizes = _filters(op, weight, 1)
+    filters, sizes = _filters(op, Tensor(weight_node(op, "weight", weight)), 1)
     (slide,) = as_slides(op, sizes, stride, 0, dilation)
     length, kept = batched(op, node, 1).shape[-1], slide.reach - 1
     require_at_most(1, length, f"{op}: x must have at least one sample, but got shape {node.shape}")

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from brograph.frontend.quantized import QuantizedTensor
 from brograph.frontend.tensor import Tensor, asarray
 from brograph.ir import build, dtypes
 from brograph.ir.lengths import Shape
@@ -12,6 +13,7 @@ from brograph.ops.arguments import LengthLike, as_axis, as_int, as_scalar
 from brograph.ops.broadcasting import common_shape, expand, shaped_as
 from brograph.ops.operands import TensorLike, as_node, integer_node, parameter, require_rank, rounded
 from brograph.ops.positions import checked_positions, resolve_slice, select
+from brograph.ops.quantized import rows_at
 
 
 def take(x: TensorLike, indices: TensorLike, /, *, axis: int | None = None) -> Tensor:
@@ -40,11 +42,13 @@ def take_along_axis(x: TensorLike, indices: TensorLike, /, *, axis: int = -1) ->
 
 
 def embedding(indices: TensorLike, weight: TensorLike) -> Tensor:
-    """The rows of the `(V, D)` matrix `weight` at `indices`, which must lie in `[0, V)`."""
-    index, table = integer_node("embedding", "indices", indices), as_node("embedding", weight)
+    """The rows of the `(V, D)` matrix `weight` at `indices`, which must lie in `[0, V)`. It may be quantised."""
+    index = integer_node("embedding", "indices", indices)
+    table = weight if isinstance(weight, QuantizedTensor) else as_node("embedding", weight)
     if table.ndim != 2:
         raise ValueError(f"embedding: weight must be 2-d, but got shape {table.shape}")
-    return Tensor(select(table, checked_positions("embedding", index, table.shape[0], from_end=False), 0))
+    positions = checked_positions("embedding", index, table.shape[0], from_end=False)
+    return Tensor(select(table, positions, 0) if isinstance(table, Node) else rows_at(table, positions))
 
 
 def nonzero(x: TensorLike, /) -> tuple[Tensor, ...]:

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from brograph.frontend.dim import Dim
+from brograph.frontend.quantized import QuantizedTensor
 from brograph.frontend.tensor import Tensor
 from brograph.ir import build
 from brograph.ops import elementwise, indexing, namespace, products, reductions, shapes
 
-_OPERAND_TYPES = (Tensor, int, float, Dim, np.ndarray, np.generic, list, tuple)
+_OPERAND_TYPES = (Tensor, QuantizedTensor, int, float, Dim, np.ndarray, np.generic, list, tuple)
 
 _ARITHMETIC = {
     "add": elementwise.add,
@@ -103,3 +104,5 @@ def attach() -> None:
         members[name] = _reduction(getattr(reductions, name))
     for name, member in members.items():
         setattr(Tensor, name, member)
+    for name in ("__matmul__", "__rmatmul__"):
+        setattr(QuantizedTensor, name, members[name])
