@@ -25,7 +25,7 @@ def _inputs(shape: Shape) -> dict[str, np.ndarray]:
     }
 
 
-def _work(shape: Shape) -> Work:
+def minilm_work(shape: Shape) -> Work:
     batch, seq = shape
     weights = LAYERS * (4 * WIDTH * WIDTH + 2 * WIDTH * INNER)
     attention = LAYERS * 2 * seq * WIDTH
@@ -101,7 +101,7 @@ def _compile_sides(shape: Shape) -> dict[str, Setup]:
 
 ROWS = [
     *(
-        Row(f"minilm/{shape[0]}x{shape[1]}", partial(_speed_sides, shape), goal=1.15, work=_work(shape))
+        Row(f"minilm/{shape[0]}x{shape[1]}", partial(_speed_sides, shape), goal=1.15, work=minilm_work(shape))
         for shape in [(1, 16), (1, 128), (8, 128)]
     ),
     Row("memory/encoder-8x128", partial(_memory_sides, (8, 128)), goal=1 / 1.3, metric=Metric.PEAK_MEMORY),

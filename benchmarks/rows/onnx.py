@@ -1,0 +1,62 @@
+"""Whole models from ONNX files. Every side loads the same file, and takes and gives NumPy arrays."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from benchmarks import onnx_models, peers
+from benchmarks.onnx_models import Inputs, audio_inputs, image_inputs, token_inputs
+from benchmarks.row import OURS, Row, Run, Setup, Work
+from benchmarks.rows.encoder import minilm_work
+
+# The multiply-adds of its convolutions and classifier for one image, and their weights.
+_RESNET = Work(flops=2 * 4_089_184_256, weight_bytes=4 * 25_502_912)
+
+
+def _whisper_work() -> Work:
+    layers, width, mels, frames = 4, 384, 80, 1500
+    first, rest = 3 * mels * width, 3 * width**2 + layers * 12 * width**2
+    attention = layers * 2 * frames * width
+    return Work(flops=2 * frames * (2 * first + rest + attention), weight_bytes=4 * (first + rest))
+
+
+def _brograph(file: Path, inputs: Inputs, threads: int) -> Run:
+    """Compiled with the file's own symbolic lengths."""
+    import brograph.onnx
+
+    program = brograph.onnx.load(file).compile()
+    arrays = [inputs[str(spec.name)] for spec in program.inputs]
+    return lambda: program(*arrays)[0].numpy()
+
+
+def _sides(file: Callable[[], Path], inputs: Callable[[], Inputs], with_openvino: bool = True) -> dict[str, Setup]:
+    runs = {OURS: _brograph, "onnxruntime": peers.onnxruntime_run}
+    if with_openvino:
+        runs["openvino"] = peers.openvino_run
+    return {name: partial(run, file(), inputs()) for name, run in runs.items()}
+
+
+def _row(name: str, file: Callable[[], Path], inputs: Callable[[], Inputs], work: Work) -> Row:
+    return Row(f"onnx/{name}", partial(_sides, file, inputs), goal=1.15, work=work, tolerance=1e-3)
+
+
+def _minilm(name: str, file: Callable[[], Path], batch: int, seq: int, with_openvino: bool = True) -> Row:
+    sides = partial(_sides, file, partial(token_inputs, batch, seq), with_openvino)
+    return Row(f"onnx/minilm-{name}/{batch}x{seq}", sides, goal=1.15, work=minilm_work((batch, seq)), tolerance=1e-3)
+
+
+def _quantized(batch: int, seq: int) -> Row:
+    sides = partial(_sides, onnx_models.minilm_quantized, partial(token_inputs, batch, seq), with_openvino=False)
+    # A last bit can round an activation to the next of its 256 levels, and the layers that follow magnify that.
+    return Row(f"onnx/minilm-quantized/{batch}x{seq}", sides, goal=1.15, tolerance=0.15)
+
+
+ROWS = [
+    _row("resnet-50", onnx_models.resnet_50, partial(image_inputs, 1), _RESNET),
+    _row("whisper-encoder", onnx_models.whisper_encoder, partial(audio_inputs, 1), _whisper_work()),
+    _minilm("xenova", onnx_models.minilm_xenova, 1, 128),
+    _minilm("exported", onnx_models.minilm_exported, 1, 128),
+    _minilm("optimized", onnx_models.minilm_optimized, 1, 128),
+    _quantized(1, 16),
+    _quantized(8, 128),
+]
