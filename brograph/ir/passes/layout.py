@@ -71,17 +71,17 @@ def _moved(node: Node, axes: Axes) -> tuple[Node, Axes] | None:
 
 
 def _split_before(reshape: Node, axes: Axes) -> tuple[Node, Axes] | None:
-    """Moves a reshape that only splits axes, such as the channels into groups."""
+    """Moves a reshape that only splits axes, such as the channels into groups, or drops those of length 1."""
     (x,) = reshape.operands
     parts: list[list[Length]] = []
     remaining = list(reshape.shape)
     for length in x.shape:
         parts.append([])
         size: Length = 1
-        while remaining and (size != length or not parts[-1]):
+        while remaining and (size != length or (not parts[-1] and remaining[0] == 1)):
             parts[-1].append(remaining.pop(0))
             size = size * parts[-1][-1]
-        if size != length or not parts[-1]:
+        if size != length:
             return None
     if remaining:
         return None
