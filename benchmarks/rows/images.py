@@ -5,6 +5,7 @@ them in a compiled network.
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,8 +13,7 @@ import numpy as np
 
 from benchmarks import peers
 from benchmarks.row import OURS, Row, Run, Setup
-
-Shape = tuple[int, ...]
+from benchmarks.rows.kernels import Formula, Shape
 
 
 def _arrays(shapes: list[Shape]) -> list[np.ndarray]:
@@ -23,34 +23,40 @@ def _arrays(shapes: list[Shape]) -> list[np.ndarray]:
     return [np.moveaxis(x, 1, -1).copy(), *(weight / math.sqrt(math.prod(weight.shape[1:])) for weight in weights)]
 
 
-def _brograph(op: str, shapes: list[Shape], options: dict[str, Any], threads: int) -> Run:
+def _single(op: str, options: dict[str, Any], ops: Any, *operands: Any) -> Any:
+    return getattr(ops, op)(*operands, **options)
+
+
+def _after_product(op: str, options: dict[str, Any], ops: Any, x: Any, weight: Any) -> Any:
+    return _single(op, options, ops, ops.conv2d(x, weight))
+
+
+def _brograph(formula: Formula, shapes: list[Shape], threads: int) -> Run:
     import brograph as bg
 
     x, *weights = map(bg.asarray, _arrays(shapes))
 
     def apply(x: bg.Tensor) -> bg.Tensor:
-        return bg.moveaxis(getattr(bg, op)(bg.moveaxis(x, -1, 1), *weights, **options), 1, -1)
+        return bg.moveaxis(formula(bg, bg.moveaxis(x, -1, 1), *weights), 1, -1)
 
     return partial(bg.compile(apply, bg.Spec(x.shape, "float32")), x)
 
 
-def _torch(op: str, shapes: list[Shape], options: dict[str, Any], last: bool, threads: int) -> Run:
+def _torch(formula: Formula, shapes: list[Shape], threads: int) -> Run:
     torch = peers.torch_for_inference(threads)
     # Copied, so that they have the alignment of PyTorch's own allocator.
     x, *weights = map(torch.tensor, _arrays(shapes))
-    x = x.movedim(-1, 1) if last else x.movedim(-1, 1).contiguous()
-    if last:
-        weights = [each.movedim(1, -1).contiguous().movedim(-1, 1) if each.ndim > 1 else each for each in weights]
-    function = getattr(torch.nn.functional, op)
-    return lambda: function(x, *weights, **options).movedim(1, -1)
+    # It has no channels-last layout for signals.
+    layout = torch.channels_last if x.ndim == 4 else torch.contiguous_format
+    operands = [
+        each.contiguous(memory_format=layout) if each.ndim > 1 else each for each in (x.movedim(-1, 1), *weights)
+    ]
+    return lambda: formula(torch.nn.functional, *operands).movedim(1, -1)
 
 
-def _row(name: str, op: str, shapes: list[Shape], **options: Any) -> Row:
-    sides: dict[str, Setup] = {
-        OURS: partial(_brograph, op, shapes, options),
-        # PyTorch has no channels-last layout for signals.
-        "torch": partial(_torch, op, shapes, options, len(shapes[0]) > 3),
-    }
+def _row(name: str, op: str, shapes: list[Shape], form: Callable[..., Any] = _single, **options: Any) -> Row:
+    formula = partial(form, op, options)
+    sides: dict[str, Setup] = {OURS: partial(_brograph, formula, shapes), "torch": partial(_torch, formula, shapes)}
     return Row(f"{name}/{'x'.join(map(str, shapes[0]))}", lambda: sides)
 
 
@@ -85,4 +91,13 @@ ROWS = [
     _row("max-pool-3x3", "max_pool2d", [(1, 64, 112, 112)], kernel_size=3, stride=2, padding=1),
     _row("max-pool-2x2", "max_pool2d", [(1, 128, 112, 112)], kernel_size=2),
     _row("bilinear", "interpolate", [(1, 128, 56, 56)], scale_factor=2, mode="bilinear"),
+    # Between kernels, the channels stay last only after a product, as here after a cheap 1 x 1 convolution.
+    _row(
+        "conv-bilinear",
+        "interpolate",
+        [(1, 8, 56, 56), (128, 8, 1, 1)],
+        _after_product,
+        scale_factor=2,
+        mode="bilinear",
+    ),
 ]

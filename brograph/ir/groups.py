@@ -14,7 +14,7 @@ GroupKind: TypeAlias = str
 # The primitives that the matmul kernel computes.
 PRODUCTS = frozenset({"matmul", "quantized_matmul", "integer_matmul"})
 # The kernels that can go on to do elementwise work on each result.
-WITH_EPILOGUE = PRODUCTS | frozenset({"attention", "from_tiles"})
+WITH_EPILOGUE = PRODUCTS | frozenset({"attention", "depthwise", "from_tiles"})
 
 # How a value is read: at the reader's own position (SAME), repeated by one broadcast (its pattern), or in another way.
 Relation: TypeAlias = Pattern | None

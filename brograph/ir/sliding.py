@@ -23,7 +23,7 @@ class Slide(NamedTuple):
     def reach(self) -> int:
         return (self.size - 1) * self.dilation + 1
 
-    def count(self, length: Length) -> Length:
+    def windows(self, length: Length) -> Length:
         """How many windows fit an axis, once it is padded."""
         return (length + self.before + self.after - self.reach) // self.stride + 1
 

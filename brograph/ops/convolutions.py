@@ -297,7 +297,7 @@ def deform_conv2d(
     _quotient(op, channels, fields, "the channels of x", "the number of offset fields")
     groups, filters = _grouped(op, groups, filters)
     images = build.move_axis(build.widen(node), 1, -1)
-    counts = [slide.count(length) for slide, length in zip(slides, lengths, strict=True)]
+    counts = [slide.windows(length) for slide, length in zip(slides, lengths, strict=True)]
 
     def by_tap(name: str, value: Node, parts: int) -> Node:
         value = shaped_as(op, name, value, (samples, fields * taps * parts, *counts))

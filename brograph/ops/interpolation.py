@@ -17,6 +17,7 @@ from brograph.ops.arguments import LengthLike, as_float, as_length, require_choi
 from brograph.ops.images import each_axis
 from brograph.ops.operands import TensorLike, as_node, float_node, rounded
 from brograph.ops.positions import select
+from brograph.ops.reductions import without_axes
 
 # The numbers of spatial axes that each mode takes.
 _RANKS = {
@@ -89,7 +90,20 @@ def _precomputed(tables: list[Node]) -> list[Node]:
     return [asarray(array)._node for array in arrays]
 
 
-def _resample(x: Node, axis: int, count: Length, factor: float | None, method: _Method) -> Node:
+def _blend(x: Node, axis: int, positions: list[Node], weights: list[Node], is_stored: bool) -> Node:
+    """Written out, the sum fuses with what follows. Before another gather, a reduction stores it and not each term."""
+    along = replace_axis((1,) * x.ndim, axis, positions[0].size)
+    if not is_stored:
+        first, *others = (
+            select(x, at, axis) * build.reshape(by, along) for at, by in zip(positions, weights, strict=True)
+        )
+        return sum(others, first)
+    cells = select(x, build.reshape(build.concat(positions, 0), (len(positions), along[axis])), axis)
+    factors = build.reshape(build.concat(weights, 0), (*along[:axis], len(weights), *along[axis:]))
+    return without_axes(build.reduce(cells * factors, "add", [axis]), [axis])
+
+
+def _resample(x: Node, axis: int, count: Length, factor: float | None, method: _Method, is_stored: bool) -> Node:
     length = x.shape[axis]
     step = _float64(length) / _float64(count) if factor is None else _float64(1 / factor)
     positions, weights = _taps(method, length, count, step)
@@ -103,15 +117,10 @@ def _resample(x: Node, axis: int, count: Length, factor: float | None, method: _
     tables = [elementwise("minimum", elementwise("maximum", position, 0), length - 1) for position in positions]
     tables += [build.convert(weight, x.dtype) for weight in weights]
     tables = _precomputed(tables) if is_fixed else tables
-    cells = [select(x, table, axis) for table in tables[: len(positions)]]
     if not weights:
-        return cells[0]
-    along = replace_axis((1,) * x.ndim, axis, count)
-    first, *others = (
-        cell * build.reshape(table, along) for cell, table in zip(cells, tables[len(cells) :], strict=True)
-    )
-    blend = sum(others, first)
-    return blend if unchanged is None else build.where(unchanged, cells[0], blend)
+        return select(x, tables[0], axis)
+    blend = _blend(x, axis, tables[: len(positions)], tables[len(positions) :], is_stored)
+    return blend if unchanged is None else build.where(unchanged, select(x, tables[0], axis), blend)
 
 
 def interpolate(
@@ -155,5 +164,5 @@ def interpolate(
         require_at_most(1, count, problem)
         require_at_most(1, node.shape[axis], problem)
         if count != node.shape[axis]:
-            y = _resample(y, axis, count, factor, method)
+            y = _resample(y, axis, count, factor, method, is_stored=tuple(counts[: axis - 2]) != node.shape[2:axis])
     return rounded(y, node.dtype)

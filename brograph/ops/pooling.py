@@ -34,7 +34,22 @@ def with_last_window(slide: Slide, length: Length) -> Slide:
 
 
 def _counts(x: Node, slides: Sequence[Slide]) -> Shape:
-    return tuple(slide.count(length) for slide, length in zip(slides, x.shape[-len(slides) :], strict=True))
+    return tuple(slide.windows(length) for slide, length in zip(slides, x.shape[-len(slides) :], strict=True))
+
+
+def _shifted(x: Node, slides: Sequence[Slide], offsets: Sequence[int], padding: float) -> Node:
+    """What lies at `offsets` in each window."""
+    for axis, (slide, offset) in enumerate(zip(slides, offsets, strict=True), x.ndim - len(slides)):
+        length, count, start = x.shape[axis], slide.windows(x.shape[axis]), offset - slide.before
+        early = lengths.maximum(lengths.ceil_div(-start, slide.stride), 0)
+        inside = lengths.minimum(lengths.ceil_div(length - start, slide.stride), count) - early
+        if isinstance(inside, int) and inside > 0:
+            # Padding each slice, and not the image that they share, leaves nothing that is worth storing.
+            x = build.narrow(x, axis, start + early * slide.stride, inside, slide.stride)
+            x = build.pad(x, axis, early, count - early - inside, padding)
+        else:
+            x = build.narrow(padded(x, axis, [slide], padding), axis, offset, count, slide.stride)
+    return x
 
 
 def _over_windows(
@@ -53,14 +68,9 @@ def _over_windows(
             cells.append(build.reshape(beside, (*x.shape[:first], *(each for n in counts for each in (n, 1)))))
         taps = range(first + 1, cells[0].ndim, 2)
         return without_axes(build.reduce(term(*cells), combine, taps), tuple(taps))
-    wholes = [padded(image, first, slides, value) for image, value in images]
-    steps = (1,) * first + tuple(slide.stride for slide in slides)
     terms = []
     for starts in itertools.product(*(range(0, slide.reach, slide.dilation) for slide in slides)):
-        cells = [
-            views.slice_(whole, starts=(0,) * first + starts, steps=steps, shape=whole.shape[:first] + counts)
-            for whole in wholes
-        ]
+        cells = [_shifted(image, slides, starts, value) for image, value in images]
         terms.append(term(*cells) if beside is None else term(*cells, beside))
     return functools.reduce(functools.partial(elementwise, combine), terms)
 
@@ -130,7 +140,7 @@ def _require_no_empty_window(op: str, slide: Slide, length: Length) -> None:
     assert isinstance(slide.before, int)
     problem = f"{op}: a dilation of {slide.dilation} leaves a window with no element of an axis of {length}"
     for window, start in enumerate(range(-slide.before, 0, slide.stride)):
-        exists = lengths.minimum(slide.count(length) - window, 1)
+        exists = lengths.minimum(slide.windows(length) - window, 1)
         require_at_most(exists * (start % slide.dilation + 1), length, problem)
 
 

@@ -84,7 +84,7 @@ def _is_symbolic(value: object) -> bool:
 def _saves_work(node: Node, users: list[Node], source_bytes: int) -> bool:
     if node.name == "input":
         return False
-    if node.name in STRIDED_VIEWS:
+    if node.name in STRIDED_VIEWS and not any(user.name == "depthwise" for user in users):
         # A view is free, but only a whole weight can be packed.
         is_right_side = any(user.name == "matmul" and user.operands[1] is node for user in users)
         if not is_right_side or packable(node):

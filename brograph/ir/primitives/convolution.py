@@ -1,6 +1,6 @@
 """Convolution and its transpose, with the channels last.
 
-There is no kernel for it: it is a product whose left side is a view of the padded image.
+It is a product whose left side is a view of the padded image, unless its groups are too narrow for one.
 """
 
 import itertools
@@ -11,6 +11,7 @@ from brograph.ir import build, dtypes
 from brograph.ir.dtypes import DType
 from brograph.ir.lengths import Length, Shape, estimate, maximum, product
 from brograph.ir.node import Backward, Kind, Node, Primitive
+from brograph.ir.primitives.depthwise import GROUP_WIDTHS, depthwise
 from brograph.ir.primitives.products import matmul
 from brograph.ir.primitives.rules import each_operand, expect, expect_dtype
 from brograph.ir.primitives.windows import patches
@@ -19,6 +20,8 @@ from brograph.ir.sliding import Slide, interleave, merge_axes
 
 # With this many outputs for each input channel, a product of its own for each channel fills its vectors.
 _WIDE_GROUP = 8
+# The depthwise kernel is unrolled over one line of the weight, which may be this long.
+_MAX_UNROLLED = 64
 
 
 class Convolution(NamedTuple):
@@ -49,7 +52,7 @@ def _convolution_type(attributes: Convolution, x: Node, weight: Node) -> tuple[S
         require_at_most(0, slide.before, message)
         require_at_most(0, slide.after, message)
         require_at_most(slide.reach, slide.before + length + slide.after, message)
-        counts.append(slide.count(length))
+        counts.append(slide.windows(length))
     return (x.shape[0], *counts, weight.shape[-1]), x.dtype
 
 
@@ -85,11 +88,25 @@ def _repeat_channels(x: Node, times: Length) -> Node:
     return merge_axes(build.broadcast(build.reshape(x, (*x.shape, 1)), (*x.shape, times)), x.ndim - 1)
 
 
+def _by_depthwise_kernel(x: Node, weight: Node, slides: Sequence[Slide]) -> Node:
+    if len(slides) == 2:
+        return depthwise(x, weight, down=slides[0], across=slides[1])
+    line = build.reshape(x, (x.shape[0], 1, *x.shape[1:]))
+    return merge_axes(depthwise(line, build.reshape(weight, (1, *weight.shape)), down=Slide(1), across=slides[0]), 0)
+
+
 def _decompose(attributes: Convolution, x: Node, weight: Node) -> Node:
     groups, slides = attributes.groups, attributes.slides(weight)
     row_axes = x.ndim - 1
-    if _is_depthwise(groups, weight):
-        taps = _taps(_repeat_channels(x, weight.shape[-1] // groups), slides)
+    width, outputs = weight.shape[-2:]
+    is_depthwise = _is_depthwise(groups, weight)
+    if is_depthwise:
+        x = _repeat_channels(x, outputs // groups)
+    is_narrow = is_depthwise or (groups > 1 and width in GROUP_WIDTHS and outputs == x.shape[-1])
+    if is_narrow and len(slides) <= 2 and slides[-1].size * estimate(width) <= _MAX_UNROLLED:
+        return _by_depthwise_kernel(x, weight, slides)
+    if is_depthwise:
+        taps = _taps(x, slides)
         factors = build.broadcast(merge_axes(weight, weight.ndim - 2), taps.shape)
         sums = build.reduce(taps * factors, "add", range(row_axes, taps.ndim - 1))
         return build.reshape(sums, (*taps.shape[:row_axes], taps.shape[-1]))

@@ -1,0 +1,62 @@
+"""Convolution whose groups are too narrow for a product, down to single channels. Each lane of a vector is a channel.
+
+Only the decomposition of `convolution` makes it, after gradients have been taken.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from brograph.ir import dtypes
+from brograph.ir.dtypes import DType
+from brograph.ir.lengths import Shape
+from brograph.ir.node import Array, Kind, Node, Primitive
+from brograph.ir.primitives.rules import expect, expect_dtype
+from brograph.ir.sliding import Slide
+
+# The channels of a group, which must lie within one vector.
+GROUP_WIDTHS = (1, 2, 4, 8)
+
+
+class Depthwise(NamedTuple):
+    down: Slide
+    across: Slide
+
+
+def _depthwise_type(attributes: Depthwise, x: Node, weight: Node) -> tuple[Shape, DType]:
+    down, across = attributes
+    expect_dtype("depthwise", dtypes.WIDE_FLOATS, x, weight)
+    fits = (
+        x.ndim == weight.ndim == 4
+        and weight.shape[2] in GROUP_WIDTHS
+        and weight.shape == (down.size, across.size, weight.shape[2], x.shape[3])
+        and x.shape[3] % weight.shape[2] == 0
+        and min(*down[:3], *across[:3]) >= 1
+    )
+    expect(fits, "depthwise", f"shapes must fit {attributes}", x, weight)
+    return (x.shape[0], down.windows(x.shape[1]), across.windows(x.shape[2]), x.shape[3]), x.dtype
+
+
+def _depthwise(attributes: Any, x: Array, weight: Array) -> Array:
+    down, across = attributes
+    width, channels = weight.shape[2:]
+    x = np.pad(x, [(0, 0), (down.before, down.after), (across.before, across.after), (0, 0)])
+    every = np.lib.stride_tricks.sliding_window_view(x, (down.reach, across.reach), (1, 2))
+    cells = every[:, :: down.stride, :: across.stride, :, :: down.dilation, :: across.dilation]
+    grouped = cells.reshape(*cells.shape[:3], channels // width, width, down.size, across.size)
+    factors = weight.reshape(*weight.shape[:3], channels // width, width)
+    return np.einsum("nyxgiab,abigo->nyxgo", grouped, factors).reshape(cells.shape[:4])
+
+
+# Of x (N, H, W, C) and a weight (kh, kw, width of a group, C).
+depthwise: Primitive = Primitive(
+    "depthwise",
+    Kind.KERNEL,
+    _depthwise_type,
+    _depthwise,
+    Depthwise,
+    lambda draw: [
+        depthwise(draw((2, 5, 11, 19)), draw((3, 2, 1, 19)), down=Slide(3, 2, 1, 1, 1), across=Slide(2, 1, 2, 0, 1)),
+        depthwise(draw((1, 4, 5, 20)), draw((2, 3, 4, 20)), down=Slide(2, 1, 2), across=Slide(3, 2, 1, 1, 1)),
+    ],
+)
