@@ -141,6 +141,7 @@ from brograph.ops.functions import (
 )
 from brograph.ops.gather import embedding, index_add, index_copy, nonzero, slice_scatter, take, take_along_axis
 from brograph.ops.interpolation import interpolate
+from brograph.ops.kv_cache import kv_cache_update
 from brograph.ops.losses import (
     binary_cross_entropy_with_logits,
     cross_entropy,
@@ -171,6 +172,8 @@ from brograph.ops.reductions import (
     topk,
     var,
 )
+from brograph.ops.rope import apply_rope, rope
+from brograph.ops.sampling import sample_logits
 from brograph.ops.shapes import (
     broadcast_to,
     concat,
@@ -227,6 +230,7 @@ __all__ = [
     "add",
     "all",
     "any",
+    "apply_rope",
     "arange",
     "argmax",
     "argmin",
@@ -325,6 +329,7 @@ __all__ = [
     "isinf",
     "isnan",
     "jit",
+    "kv_cache_update",
     "layer_norm",
     "leaky_relu",
     "less",
@@ -385,8 +390,10 @@ __all__ = [
     "result_type",
     "rms_norm",
     "roll",
+    "rope",
     "round",
     "rsqrt",
+    "sample_logits",
     "save_weights",
     "scaled_dot_product_attention",
     "searchsorted",

@@ -3,12 +3,13 @@
 from typing import Any, NamedTuple
 
 from brograph.ir import build, dtypes, lengths
-from brograph.ir.lengths import Length
+from brograph.ir.lengths import Length, Shape
 from brograph.ir.node import Node, elementwise, full
 from brograph.ir.primitives import views
 from brograph.ir.primitives.elementwise import check
 from brograph.ir.requirements import require_at_most
 from brograph.ops.arguments import as_int, as_length
+from brograph.ops.broadcasting import aligned_to
 from brograph.ops.operands import TensorLike, integer_node
 
 
@@ -21,6 +22,13 @@ def checked_positions(op: str, indices: Node, length: Length, from_end: bool = T
     message = f"{op}: index {{value}} is out of range for an axis of length {{limit}}"
     index = check(index, valid, message=message, limit=length)
     return build.where(index < 0, index + length, index) if from_end else index
+
+
+def step_integer(op: str, name: str, value: TensorLike, shape: Shape, own_axes: int) -> Node:
+    """An int, or one for each batch entry, laid out to broadcast to `shape`: the batch axes and `own_axes` more."""
+    batch = shape[:-own_axes]
+    node = aligned_to(op, name, build.convert(integer_node(op, name, value), dtypes.int64), batch)
+    return build.reshape(node, node.shape + (1,) * (len(shape) - len(batch)))
 
 
 def select(x: Node, positions: Node, axis: int) -> Node:

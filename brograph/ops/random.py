@@ -42,20 +42,20 @@ def _count_to(length: Length) -> Node:
     return build.convert(leaves.iota(length=length), dtypes.uint64)
 
 
-def _key_and_blocks(op: str, key: TensorLike, counter: TensorLike, shape: lengths.Shape) -> tuple[Node, Node]:
+def key_and_blocks(op: str, key: TensorLike, counter: TensorLike, shape: lengths.Shape) -> tuple[Node, Node]:
     return _word(op, "key", key), _word(op, "counter", counter) + _count_to(lengths.product(shape))
 
 
 def uniform(key: TensorLike, shape: ShapeLike, *, counter: TensorLike = 0) -> Tensor:
     """`float32` values, uniform on `[0, 1)`, with the same bits on every machine."""
     wanted = as_shape("random.uniform", shape)
-    return Tensor(build.reshape(uniform_at(*_key_and_blocks("random.uniform", key, counter, wanted)), wanted))
+    return Tensor(build.reshape(uniform_at(*key_and_blocks("random.uniform", key, counter, wanted)), wanted))
 
 
 def normal(key: TensorLike, shape: ShapeLike, *, counter: TensorLike = 0) -> Tensor:
     """Standard normal `float32` values, which are always finite."""
     wanted = as_shape("random.normal", shape)
-    return Tensor(build.reshape(normal_at(*_key_and_blocks("random.normal", key, counter, wanted)), wanted))
+    return Tensor(build.reshape(normal_at(*key_and_blocks("random.normal", key, counter, wanted)), wanted))
 
 
 def bernoulli(key: TensorLike, p: TensorLike, shape: ShapeLike | None = None, *, counter: TensorLike = 0) -> Tensor:
@@ -68,7 +68,7 @@ def bernoulli(key: TensorLike, p: TensorLike, shape: ShapeLike | None = None, *,
     else:
         raise ValueError(f"{op}: p must be in [0, 1], but got {p}")
     wanted = chance.shape if shape is None else as_shape(op, shape)
-    draws = build.reshape(uniform_at(*_key_and_blocks(op, key, counter, wanted)), wanted)
+    draws = build.reshape(uniform_at(*key_and_blocks(op, key, counter, wanted)), wanted)
     return Tensor(draws < aligned_to(op, "p", chance, wanted))
 
 
@@ -87,7 +87,7 @@ def truncated_normal(
         raise ValueError(f"{op}: lower must be below upper in float32, but got {lower} and {upper}")
     wanted = as_shape(op, shape)
     size = lengths.product(wanted)
-    stream, blocks = _key_and_blocks(op, key, counter, wanted)
+    stream, blocks = key_and_blocks(op, key, counter, wanted)
     together = math.gcd(_ATTEMPTS, 1 << (_DRAWS_AT_ONCE // max(lengths.estimate(size), 1)).bit_length())
 
     def earliest(so_far: Node, start: int) -> Node:
@@ -96,7 +96,8 @@ def truncated_normal(
         draw = normal_at(stream, build.reshape(blocks, (1, size)) + attempt * size)
         counts = ((draw >= low) & (draw <= high)) | (attempt >= _ATTEMPTS - 1)
         bits = build.convert(pointwise.bitcast(draw, dtype=dtypes.uint32), dtypes.uint64)
-        found = elementwise("minimum", build.where(counts, (attempt << 32) | bits, _NONE), so_far)
+        # Operands are computed in order, so one group is finished before the next takes memory.
+        found = elementwise("minimum", so_far, build.where(counts, (attempt << 32) | bits, _NONE))
         return build.reduce(found, "minimum", [0])
 
     first = functools.reduce(earliest, range(0, _ATTEMPTS, together), full(_NONE, (), dtypes.uint64))
