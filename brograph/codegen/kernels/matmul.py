@@ -1,14 +1,15 @@
 """Matrix products with an elementwise epilogue. Several of one shape may feed it, as in a gate."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from brograph.codegen.body import Body, loop_index
-from brograph.codegen.emit import Emitter, Form, Scope, Value, effects
+from brograph.codegen.emit import Emitter, Form, Scope, Value, effects, needed_for
 from brograph.codegen.kernels import quantized
 from brograph.codegen.kernels.quantized import Decode, IntegerMultiply
 from brograph.codegen.kernels.tiles import Multiply, Pack, Tile, choose_tile
 from brograph.codegen.target import Target
+from brograph.codegen.types import Type
 from brograph.codegen.units import SCRATCH_HEADER, Kernel, Launch, Op, Pointer, Unit
 from brograph.ir import dtypes, lengths
 from brograph.ir.buffer import Panels
@@ -22,6 +23,9 @@ from brograph.ir.quantization import CHUNK, PANEL
 
 # A panel is read from memory once for each block of rows, and a right side that is no weight is packed as often.
 _BLOCK_ROWS = 128
+_PACKING_BLOCK_ROWS = 256
+# A task that copies its left side uses the copy for up to this many panels.
+_STAGED_PANELS = 4
 # Blocks are smaller where that is needed to keep many threads busy to the end.
 _MIN_BLOCK_ROWS = 48
 _ENOUGH_UNITS = 32
@@ -31,6 +35,8 @@ _DEPTH_BLOCK = 512
 _DECODED_DEPTH_BLOCK = 96
 # Multiply-adds that are worth handing to another thread.
 _TASK_PRODUCTS = 2**17
+# Of the buffers that an epilogue touches, so many are fetched ahead.
+_MAX_WANTED = 4
 
 
 class Product(NamedTuple):
@@ -41,8 +47,9 @@ class Product(NamedTuple):
     starts: tuple[int, ...]
     # For an indirect left side, the ops that give where row `inner` and segment `segment` of the depth start.
     tables: tuple[int, ...]
-    # A left side of 16-bit floats is widened block by block.
     left: DType
+    # Whether the left side is first copied to scratch memory, to widen it or to bring its lines together.
+    is_staged: bool = False
 
     @property
     def is_quantized(self) -> bool:
@@ -67,7 +74,28 @@ class Matmul:
         batch.hoist([*roots, *(start for each in self.products for start in each.starts)])
         code = [_product_code(batch, n, each) for n, each in enumerate(self.products)]
         row, step = epilogue(batch, roots, len(self.products))
-        return emitter.render("matmul", entry=entry.take(), batch=batch.take(), code=code, row=row, step=step)
+        corners, wanted = _wanted_rows(batch)
+        values = {"code": code, "row": row, "step": step, "corners": corners, "wanted": wanted}
+        return emitter.render("matmul", entry=entry.take(), batch=batch.take(), **values)
+
+
+def _wanted_rows(batch: Scope) -> tuple[str, list[tuple[Type, str, str, str]]]:
+    """Code that finds where a block's first two rows start in each buffer of which the epilogue touches a whole tile.
+
+    With it come the type, the pointer and the two positions, for each such buffer.
+    """
+    ops, found = batch.emitter.ops, {}
+    lane = Value("%columns.start")
+    scopes = [batch.inside(inner=Value(row), lane=lane) for row in ("%rows.start", "%second_row")]
+    for op in ops:
+        behind = [ops[each] for each in needed_for(ops, op.operands[:1], set())] if op.name in ("load", "store") else []
+        indices = {each.detail for each in behind if each.name == "index"}
+        if indices >= {"inner", "lane"} and all(each.name not in ("load", "given") for each in behind):
+            for scope in scopes:
+                scope.hoist(op.operands[:1])
+            pointer = str(batch.emitter.word[op.detail if op.name == "load" else op.detail[0]])
+            found[pointer] = (Type(op.dtype), pointer, *(scope.values[op.operands[0]].text for scope in scopes))
+    return "\n".join(scope.take() for scope in scopes), list(found.values())[:_MAX_WANTED]  # type: ignore[arg-type]
 
 
 def _product_code(batch: Scope, n: int, product: Product) -> dict[str, str]:
@@ -143,20 +171,33 @@ def lower(group: Group, target: Target) -> Launch:
     lower_epilogue(body, nodes)
 
     panels = ceil_div(columns, tile.width)
-    least = _BLOCK_ROWS if any(each.pack for each in products) else _MIN_BLOCK_ROWS
-    wanted = lengths.minimum(maximum(product(batch) * rows * panels // _ENOUGH_UNITS, least), _BLOCK_ROWS)
+    packs, stages = any(each.pack for each in products), any(each.is_staged for each in products)
+    least, most = (
+        (_BLOCK_ROWS, _BLOCK_ROWS if stages else _PACKING_BLOCK_ROWS) if packs else (_MIN_BLOCK_ROWS, _BLOCK_ROWS)
+    )
+    wanted = lengths.minimum(maximum(product(batch) * rows * panels // _ENOUGH_UNITS, least), most)
     block_rows = even_blocks(rows, round_up(wanted, tile.rows), tile.rows)
     blocks = ceil_div(rows, block_rows)
     units = product(batch) * blocks * panels
     unit_products = block_rows * tile.width * maximum(lengths.total(node.operands[0].shape[-1] for node in nodes), 16)
-    per_task = maximum(_TASK_PRODUCTS // unit_products, 1)
+    per_task = maximum(_TASK_PRODUCTS // unit_products, even_blocks(panels, _STAGED_PANELS, 1) if stages else 1)
     arguments |= {"rows": rows, "block_rows": block_rows, "blocks": blocks, "panels": panels}
     arguments |= {"units": units, "units_per_task": per_task}
     room = (block_rows * len(nodes) + _DEPTH_BLOCK) * tile.width * dtype.itemsize
-    widened = block_rows * _DEPTH_BLOCK * dtype.itemsize * any(each.left in dtypes.HALVES for each in products)
-    offsets, scratch = scratch_regions(
-        room=room, row_starts=block_rows * 8, segment_starts=_DEPTH_BLOCK * 8, widened=widened
-    )
+    regions = {
+        "room": room,
+        "row_starts": block_rows * 8,
+        "segment_starts": _DEPTH_BLOCK * 8,
+        "wanted": _MAX_WANTED * 16,
+    }
+    for n, (node, each) in enumerate(zip(nodes, products, strict=True)):
+        if each.is_staged:
+            sides = block_rows, node.operands[0].shape[-1]
+            lines, length = sides if isinstance(each.multiply, Multiply) and each.multiply.unit_step else sides[::-1]
+            # An odd number of cache lines.
+            arguments[f"staged_stride{n}"] = stride = round_up(length, 32) + 16
+            regions[f"staged{n}"] = lines * stride * dtype.itemsize
+    offsets, scratch = scratch_regions(**regions)
     spec = Matmul(tuple(body.ops), tile, tuple(products))
     return body.launch(spec, ceil_div(units, per_task), {"columns": columns}, arguments | offsets, scratch)
 
@@ -189,7 +230,9 @@ def _lower_product(body: Body, node: Node, tile: Tile) -> tuple[Product, dict[st
     arguments |= {"depth_stride": depth_stride, "column_stride": column_stride, "run": run, "segments": segment_count}
     arguments["run_block"] = even_blocks(run, depth_block, CHUNK)
     arguments["segment_block"] = even_blocks(segment_count, maximum(_DEPTH_BLOCK // maximum(run, 1), 1), 1)
-    return Product(multiply, pack, (left_start, right_start), tables, left.node.dtype), arguments
+    is_staged = view.is_even and (left.node.dtype in dtypes.HALVES or (row_stride == 1 and step != 1))
+    starts, multiply = (left_start, right_start), replace(multiply, has_epilogue=True)
+    return Product(multiply, pack, starts, tables, left.node.dtype, is_staged), arguments
 
 
 def _lower_integers(node: Node, tile: Tile) -> tuple[Product, dict[str, Pointer | Length]]:

@@ -66,10 +66,13 @@ class Multiply(Unit):
     indirect: bool = False
     # Whether the panel is part of a matrix that was not packed, and has that one's stride.
     in_place: bool = False
+    # Whether it also fetches the rows that an epilogue will read and write, which are too far apart for the CPU to.
+    has_epilogue: bool = False
 
     @property
     def declaration(self) -> str:
         more = ", ptr, ptr, i64" if self.indirect else ", i64" if self.in_place else ""
+        more += ", ptr, i64" if self.has_epilogue else ""
         return f"declare void @{self.symbol}(ptr, i64, i64, ptr, ptr, i64, i64, i64, i1{more})"
 
     def source(self, target: Target) -> str:
