@@ -3,6 +3,7 @@
 import math
 from typing import ClassVar
 
+from brograph.frontend.dim import wrap_length
 from brograph.frontend.tensor import Tensor
 from brograph.ir.sliding import Slide
 from brograph.nn.module import Module
@@ -43,7 +44,9 @@ class _Convolution(Module):
         slides = conv_slides(name, self.kernel_size, stride, padding, dilation)
         self.stride = tuple(slide.stride for slide in slides)
         self.dilation = tuple(slide.dilation for slide in slides)
-        self.padding = padding if isinstance(padding, str) else tuple(slide.before for slide in slides)
+        self.padding = (
+            padding if isinstance(padding, str) else tuple(ints_per_axis(name, "padding", padding, self._rank, least=0))
+        )
         shape = (out_channels, in_channels // groups, *self.kernel_size)
         bound = math.prod(shape[1:]) ** -0.5
         self.weight = parameter(name, uniform(shape, bound), dtype)
@@ -55,7 +58,7 @@ class _Convolution(Module):
         slides = conv_slides(name, self.kernel_size, self.stride, self.padding, self.dilation)
         if self.padding_mode != "zeros":
             batched(name, node, self._rank)
-            widths = [width for slide in reversed(slides) for width in (slide.before, slide.after)]
+            widths = [wrap_length(width) for slide in reversed(slides) for width in (slide.before, slide.after)]
             node = pad(Tensor(node), widths, mode=self.padding_mode)._node
             slides = [Slide(slide.size, slide.stride, slide.dilation) for slide in slides]
         return convolved(name, node, self.weight.value._node, value_of(self.bias), slides, self.groups)
