@@ -70,7 +70,8 @@ class _Planner:
         arguments = [argument for launch in launches for argument in launch.arguments.values()]
         unit: Unit = kernels[0]
         if len(launches) > 1:
-            unit = Joined(kernels, tuple(len(launch.checks) for launch in launches))
+            take_turns = len({launch.tasks for launch in launches}) == 1
+            unit = Joined(kernels, tuple(len(launch.checks) for launch in launches), take_turns)
             arguments[:0] = [launch.tasks for launch in launches]
         scratch_bytes: Length = 0
         for launch in launches:

@@ -37,6 +37,9 @@ class Scoring(NamedTuple):
         entry.hoist([*others, self.score, *self.bounds])
         batch = entry.inside(outer=Value("%outer"))
         batch.hoist([*others, self.score, *self.bounds, *self.starts])
+        following = entry.inside(outer=Value("%next_outer"))
+        following.hoist(self.starts)
+        batch.write(f"%next_outer = add i64 %outer, 1\n{following.take()}")
         ranges = batch.inside(inner=Value("%ranged"))
         ranges.hoist(self.bounds)
         query = batch.inside(inner=Value("%query"))
@@ -49,6 +52,7 @@ class Scoring(NamedTuple):
         code: dict[str, Any] = {name: scope.take() for name, scope in {"entry": entry, "batch": batch}.items()}
         code |= {"ranges": ranges.take(), "query": query.take(), "scores": scores, "hidden": -math.inf}
         code |= {"starts": [batch.values[start].text for start in self.starts], "scale": batch.values[self.scale].text}
+        code["next_starts"] = [following.values[start].text for start in self.starts]
         return batch, code | {"bounds": [ranges.values[bound].text for bound in self.bounds]}
 
 

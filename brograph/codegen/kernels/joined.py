@@ -15,6 +15,8 @@ class Joined(Unit):
     kernels: tuple[Kernel, ...]
     # How many checks each kernel has. The launch numbers them through.
     check_counts: tuple[int, ...]
+    # With equal numbers of tasks the kernels take turns, so that a thread's share of each has the same rows.
+    take_turns: bool
 
     def callees(self) -> tuple[Unit, ...]:
         return self.kernels

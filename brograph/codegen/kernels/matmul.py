@@ -27,7 +27,7 @@ _PACKING_BLOCK_ROWS = 256
 # A task that copies its left side uses the copy for up to this many panels.
 _STAGED_PANELS = 4
 # Blocks are smaller where that is needed to keep many threads busy to the end.
-_MIN_BLOCK_ROWS = 48
+_MIN_BLOCK_ROWS = 64
 _ENOUGH_UNITS = 32
 # So much of a panel stays in the L2 cache, beside the next part and the block's rows.
 _DEPTH_BLOCK = 512

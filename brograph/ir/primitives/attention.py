@@ -131,7 +131,9 @@ def _gradients(_: Any, *operands: Array) -> Array:
     queries, keys, values, cotangents, bias, first, stop, scale = operands
     position = np.arange(keys.shape[-2])
     in_range = (first[..., None] <= position) & (position < stop[..., None])
-    keys, values = (np.where(in_range.any(-2)[..., None], each.astype(queries.dtype), 0) for each in (keys, values))
+    keys, values = (
+        np.where(np.expand_dims(in_range.any(-2), -1), each.astype(queries.dtype), 0) for each in (keys, values)
+    )
     scores = np.where(in_range, queries @ keys.mT * scale + bias, -np.inf)
     peak = scores.max(-1, keepdims=True, initial=-np.inf)
     weights = np.exp(scores - np.where(peak == -np.inf, 0, peak))
