@@ -22,7 +22,7 @@ class Draw:
             values = self.rng.uniform(low, high, shape)
         else:
             values = self.rng.integers(
-                low if dtype in dtypes.SIGNED else 0, 1 if dtype == bool else high, shape, endpoint=True
+                low if dtype in dtypes.SIGNED else 0, 1 if dtype == dtypes.bool_ else high, shape, endpoint=True
             )
         self.arrays[node] = np.asarray(values).astype(dtype)
         return node

@@ -149,7 +149,7 @@ def unpack(packed: Array, scheme: Scheme) -> Fields:
     factors = {
         name: by_row(source[name])
         for source in (records, chunks)
-        for name in source.dtype.names
+        for name in source.dtype.names or ()
         if name in Fields._fields
     }
     return Fields(np.ascontiguousarray(by_row(quads)).view(np.uint8), **factors)

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 from brograph.codegen.body import Body, loop_index
 from brograph.codegen.emit import PARTS, Emitter, Form, Scope, Value, effects, needed_for
-from brograph.codegen.kernels.matmul import epilogue, even_blocks, lower_epilogue, matrix_operand, scratch_regions
+from brograph.codegen.kernels.blocking import even_blocks, scratch_regions
+from brograph.codegen.kernels.epilogue import epilogue, lower_epilogue
+from brograph.codegen.kernels.matmul import matrix_operand
 from brograph.codegen.kernels.tiles import MAX_ROWS, Dots, Multiply, Pack, Tile, choose_tile
 from brograph.codegen.target import Target
 from brograph.codegen.units import Kernel, Launch, Op, Pointer, Unit

@@ -3,20 +3,21 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from brograph.codegen.body import Body, loop_index
-from brograph.codegen.emit import Emitter, Form, Scope, Value, effects, needed_for
+from brograph.codegen.body import Body
+from brograph.codegen.emit import Emitter, Scope, Value, effects
 from brograph.codegen.kernels import quantized
+from brograph.codegen.kernels.blocking import even_blocks, scratch_regions
+from brograph.codegen.kernels.epilogue import epilogue, lower_epilogue, wanted_rows
 from brograph.codegen.kernels.quantized import Decode, IntegerMultiply
 from brograph.codegen.kernels.tiles import Multiply, Pack, Tile, choose_tile
 from brograph.codegen.target import Target
-from brograph.codegen.types import Type
-from brograph.codegen.units import SCRATCH_HEADER, Kernel, Launch, Op, Pointer, Unit
+from brograph.codegen.units import Kernel, Launch, Op, Pointer, Unit
 from brograph.ir import dtypes, lengths
 from brograph.ir.buffer import Panels
 from brograph.ir.dtypes import DType
 from brograph.ir.groups import Group
 from brograph.ir.indexing import Strided, without_reshapes
-from brograph.ir.lengths import Length, Shape, ceil_div, maximum, product, round_up
+from brograph.ir.lengths import Length, ceil_div, maximum, product, round_up
 from brograph.ir.node import Node
 from brograph.ir.passes.fold import packable
 from brograph.ir.quantization import CHUNK, PANEL
@@ -74,28 +75,9 @@ class Matmul:
         batch.hoist([*roots, *(start for each in self.products for start in each.starts)])
         code = [_product_code(batch, n, each) for n, each in enumerate(self.products)]
         row, step = epilogue(batch, roots, len(self.products))
-        corners, wanted = _wanted_rows(batch)
-        values = {"code": code, "row": row, "step": step, "corners": corners, "wanted": wanted}
+        corners, wanted = wanted_rows(batch)
+        values = {"code": code, "row": row, "step": step, "corners": corners, "wanted": wanted[:_MAX_WANTED]}
         return emitter.render("matmul", entry=entry.take(), batch=batch.take(), **values)
-
-
-def _wanted_rows(batch: Scope) -> tuple[str, list[tuple[Type, str, str, str]]]:
-    """Code that finds where a block's first two rows start in each buffer of which the epilogue touches a whole tile.
-
-    With it come the type, the pointer and the two positions, for each such buffer.
-    """
-    ops, found = batch.emitter.ops, {}
-    lane = Value("%columns.start")
-    scopes = [batch.inside(inner=Value(row), lane=lane) for row in ("%rows.start", "%second_row")]
-    for op in ops:
-        behind = [ops[each] for each in needed_for(ops, op.operands[:1], set())] if op.name in ("load", "store") else []
-        indices = {each.detail for each in behind if each.name == "index"}
-        if indices >= {"inner", "lane"} and all(each.name not in ("load", "given") for each in behind):
-            for scope in scopes:
-                scope.hoist(op.operands[:1])
-            pointer = str(batch.emitter.word[op.detail if op.name == "load" else op.detail[0]])
-            found[pointer] = (Type(op.dtype), pointer, *(scope.values[op.operands[0]].text for scope in scopes))
-    return "\n".join(scope.take() for scope in scopes), list(found.values())[:_MAX_WANTED]  # type: ignore[arg-type]
 
 
 def _product_code(batch: Scope, n: int, product: Product) -> dict[str, str]:
@@ -106,36 +88,6 @@ def _product_code(batch: Scope, n: int, product: Product) -> dict[str, str]:
         scope.hoist([start])
         code |= {name: scope.take(), f"{name}_start": scope.values[start].text}
     return code
-
-
-def epilogue(batch: Scope, roots: list[int], products: int) -> tuple[str, dict[str, str]]:
-    """The code for a row of results, and for each part of its vector loop, where `%product<n>.<part>` are given."""
-    row = batch.inside(inner=Value("%inner"))
-    row.hoist(roots)
-    steps = {}
-    for part in batch.emitter.parts("columns"):
-        given = {f"product{n}": Value(f"%product{n}.{part}", Form.VARYING) for n in range(products)}
-        step = row.in_vector_loop("lane", "lane", part, **given)
-        step.run(roots)
-        steps[part] = step.take()
-    return row.take(), steps
-
-
-def lower_epilogue(body: Body, products: list[Node], shape: Shape = ()) -> None:
-    """Adds the group's roots and stores to `body`, at row `inner` and column `lane` of batch entry `outer`.
-
-    `shape` is that of the products as the kernel walks them, if it is not their own.
-    """
-    *batch, rows, columns = shape or products[0].shape
-    row = lengths.index("outer", product(batch)) * rows + lengths.index("inner", rows)
-    position = row * columns + loop_index("lane", columns)
-    for number, node in enumerate(products):
-        body.roots[node] = body.add("given", node.dtype, detail=f"product{number}")
-    for root in body.group.roots:
-        if root not in body.roots:
-            body.compute(root, position)
-    for root in body.group.writes:
-        body.store_root(root, position)
 
 
 def matrix_operand(body: Body, node: Node, position: int) -> tuple[Pointer, int, Length, Length]:
@@ -250,18 +202,3 @@ def _packed_matrix(node: Node) -> Pointer:
 
 def _row_bytes(node: Node) -> Length:
     return product(node.operands[1].shape[1:]) // PANEL
-
-
-def scratch_regions(**sizes: Length) -> tuple[dict[str, Length], Length]:
-    """The argument `<name>_at` for each region of so many bytes, and the bytes that they all take."""
-    offsets = {}
-    end: Length = SCRATCH_HEADER
-    for name, size in sizes.items():
-        offsets[f"{name}_at"], end = end, end + round_up(size, SCRATCH_HEADER)
-    return offsets, end
-
-
-def even_blocks(length: Length, largest: Length, multiple: int) -> Length:
-    """The size, a positive multiple of `multiple`, that cuts `length` into the fewest blocks and makes them alike."""
-    length = maximum(length, 1)
-    return round_up(ceil_div(length, ceil_div(length, largest)), multiple)

@@ -48,9 +48,8 @@ class _Piece(NamedTuple):
 
 def _layout(scheme: Scheme) -> dict[str, Any]:
     """What the macros of `quantized.ll.j2` need."""
-    offsets = {
-        name: place[1] for record in (scheme.record, scheme.chunk_record) for name, place in record.fields.items()
-    }  # type: ignore[union-attr]
+    fields = {**(scheme.record.fields or {}), **(scheme.chunk_record.fields or {})}
+    offsets = {name: place[1] for name, place in fields.items()}
     return {
         "scheme": scheme,
         "offsets": offsets,

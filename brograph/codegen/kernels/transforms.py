@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from brograph.codegen.body import Body
 from brograph.codegen.emit import Emitter, Scope, effects
-from brograph.codegen.kernels.matmul import epilogue, lower_epilogue, scratch_regions
+from brograph.codegen.kernels.blocking import scratch_regions
+from brograph.codegen.kernels.epilogue import epilogue, lower_epilogue
 from brograph.codegen.target import Target
 from brograph.codegen.types import Type
 from brograph.codegen.units import Kernel, Launch, Op, Pointer, Unit

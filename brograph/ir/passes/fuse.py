@@ -79,7 +79,7 @@ class _Merger:
             return None
         if second.roots[0].name == "result" or self._becomes_layout(first, second):
             first.reordered.update(second.named("permute"))
-        elif refusal := self._kinds_refusal(first, second) or _loop_refusal(first, second):
+        elif refusal := _loop_refusal(first, second) or self._kinds_refusal(first, second):
             return refusal
         elif self._is_between(first, second) or self._is_between(second, first):
             return "another kernel has to run between the two"

@@ -1,0 +1,19 @@
+"""How kernels cut their work into blocks, and their scratch memory into regions."""
+
+from brograph.codegen.units import SCRATCH_HEADER
+from brograph.ir.lengths import Length, ceil_div, maximum, round_up
+
+
+def even_blocks(length: Length, largest: Length, multiple: int) -> Length:
+    """The size, a positive multiple of `multiple`, that cuts `length` into the fewest blocks and makes them alike."""
+    length = maximum(length, 1)
+    return round_up(ceil_div(length, ceil_div(length, largest)), multiple)
+
+
+def scratch_regions(**sizes: Length) -> tuple[dict[str, Length], Length]:
+    """The argument `<name>_at` for each region of so many bytes, and the bytes that they all take."""
+    offsets = {}
+    end: Length = SCRATCH_HEADER
+    for name, size in sizes.items():
+        offsets[f"{name}_at"], end = end, end + round_up(size, SCRATCH_HEADER)
+    return offsets, end

@@ -1,0 +1,58 @@
+"""The elementwise work that a product's kernel does on each result, row by row, before it is stored."""
+
+from brograph.codegen.body import Body, loop_index
+from brograph.codegen.emit import Form, Scope, Value, needed_for
+from brograph.codegen.types import Type
+from brograph.ir import lengths
+from brograph.ir.lengths import Shape, product
+from brograph.ir.node import Node
+
+
+def lower_epilogue(body: Body, products: list[Node], shape: Shape = ()) -> None:
+    """Adds the group's roots and stores to `body`, at row `inner` and column `lane` of batch entry `outer`.
+
+    `shape` is that of the products as the kernel walks them, if it is not their own.
+    """
+    *batch, rows, columns = shape or products[0].shape
+    row = lengths.index("outer", product(batch)) * rows + lengths.index("inner", rows)
+    position = row * columns + loop_index("lane", columns)
+    for number, node in enumerate(products):
+        body.roots[node] = body.add("given", node.dtype, detail=f"product{number}")
+    for root in body.group.roots:
+        if root not in body.roots:
+            body.compute(root, position)
+    for root in body.group.writes:
+        body.store_root(root, position)
+
+
+def epilogue(batch: Scope, roots: list[int], products: int) -> tuple[str, dict[str, str]]:
+    """The code for a row of results, and for each part of its vector loop, where `%product<n>.<part>` are given."""
+    row = batch.inside(inner=Value("%inner"))
+    row.hoist(roots)
+    steps = {}
+    for part in batch.emitter.parts("columns"):
+        given = {f"product{n}": Value(f"%product{n}.{part}", Form.VARYING) for n in range(products)}
+        step = row.in_vector_loop("lane", "lane", part, **given)
+        step.run(roots)
+        steps[part] = step.take()
+    return row.take(), steps
+
+
+def wanted_rows(batch: Scope) -> tuple[str, list[tuple[Type, str, str, str]]]:
+    """Code that finds where a block's first two rows start in each buffer of which the epilogue touches a whole tile.
+
+    With it come the type, the pointer and the two positions, for each such buffer.
+    """
+    ops, found = batch.emitter.ops, {}
+    lane = Value("%columns.start")
+    scopes = [batch.inside(inner=Value(row), lane=lane) for row in ("%rows.start", "%second_row")]
+    for op in ops:
+        behind = [ops[each] for each in needed_for(ops, op.operands[:1], set())] if op.name in ("load", "store") else []
+        indices = {each.detail for each in behind if each.name == "index"}
+        if indices >= {"inner", "lane"} and all(each.name not in ("load", "given") for each in behind):
+            for scope in scopes:
+                scope.hoist(op.operands[:1])
+            pointer = str(batch.emitter.word[op.detail if op.name == "load" else op.detail[0]])
+            first, second = (scope.values[op.operands[0]].text for scope in scopes)
+            found[pointer] = Type(op.dtype), pointer, first, second
+    return "\n".join(scope.take() for scope in scopes), list(found.values())
