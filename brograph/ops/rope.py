@@ -8,32 +8,36 @@ import math
 from brograph.frontend.tensor import Tensor
 from brograph.ir import build, dtypes
 from brograph.ir.lengths import Length
-from brograph.ir.node import Node, full
+from brograph.ir.node import Node
 from brograph.ir.primitives import elementwise as pointwise
 from brograph.ir.requirements import require_at_most, require_equal
-from brograph.ops.arguments import LengthLike, as_float, as_int, as_length, as_scalar
+from brograph.ops.arguments import LengthLike, as_float, as_length
 from brograph.ops.broadcasting import aligned_to, shaped_as
 from brograph.ops.operands import TensorLike, as_node, float_node, require_rank, rounded
-from brograph.ops.positions import step_integer
+from brograph.ops.positions import select, step_integer
+
+
+def _turned_halves(x: Node, cos: Node, sin: Node) -> Node:
+    halves = build.reshape(x, (*x.shape[:-1], 2, cos.shape[-1]))
+    partners = build.reshape(build.narrow(halves, -2, 1, 2, -1), x.shape)
+    return x * build.concat([cos, cos], -1) + partners * build.concat([-sin, sin], -1)
+
+
+def _turned_neighbours(x: Node, cos: Node, sin: Node) -> Node:
+    # Gathers keep the vectors whole, where a view of pairs would make the inner loop two elements long.
+    axis, feature = x.ndim - 1, build.positions(x.shape[-1:], 0)
+    cos, sin = (select(table, feature >> 1, axis) for table in (cos, sin))
+    is_second = (build.positions(x.shape, axis) & 1) > 0
+    return x * cos + select(x, feature ^ 1, axis) * build.where(is_second, sin, -sin)
 
 
 def _turned(op: str, x: Node, cos: Node, sin: Node, interleaved: bool) -> Tensor:
-    """`x * cos + partners * sin` on tables of the full width, which makes it one map whatever the pairing."""
+    """`x * cos + partners * sin` on tables of the full width, which makes it one map along whole rows."""
     pairs, depth = cos.shape[-1], x.shape[-1]
     require_at_most(2 * pairs, depth, f"{op}: {pairs} pairs do not fit the {depth} features of x")
-    side = -1 if interleaved else -2
-
-    def in_pairs(whole: Node, members: int) -> Node:
-        return build.reshape(whole, (*whole.shape[:-1], *((pairs, members) if interleaved else (members, pairs))))
-
-    def for_both(first: Node, second: Node) -> Node:
-        both = build.concat([in_pairs(first, 1), in_pairs(second, 1)], side)
-        return build.reshape(both, (*first.shape[:-1], 2 * pairs))
-
     features = build.widen(build.narrow(x, -1, 0, 2 * pairs))
-    partners = build.reshape(build.narrow(in_pairs(features, 2), side, 1, 2, -1), features.shape)
-    cos, sin = build.convert(cos, features.dtype), build.convert(sin, features.dtype)
-    turned = features * for_both(cos, cos) + partners * for_both(-sin, sin)
+    turn = _turned_neighbours if interleaved else _turned_halves
+    turned = turn(features, build.convert(cos, features.dtype), build.convert(sin, features.dtype))
     if 2 * pairs == depth:
         return rounded(turned, x.dtype)
     whole = build.concat([build.convert(turned, x.dtype), build.narrow(x, -1, 2 * pairs, depth - 2 * pairs)], -1)
@@ -90,11 +94,7 @@ def rope(
     node = float_node("rope", "x", x)
     require_rank("rope", "x", node, 2)
     frequencies = _frequencies(node.shape[-1], base, rotary_dim, inv_freq)
-    if isinstance(as_scalar(offset), int):
-        # As a float it is an argument of the kernel, so that another offset does not recompile.
-        start = full(as_int("rope", "offset", offset), (), dtypes.float64)
-    else:
-        start = build.convert(step_integer("rope", "offset", offset, node.shape, 3), dtypes.float64)
+    start = build.convert(step_integer("rope", "offset", offset, node.shape, 3), dtypes.float64)
     positions = start + build.convert(build.positions(node.shape, -2), dtypes.float64)
     angles = positions * build.reshape(frequencies, (*(1,) * (node.ndim - 1), frequencies.size))
     return _turned("rope", node, *cos_and_sin(angles, dtypes.computed_in(node.dtype)), interleaved)
