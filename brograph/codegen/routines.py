@@ -31,6 +31,7 @@ _TEMPLATES: tuple[tuple[str, frozenset[DType], tuple[str, ...]], ...] = (
     ("math_float64", _FLOAT64, ("exp_nonpositive", "sigmoid", "gelu")),
     ("math_divmod", dtypes.WIDE_FLOATS, ("floor_divide", "remainder")),
     ("math_integer", dtypes.INTEGERS, ("floor_divide", "remainder", "power", "shift_left", "shift_right")),
+    ("math_philox", frozenset({dtypes.uint64}), ("philox",)),
     ("math_convert", dtypes.HALVES, ("float16_to_float32", "bfloat16_to_float32")),
     ("math_convert", _FLOAT32, ("float32_to_float16", "float32_to_bfloat16")),
     ("math_convert", _FLOAT64, ("float64_to_odd_float32",)),
