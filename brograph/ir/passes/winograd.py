@@ -43,7 +43,9 @@ def _best_side(node: Node) -> int | None:
     is_plain = options.strides == options.dilations == (1, 1) and options.groups == 1 and filters.shape[:2] == (3, 3)
     if not is_plain or not node.dtype == filters.dtype == dtypes.float32:
         return None
-    batch, height, width, made = map(estimate, node.shape)
+    height, width, made = map(estimate, node.shape[1:])
+    # A batch that is left open is most often one image, for which reading larger weights is not repaid.
+    batch = node.shape[0] if isinstance(node.shape[0], int) else 1
     given = estimate(filters.shape[2])
 
     def cost(side: int | None) -> int:
