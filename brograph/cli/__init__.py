@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import typer
 
-from brograph.cli import cache, check, compile, demo, export, info, ir, profile, run
+from brograph.cli import cache, check, compile, demo, export, generate, info, ir, profile, run
 from brograph.cli.output import UserError, print_error
 from brograph.frontend import options
 from brograph.ir.errors import FormatError
@@ -21,6 +21,7 @@ app.command("check")(check.check)
 app.command("info")(info.info)
 app.add_typer(cache.app, name="cache")
 app.command("export")(export.export)
+app.command("generate")(generate.generate)
 
 
 @app.callback(help="A graph-compiling tensor runtime for CPUs.")

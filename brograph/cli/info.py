@@ -1,6 +1,7 @@
 """`brograph info`: what a file holds. It never runs or links an artifact's code."""
 
 import json
+import math
 import os
 from collections.abc import Iterator
 from typing import Annotated, Any
@@ -14,6 +15,7 @@ from brograph.frontend import trees
 from brograph.frontend.artifact.container import Artifact, is_artifact
 from brograph.frontend.artifact.manifest import Native, restore_tree
 from brograph.frontend.artifact.native import misfit
+from brograph.frontend.gguf_file import PLAIN_TYPES, GGUFFile, is_gguf
 from brograph.frontend.options import TARGET
 from brograph.frontend.weights import load_weights
 
@@ -117,6 +119,8 @@ def _onnx_lines(report: Report) -> Iterator[str]:
 
 
 def _weights_report(file: str) -> Report:
+    if is_gguf(file):
+        return _gguf_report(file)
     tensors = load_weights(file)
     return {
         "file": file,
@@ -127,8 +131,33 @@ def _weights_report(file: str) -> Report:
     }
 
 
+def _gguf_report(file: str) -> Report:
+    """From the header alone, so it also describes tensors of types that cannot be loaded."""
+    try:
+        opened = GGUFFile(file)
+    except ImportError as error:
+        raise UserError(str(error)) from None
+    return {
+        "file": file,
+        "kind": "weights",
+        "bytes": os.path.getsize(file),
+        "elements": sum(math.prod(entry.shape) for entry in opened.entries.values()),
+        "metadata": {
+            key: value if isinstance(value, str | int | float) else f"<{len(value)} items>"
+            for key, value in opened.metadata.items()
+        },
+        "tensors": [
+            {"name": name, "dtype": str(PLAIN_TYPES.get(entry.type, entry.type)), "shape": list(entry.shape)}
+            for name, entry in opened.entries.items()
+        ],
+    }
+
+
 def _weights_lines(report: Report) -> Iterator[str]:
     yield f"{report['file']}: {len(report['tensors'])} tensors, with {report['elements']:,} elements"
+    for key, value in report.get("metadata", {}).items():
+        text = repr(value)
+        yield f"  {ascii(key)[1:-1]} = {text if len(text) <= 80 else text[:77] + '...'}"
     yield from map(_typed_line, report["tensors"])
 
 
