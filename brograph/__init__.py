@@ -38,7 +38,8 @@ from brograph.ops import methods as _methods
 from brograph.ops import namespace as _namespace
 from brograph.ops.activations import elu, geglu, gelu, leaky_relu, relu, sigmoid, silu, snake, softplus, swiglu
 from brograph.ops.arranging import broadcast_arrays, meshgrid, moveaxis, roll, tile, unstack
-from brograph.ops.attention import scaled_dot_product_attention
+from brograph.ops.attention import attention_weights, scaled_dot_product_attention
+from brograph.ops.attention_maps import attention_moments, rel_pos_bias_1d, rel_pos_bias_2d
 from brograph.ops.contractions import einsum, tensordot, vecdot
 from brograph.ops.convolutions import (
     causal_conv1d,
@@ -64,6 +65,7 @@ from brograph.ops.creation import (
     zeros_like,
 )
 from brograph.ops.cumulative import cumulative_prod, cumulative_sum, diff
+from brograph.ops.diffusion import ddim_step, dpmpp_2m_step, euler_step, resblock, timestep_embedding
 from brograph.ops.elementwise import (
     abs,
     add,
@@ -150,6 +152,8 @@ from brograph.ops.losses import (
     segment_softmax_stats,
     softmax,
 )
+from brograph.ops.masked_diffusion import masked_diffusion_commit, masked_diffusion_scores
+from brograph.ops.multi_head import multi_head_attention
 from brograph.ops.namespace import can_cast, finfo, iinfo, isdtype, result_type
 from brograph.ops.norms import batch_norm, batch_norm_train, group_norm, layer_norm, normalize, rms_norm
 from brograph.ops.optim import adam_step, sgd_step, xavier_uniform
@@ -192,6 +196,7 @@ from brograph.ops.shapes import (
 )
 from brograph.ops.sorting import argsort, searchsorted, sort, unique_all, unique_counts, unique_inverse, unique_values
 from brograph.ops.spatial import convex_upsample, pad, pixel_shuffle, pixel_unshuffle, unfold
+from brograph.ops.stylegan import bias_act, modulated_conv2d, upfirdn2d
 
 if _typing.TYPE_CHECKING:
     from brograph import nn as nn
@@ -242,10 +247,13 @@ __all__ = [
     "atan",
     "atan2",
     "atanh",
+    "attention_moments",
+    "attention_weights",
     "avg_pool2d",
     "batch_norm",
     "batch_norm_train",
     "bfloat16",
+    "bias_act",
     "binary_cross_entropy_with_logits",
     "bitwise_and",
     "bitwise_invert",
@@ -278,10 +286,12 @@ __all__ = [
     "cumulative_sum",
     "custom_op",
     "custom_vjp",
+    "ddim_step",
     "deform_conv2d",
     "dequantize",
     "diff",
     "divide",
+    "dpmpp_2m_step",
     "dump",
     "e",
     "einsum",
@@ -291,6 +301,7 @@ __all__ = [
     "empty_like",
     "equal",
     "erf",
+    "euler_step",
     "exp",
     "expand_dims",
     "expm1",
@@ -348,6 +359,8 @@ __all__ = [
     "logical_not",
     "logical_or",
     "logical_xor",
+    "masked_diffusion_commit",
+    "masked_diffusion_scores",
     "masked_mean",
     "matmul",
     "matrix_transpose",
@@ -358,8 +371,10 @@ __all__ = [
     "meshgrid",
     "min",
     "minimum",
+    "modulated_conv2d",
     "moveaxis",
     "mse_loss",
+    "multi_head_attention",
     "multiply",
     "nan",
     "negative",
@@ -383,9 +398,12 @@ __all__ = [
     "real",
     "realize",
     "reciprocal",
+    "rel_pos_bias_1d",
+    "rel_pos_bias_2d",
     "relu",
     "remainder",
     "repeat",
+    "resblock",
     "reshape",
     "result_type",
     "rms_norm",
@@ -427,6 +445,7 @@ __all__ = [
     "tanh",
     "tensordot",
     "tile",
+    "timestep_embedding",
     "to_blocks",
     "to_codes",
     "topk",
@@ -443,6 +462,7 @@ __all__ = [
     "unique_inverse",
     "unique_values",
     "unstack",
+    "upfirdn2d",
     "value_and_grad",
     "var",
     "vecdot",

@@ -1,7 +1,8 @@
 """Checks on the arguments of ops that are not tensors. `op` is always the name to blame in a message."""
 
+import contextlib
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -92,3 +93,13 @@ def as_dtype(op: str, dtype: Any, default: DType | None = None) -> DType:
 def require_choice(op: str, name: str, value: Any, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{op}: {name} must be one of {', '.join(map(repr, choices))}, but got {value!r}")
+
+
+@contextlib.contextmanager
+def refusing_as(op: str) -> Iterator[None]:
+    """Names `op` in the refusals of the other ops that it calls."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        error.args = (f"{op}: {error}",)
+        raise
