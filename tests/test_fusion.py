@@ -232,3 +232,16 @@ def test_constants_are_folded_once_and_not_counted():
         folded = folded_values()
         function(x[:3])
         assert folded and folded_values() == folded
+
+
+def test_attention_widens_a_16_bit_cache_as_it_reads_it():
+    def attend(q, k, v):
+        return bg.scaled_dot_product_attention(q, k.astype("float32"), v.astype("float32"), enable_gqa=True)
+
+    rng = np.random.default_rng(0)
+    q, (k, v) = rng.standard_normal((4, 1, 32), np.float32), rng.standard_normal((2, 2, 70, 32)).astype(np.float16)
+    program, before = bg.compile(attend, q, k, v), bg.stats().kernel_launches
+    result = program(q, k, v).numpy()
+    assert bg.stats().kernel_launches - before == 1
+    with bg.options(eager=True):
+        np.testing.assert_allclose(result, attend(*map(bg.asarray, (q, k, v))).numpy(), atol=1e-5)

@@ -13,8 +13,11 @@ class Transformer:
     def __init__(self, config: Config, weights: Mapping[str, Any], context: int) -> None:
         self._config, self._weights = config, weights
         self._frequencies = bg.asarray(config.rope.frequencies, dtype=bg.float32)
+        # Beside the error of quantised weights, that of 16 bits is nothing, and long contexts are limited by the cache.
+        is_quantized = any(isinstance(weight, bg.QuantizedTensor) for weight in weights.values())
+        shape, dtype = (config.kv_heads, context, config.head_size), np.float16 if is_quantized else np.float32
         # A state is copied when it is first written. Until then they can all be one array that takes no memory.
-        self._blank = bg.asarray(np.zeros((config.kv_heads, context, config.head_size), np.float32), copy=False)
+        self._blank = bg.asarray(np.zeros(shape, dtype), copy=False)
         self._keys = [bg.State(self._blank, name=f"keys{layer}") for layer in range(config.layers)]
         self._values = [bg.State(self._blank, name=f"values{layer}") for layer in range(config.layers)]
 
@@ -49,11 +52,12 @@ class Transformer:
 
         q, k, v = heads("q", config.heads), heads("k", config.kv_heads), heads("v", config.kv_heads)
         keys, values = self._keys[layer], self._values[layer]
-        keys.value = bg.kv_cache_update(keys.value, k, position)
-        values.value = bg.kv_cache_update(values.value, v, position)
+        keys.value = bg.kv_cache_update(keys.value, k.astype(keys.dtype), position)
+        values.value = bg.kv_cache_update(values.value, v.astype(values.dtype), position)
+        k, v = keys.value.astype(q.dtype), values.value.astype(q.dtype)
         window = (config.windows.get(layer, 0) - 1, -1)
         y = bg.scaled_dot_product_attention(
-            q, keys.value, values.value, is_causal=True, enable_gqa=True, kv_len=position + count, window_size=window
+            q, k, v, is_causal=True, enable_gqa=True, kv_len=position + count, window_size=window
         )
         merged = bg.permute_dims(y, (1, 0, 2)).reshape(count, config.heads * config.head_size)
         return self._linear(merged, f"blk.{layer}.attn_output")

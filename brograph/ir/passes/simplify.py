@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from brograph.ir import build, dtypes
 from brograph.ir.graph import Graph
-from brograph.ir.indexing import Strided
+from brograph.ir.indexing import Strided, without_reshapes
 from brograph.ir.lengths import product
 from brograph.ir.node import Kind, Node, full, stretch
 from brograph.ir.primitives import reductions, views
@@ -42,7 +42,23 @@ def _simplified(node: Node) -> Node:
         return _reduction(node)
     if node.kind is Kind.UPDATE and 0 in node.operands[-1].shape:
         return node.operands[0]
-    return node
+    return _with_shared_heads(_widening_as_it_reads(node)) if node.name == "attention" else node
+
+
+def _widening_as_it_reads(attention: Node) -> Node:
+    """Leaves keys and values that are 16-bit floats as they are, so that a cache of them is not converted whole."""
+    operands = list(attention.operands)
+    for position in (1, 2):
+        x, between = operands[position], []
+        while x.name in ("reshape", "permute", "broadcast", "slice"):
+            between.append(x)
+            x = x.operands[0]
+        if x.name == "convert" and x.operands[0].dtype in dtypes.HALVES and x.dtype == dtypes.float32:
+            x = x.operands[0]
+            for view in reversed(between):
+                x = view.primitive.make((x,), view.attributes)
+            operands[position] = x
+    return attention.with_operands(tuple(operands))
 
 
 def _view(node: Node) -> Node:
@@ -58,6 +74,11 @@ def _view(node: Node) -> Node:
         return _reshaped(build.narrow(x, axis, 0, node.shape[axis], stride), node) if size == 1 else node
     if node.name == "permute":
         axes = node.attributes.axes
+        # Exporters regroup the leading axes between two transpositions, which would take a copy.
+        if _transposes(node) and x.name == "reshape":
+            (turned,) = x.operands
+            if _transposes(turned) and turned.shape[-2:] == x.shape[-2:]:
+                return _reshaped(turned.operands[0], node)
         if x.name == "permute":
             x, axes = x.operands[0], tuple(x.attributes.axes[axis] for axis in axes)
         moved = [axis for axis in axes if x.shape[axis] != 1]
@@ -85,6 +106,29 @@ def _as_columns(node: Node) -> Node:
     return build.reshape(build.narrow(x, x.ndim - 1, columns.offset, runs[0][0], runs[0][1]), node.shape)
 
 
+def _transposes(node: Node) -> bool:
+    return node.name == "permute" and node.attributes.axes == (*range(node.ndim - 2), node.ndim - 1, node.ndim - 2)
+
+
+def _with_shared_heads(attention: Node) -> Node:
+    """Gives an axis of its own to the query heads that share a key and value head, so that those need no copies."""
+    queries, keys, values, bias, first, stop, *scalars = attention.operands
+    groups = set()
+    for stored in (keys, values):
+        split = stored.operands[0] if stored.name == "reshape" else stored
+        if split is stored or split.name != "broadcast" or split.shape[-2:] != stored.shape[-2:]:
+            return attention
+        groups.add(split.shape[:-2])
+    if len(groups) > 1:
+        return attention
+    leading, rank = groups.pop(), keys.ndim - 2
+    tensors = (
+        _view(views.reshape(each, shape=leading + each.shape[rank:]))
+        for each in (queries, keys, values, bias, first, stop)
+    )
+    return _reshaped(attention.primitive.make((*tensors, *scalars), attention.attributes), attention)
+
+
 def _reshaped(x: Node, like: Node) -> Node:
     return build.reshape(x.operands[0] if x.name == "reshape" else x, like.shape)
 
@@ -93,6 +137,12 @@ def _elementwise(node: Node) -> Node:
     first, last = node.operands[0], node.operands[-1]
     if node.name in ("convert", "bitcast") and first.dtype == node.dtype:
         return first
+    widened = without_reshapes(first)
+    if node.name == widened.name == "convert" and (node.dtype, widened.dtype) == (dtypes.int32, dtypes.float64):
+        # Every `int32` is a `float64`, which is how ops write an exact product of integers.
+        (source,) = widened.operands
+        if source.dtype == node.dtype:
+            return _reshaped(source, node)
     if node.name == first.name and node.name in ("negative", "bitwise_not"):
         return first.operands[0]
     is_integer_with_scalar = node.dtype in dtypes.INTEGERS and last.name == "full"
