@@ -5,6 +5,7 @@ import typing as _typing
 from math import e, inf, nan, pi
 
 from brograph.frontend.artifact.loading import load
+from brograph.frontend.control import cond, scan, while_loop
 from brograph.frontend.custom import custom_op
 from brograph.frontend.custom_vjp import custom_vjp
 from brograph.frontend.dim import Dim
@@ -270,6 +271,7 @@ __all__ = [
     "clip",
     "compile",
     "concat",
+    "cond",
     "conj",
     "conv1d",
     "conv2d",
@@ -414,6 +416,7 @@ __all__ = [
     "sample_logits",
     "save_weights",
     "scaled_dot_product_attention",
+    "scan",
     "searchsorted",
     "segment_softmax_stats",
     "sgd_step",
@@ -468,6 +471,7 @@ __all__ = [
     "vecdot",
     "vjp",
     "where",
+    "while_loop",
     "xavier_uniform",
     "zeros",
     "zeros_like",

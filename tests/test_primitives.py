@@ -44,7 +44,7 @@ def test_every_primitive_that_computes_has_samples():
     unsampled = {
         name for name, each in PRIMITIVES.items() if not each.samples and each.kind not in (Kind.LEAF, Kind.EAGER)
     }
-    assert unsampled == {"empty", "custom_gradient", "rounded_matmul"}
+    assert unsampled == {"empty", "custom_gradient", "scan", "cond", "rounded_matmul"}
 
 
 @pytest.mark.parametrize("name", DIFFERENTIABLE)

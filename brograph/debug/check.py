@@ -21,8 +21,8 @@ from brograph.frontend.stages import names_in, summarise
 from brograph.ir.errors import CompilerError
 from brograph.ir.graph import Graph, verify
 from brograph.ir.groups import Group
+from brograph.ir.interpret import prepared
 from brograph.ir.node import Array, Node, Source, type_text
-from brograph.ir.passes.decompose import decompose
 from brograph.ir.passes.fold import Folded
 from brograph.ir.passes.pipeline import PASSES, after_each_pass
 
@@ -102,7 +102,7 @@ def check(program: Program, *inputs: Any, keep: dict[str, Array] | None = None) 
     names = [str(spec.name) for spec in program.outputs]
     state_names = {state: name for name, state in program.state.items()}
     names += [f"state {state_names[state]}" for state in program._runnable.traced.written]
-    eager = _reference(call, decompose(call.graph), [])
+    eager = _reference(call, prepared(call.graph), [])
     _require_repeatable(call, eager)
 
     differences = list(itertools.islice(_wrong_passes(call, eager, names), 1))
@@ -140,7 +140,7 @@ def _fold_reference(call: Call, fold: Folded) -> Reference:
 
 def _require_repeatable(call: Call, eager: Reference) -> None:
     if labels := [node.attributes.label for node in call.graph.nodes if node.name == "custom"]:
-        again = _reference(call, decompose(call.graph), [])
+        again = _reference(call, prepared(call.graph), [])
         if any(map(largest_difference, again.values, eager.values)):
             raise ValueError(f"check: two eager runs differ, so a custom op is not pure: {counted(labels)}")
 
@@ -153,7 +153,7 @@ def _wrong_passes(call: Call, eager: Reference, names: list[str]) -> Iterator[Fi
         previous = graph
         try:
             verify(graph)
-            values = _reference(call, decompose(graph), folded).values
+            values = _reference(call, prepared(graph), folded).values
         except (CompilerError, IndexError) as error:
             yield Finding("pass", name, None, f"its graph does not run: {error}")
             return
@@ -203,7 +203,8 @@ class _KernelCheck:
                 self._keep(self.names[node], value)
             if self.first_nan is None and has_nan(value):
                 self.first_nan = Finding("input", node.attributes.name, None, "it holds one already")
-        folds = zip(inputs[len(self.values) :], self.planned.schedule.folded, self.planned.plan.folds, strict=True)
+        # The plan's further folds are those of loops' bodies, and are judged with their loop.
+        folds = zip(inputs[len(self.values) :], self.planned.schedule.folded, self.planned.plan.folds, strict=False)
         for node, folded, fold in folds:
             self.values[node] = compiler.folded(fold, [call.weights[source] for source in fold.sources]).peek()
             reference = _fold_reference(call, folded)

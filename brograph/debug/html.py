@@ -20,7 +20,6 @@ from brograph.ir.graph import Graph
 from brograph.ir.groups import Group
 from brograph.ir.node import Node, Source, type_text
 from brograph.ir.text import print_node
-from brograph.runtime.plan import KernelStep
 
 _CONTEXT_LINES = 3
 
@@ -51,12 +50,10 @@ class _Description:
         self.files = {file: number for number, file in enumerate(self.lines)}
 
     def whole(self) -> dict[str, Any]:
-        steps = zip(self.schedule.order.steps, self.planned.plan.steps, strict=True)
+        steps = zip(self.schedule.order.steps, self.planned.plan.span_symbols(), strict=True)
         return {
             "nodes": list(map(self._node, self.names)),
-            "kernels": [
-                self._kernel(groups, step.symbol if isinstance(step, KernelStep) else None) for groups, step in steps
-            ],
+            "kernels": [self._kernel(groups, symbol) for groups, symbol in steps],
             "files": [{"path": file, "lines": _excerpt(file, lines)} for file, lines in self.lines.items()],
             "code": self._code(),
         }

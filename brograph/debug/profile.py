@@ -14,7 +14,6 @@ from brograph.frontend.stages import summarise
 from brograph.ir.groups import Group
 from brograph.ir.interpret import bind_lengths
 from brograph.ir.node import Source, type_text
-from brograph.runtime.plan import KernelStep
 
 _MIN_RUNS, _MAX_RUNS = 3, 2000
 
@@ -24,7 +23,7 @@ class KernelTime:
     # Its place in the order of launches, as in the `kernels` stage.
     number: int
     kind: str
-    # None for an eager step.
+    # None for an eager step or a loop.
     symbol: str | None
     operations: tuple[str, ...]
     outputs: tuple[str, ...]
@@ -113,10 +112,10 @@ def profile(program: Program, *inputs: Any, seconds: float = 0.5) -> Profile:
     deadline = time.perf_counter() + seconds
     while len(runs) < _MIN_RUNS or (len(runs) < _MAX_RUNS and time.perf_counter() < deadline):
         runs.append(bound.profile(call.arrays(), threads))
-    steps = zip(planned.schedule.order.steps, planned.plan.steps, zip(*runs, strict=True), strict=True)
+    steps = zip(planned.schedule.order.steps, planned.plan.span_symbols(), zip(*runs, strict=True), strict=True)
     kernels = [
-        _kernel_time(number, groups, step.symbol if isinstance(step, KernelStep) else None, times, call.symbols)
-        for number, (groups, step, times) in enumerate(steps)
+        _kernel_time(number, groups, symbol, times, call.symbols)
+        for number, (groups, symbol, times) in enumerate(steps)
     ]
     return Profile(kernels, len(runs), threads, call.symbols)
 

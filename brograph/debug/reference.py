@@ -16,7 +16,7 @@ import numpy as np
 
 from brograph.frontend.stages import nodes_between
 from brograph.ir import dtypes
-from brograph.ir.interpret import run_reference
+from brograph.ir.interpret import prepared, run_reference
 from brograph.ir.node import Array, Kind, Node
 
 # In units of the dtype's epsilon. Halves are only ever rounded to, never computed in.
@@ -114,16 +114,34 @@ class Reference:
             return np.asarray(value + step * direction(value.shape), node.dtype)
 
     def _run(self, adjust: _Adjust) -> list[Array]:
-        values: dict[Node, Any] = dict(self._known)
-        unread = Counter([*self._wanted, *(operand for node in self._nodes for operand in node.operands)])
-        for node in self._nodes:
+        return self._evaluate(self._nodes, self._known, self._wanted, adjust)
+
+    def _evaluate(
+        self, nodes: Sequence[Node], known: Mapping[Node, Array], wanted: Sequence[Node], adjust: _Adjust
+    ) -> list[Array]:
+        values: dict[Node, Any] = dict(known)
+        unread = Counter([*wanted, *(operand for node in nodes for operand in node.operands)])
+        for node in nodes:
             operands = [values[operand] for operand in node.operands]
-            values[node] = adjust(node, operands, run_reference(node, operands, self._symbols))
+            if node.name == "loop":
+                value: Any = self._loop(node, operands, adjust)
+            else:
+                value = run_reference(node, operands, self._symbols)
+            values[node] = adjust(node, operands, value)
             for operand in node.operands:
                 unread[operand] -= 1
                 if not unread[operand]:
                     del values[operand]
-        return [values[node] for node in self._wanted]
+        return [values[node] for node in wanted]
+
+    def _loop(self, loop: Node, operands: list[Array], adjust: _Adjust) -> tuple[Array, ...]:
+        """Adjusts the nodes of the body as well, since rounding builds up from one step to the next."""
+        body = prepared(loop.attributes.body.graph)
+        carries, captured = operands[: len(body.outputs)], operands[len(body.outputs) :]
+        while carries[-1]:
+            known = dict(zip(body.inputs, carries + captured, strict=True))
+            carries = self._evaluate(body.nodes[len(known) :], known, body.outputs, adjust)
+        return tuple(carries)
 
 
 def has_nan(value: Any) -> bool:

@@ -9,7 +9,7 @@ from brograph.ir.buffer import ALIGNMENT
 from brograph.ir.lengths import Length
 from brograph.ir.primitives.elementwise import Check
 from brograph.runtime import runner as native
-from brograph.runtime.plan import KernelStep, Place, Plan
+from brograph.runtime.plan import EagerStep, Jump, Place, Plan
 
 _WORD_BYTES = 8
 _PAGE_BYTES = 4096
@@ -46,13 +46,15 @@ def symbolic_table(plan: Plan) -> SymbolicTable:
     scratch_sizes: list[Length] = [native.MIN_SCRATCH_BYTES]
     most_arguments = 0
     for number, step in enumerate(plan.steps):
-        assert isinstance(step, KernelStep), f"export has no table for a {type(step).__name__}"
-        words += (step.symbol, step.tasks, int(step.flush_subnormals), len(step.arguments))
-        words += itertools.chain.from_iterable(map(argument, step.arguments))
+        assert not isinstance(step, EagerStep), "export has no table for a custom op"
+        words += (0, 0, 0) if isinstance(step, Jump) else (step.symbol, step.tasks, int(step.flush_subnormals))
+        words += (len(step.arguments), *itertools.chain.from_iterable(map(argument, step.arguments)))
+        most_arguments = max(most_arguments, len(step.arguments))
+        if isinstance(step, Jump):
+            continue
         for returned, check in enumerate(step.checks, 1):
             checks.setdefault(check, []).append((number, returned))
         scratch_sizes.append(step.scratch_bytes)
-        most_arguments = max(most_arguments, len(step.arguments))
     kernel_bytes = lengths.round_up(_largest(*scratch_sizes), ALIGNMENT)
     stride = lengths.round_up(kernel_bytes + most_arguments * _WORD_BYTES, _PAGE_BYTES)
     return SymbolicTable([len(plan.steps), kernel_bytes, *words], arena_bytes, stride, checks)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from brograph.ir import lengths
+from brograph.ir.bodies import Body, bodies_of
 from brograph.ir.buffer import Buffer
 from brograph.ir.graph import Graph, in_order
 from brograph.ir.node import Kind, Node, type_text
@@ -64,14 +65,23 @@ def capture(
 
 def product_weights(nodes: Sequence[Node]) -> set[Buffer]:
     """The user's buffers that are the right side of a product, and so worth packing. `nodes` are in order."""
+    buffers = (node.attributes.buffer for node in _right_sides(nodes) if node.primitive is constant)
+    return {buffer for buffer in buffers if buffer.reusable}
+
+
+def _right_sides(nodes: Sequence[Node]) -> set[Node]:
     right_sides: set[Node] = set()
     for node in reversed(nodes):
         if node.primitive is matmul:
             right_sides.add(node.operands[1])
         elif node in right_sides and (node.kind is Kind.VIEW or node.primitive is convert):
             right_sides.update(node.operands)
-    buffers = (node.attributes.buffer for node in right_sides if node.primitive is constant)
-    return {buffer for buffer in buffers if buffer.reusable}
+        elif hasattr(node.attributes, "results"):
+            graphs = [body.graph for body in bodies_of(node)]
+            inside = set().union(*(_right_sides(graph.nodes) for graph in graphs))
+            pairs = zip([each for graph in graphs for each in graph.inputs][::-1], node.operands[::-1], strict=False)
+            right_sides.update(operand for each, operand in pairs if each in inside)
+    return right_sides
 
 
 def unique_name(name: str, taken: set[str]) -> str:
@@ -88,12 +98,15 @@ def _require_known(values: Iterable[Any], symbols: set[str]) -> None:
     for value in values:
         if isinstance(value, tuple):
             _require_known(value, symbols)
+        elif isinstance(value, Body):
+            _require_known((node.attributes for node in value.graph.nodes), symbols)
         elif isinstance(value, lengths.Sym) and not lengths.symbols_of(value) <= symbols:
             raise _foreign(f"the symbolic length {value}")
 
 
 def _foreign(what: str) -> TracerError:
     return TracerError(
-        f"this tensor depends on {what}, which has no value here. While jit or compile traces a function, its tensors "
-        "cannot be read or realized, and they cannot be used after it: return the tensor, or assign it to a State"
+        f"this tensor depends on {what}, which has no value here. While jit, compile or a loop or branch traces a "
+        "function, its tensors cannot be read or realized, and they cannot be used after it: "
+        "return the tensor, or assign it to a State"
     )

@@ -114,12 +114,12 @@ def _value_and_gradients(
 def _scalar_result(op: str, name: str, result: Any) -> Tensor:
     problem = f"{op}: {name} must return a float scalar, but it returned"
     if result is None or isinstance(result, trees.BRANCHES):
-        raise TypeError(f"{problem} {_described(result)}; has_aux=True allows a second result")
+        raise TypeError(f"{problem} {described(result)}; has_aux=True allows a second result")
     value: Tensor = as_tensors(f"{op}: the result of {name}", result)
     if value.ndim:
-        raise ValueError(f"{problem} {_described(value)}, of shape {value.shape}; reduce it, or use vjp")
+        raise ValueError(f"{problem} {described(value)}, of shape {value.shape}; reduce it, or use vjp")
     if value.dtype not in dtypes.FLOATS:
-        raise TypeError(f"{problem} {_described(value)}")
+        raise TypeError(f"{problem} {described(value)}")
     return value
 
 
@@ -178,7 +178,7 @@ def argument_positions(op: str, name: str, numbers: Sequence[int], count: int) -
 
 def as_pair(label: str, form: str, returned: Any) -> tuple[Any, Any]:
     if not isinstance(returned, tuple | list) or len(returned) != 2:
-        raise TypeError(f"{label} must return a pair {form}, but it returned {_described(returned)}")
+        raise TypeError(f"{label} must return a pair {form}, but it returned {described(returned)}")
     return returned[0], returned[1]
 
 
@@ -189,7 +189,7 @@ def as_tensors(label: str, tree: Tree) -> Tree:
         try:
             return asarray(leaf)
         except TypeError:
-            raise TypeError(f"{_at(label, path)} must be a tensor, but it is {_described(leaf)}") from None
+            raise TypeError(f"{located(label, path)} must be a tensor, but it is {described(leaf)}") from None
 
     return trees.map_with_paths(as_tensor, tree)
 
@@ -199,13 +199,13 @@ def cotangents_like(label: str, given: Tree, like: Tree, path: Path = ()) -> lis
     if given is None or like is None:
         return [None] * len(trees.leaves(like))
     if not isinstance(like, trees.BRANCHES):
-        return [_cotangent(_at(label, path), given, like._node) if like.dtype in dtypes.FLOATS else None]
+        return [_cotangent(located(label, path), given, like._node) if like.dtype in dtypes.FLOATS else None]
     if isinstance(like, dict):
         fits = isinstance(given, dict) and given.keys() == like.keys()
     else:
         fits = isinstance(given, tuple | list) and len(given) == len(like)
     if not fits:
-        raise TypeError(f"{_at(label, path)} must be {_described(like)}, but it is {_described(given)}")
+        raise TypeError(f"{located(label, path)} must be {described(like)}, but it is {described(given)}")
     parts = [given[key] for key in like] if isinstance(like, dict) else given
     return [
         node
@@ -217,7 +217,7 @@ def cotangents_like(label: str, given: Tree, like: Tree, path: Path = ()) -> lis
 def _cotangent(label: str, given: Any, like: Node) -> Node:
     wanted = type_text(like.shape, like.dtype)
     if isinstance(given, trees.BRANCHES):
-        raise TypeError(f"{label} must be {wanted}, but it is {_described(given)}")
+        raise TypeError(f"{label} must be {wanted}, but it is {described(given)}")
     dtype = scalar_dtype(given, like.dtype)
     node: Node = (as_tensors(label, given) if dtype is None else asarray(given, dtype=dtype))._node
     problem = f"{label} must be {wanted}, but it is {type_text(node.shape, node.dtype)}"
@@ -230,11 +230,11 @@ def _cotangent(label: str, given: Any, like: Node) -> Node:
     return build.reshape(node, like.shape)
 
 
-def _at(label: str, path: Path) -> str:
+def located(label: str, path: Path) -> str:
     return f"{label} at {trees.path_text(path)!r}" if path else label
 
 
-def _described(value: Any) -> str:
+def described(value: Any) -> str:
     if isinstance(value, Tensor):
         return type_text(value.shape, value.dtype)
     if isinstance(value, dict):

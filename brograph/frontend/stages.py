@@ -1,5 +1,6 @@
 """A graph at each stage of compiling, as text."""
 
+import textwrap
 from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
@@ -102,7 +103,7 @@ def where_stored(decided: Schedule, node: Node, names: Mapping[Node, str]) -> st
 
 
 def step_title(kind: str) -> str:
-    return "eager step" if kind == "eager" else f"{kind} kernel"
+    return {"eager": "eager step", "loop": "loop"}.get(kind, f"{kind} kernel")
 
 
 def _kernels_text(decided: Schedule) -> str:
@@ -116,4 +117,6 @@ def _kernels_text(decided: Schedule) -> str:
                 lines.append(print_node(node, names))
                 if node in group.writes:
                     lines[-1] += f"  # stored in {where_stored(decided, node, names)}: {why_stored(decided, node)}"
+                if node in decided.bodies:
+                    lines[-1] += f" {{\n{textwrap.indent(_kernels_text(decided.bodies[node]), '    ')}}}"
     return "\n".join(lines) + "\n"

@@ -1,8 +1,9 @@
 """Runs a function on placeholders, to find its graph and the states that it touches."""
 
+import contextlib
 import inspect
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -52,6 +53,15 @@ _active: ContextVar[Trace | None] = ContextVar("trace", default=None)
 active_trace = _active.get
 
 
+@contextlib.contextmanager
+def activated(states: Trace) -> Iterator[None]:
+    token = _active.set(states)
+    try:
+        yield
+    finally:
+        _active.reset(token)
+
+
 @dataclass(frozen=True, eq=False)
 class Traced:
     """A function as data.
@@ -76,12 +86,8 @@ def trace(call: Callable[[], Tree], arguments: Sequence[Node]) -> tuple[Traced, 
     """What `call` computes from the placeholders `arguments`, and its states in the order that it touched them."""
     counters.traces += 1
     states = Trace()
-    token = _active.set(states)
-    try:
-        with requirements.collecting() as needed, apart_from_tapes():
-            results = as_results(call())
-    finally:
-        _active.reset(token)
+    with activated(states), requirements.collecting() as needed, apart_from_tapes():
+        results = as_results(call())
 
     written = tuple(state for state, node in states.incoming.items() if states.latest[state] is not node)
     read = tuple(state for state, node in states.incoming.items() if states.latest[state] is node)

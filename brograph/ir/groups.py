@@ -8,7 +8,7 @@ from brograph.ir.lengths import Length
 from brograph.ir.matrices import Matrices
 from brograph.ir.node import Node
 
-# map, rows, update, eager, empty, or the name of a primitive that has a kernel template of its own.
+# map, rows, update, eager, loop, empty, or the name of a primitive that has a kernel template of its own.
 GroupKind: TypeAlias = str
 
 # The primitives that the matmul kernel computes.

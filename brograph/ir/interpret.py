@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 
 from brograph.ir import lengths
+from brograph.ir.bodies import Body, substituted
 from brograph.ir.graph import Graph
 from brograph.ir.node import Array, Kind, Node
+from brograph.ir.passes.carries import drop_dead_carries
 from brograph.ir.passes.decompose import decompose
 
 
@@ -18,7 +20,7 @@ def bind_lengths(value: Any, symbols: Mapping[str, int]) -> Any:
     if isinstance(value, tuple):
         items = [bind_lengths(item, symbols) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
-    return value
+    return substituted(value, symbols) if isinstance(value, Body) else value
 
 
 def run_reference(node: Node, operands: Sequence[Any], symbols: Mapping[str, int]) -> Any:
@@ -32,7 +34,15 @@ def run_reference(node: Node, operands: Sequence[Any], symbols: Mapping[str, int
 
 def interpret(graph: Graph, inputs: Sequence[Array], symbols: Mapping[str, int]) -> tuple[list[Array], int]:
     """The outputs, which may be views of the inputs, and the number of references that ran."""
-    graph = decompose(graph)
+    graph = prepared(graph)
+    return run_prepared(graph, inputs, symbols), len(graph.nodes) - len(inputs)
+
+
+def prepared(graph: Graph) -> Graph:
+    return drop_dead_carries(decompose(graph))
+
+
+def run_prepared(graph: Graph, inputs: Sequence[Array], symbols: Mapping[str, int]) -> list[Array]:
     values: dict[Node, Any] = dict(zip(graph.inputs, inputs, strict=True))
     unread = {node: len(users) for node, users in graph.users.items()}
     outputs = set(graph.outputs)
@@ -42,4 +52,4 @@ def interpret(graph: Graph, inputs: Sequence[Array], symbols: Mapping[str, int])
             unread[operand] -= 1
             if not unread[operand] and operand not in outputs:
                 del values[operand]
-    return [values[node] for node in graph.outputs], len(graph.nodes) - len(inputs)
+    return [values[node] for node in graph.outputs]

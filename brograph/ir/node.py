@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import itertools
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -34,7 +35,7 @@ class Kind(enum.Enum):
     UPDATE = "its first operand with some elements replaced, which is done in place"
     KERNEL = "has a kernel template of its own"
     COMPOSITE = "stands for other primitives, and is replaced by them before fusion"
-    EAGER = "runs its NumPy reference"
+    EAGER = "is never fused: it runs its NumPy reference or, if it is a loop, its body"
 
 
 class NoAttributes(NamedTuple):
@@ -115,6 +116,8 @@ class Primitive:
 
 PRIMITIVES: dict[str, Primitive] = {}
 _NO_ATTRIBUTES = NoAttributes()
+# Nodes are numbered as they are made, which tells those of a body from those that it captures.
+next_serial = itertools.count().__next__
 
 
 def _primitive_named(name: str) -> Primitive:
@@ -132,7 +135,7 @@ class Node:
     promote dtypes nor add axes to anything but a 0-d node.
     """
 
-    __slots__ = ("attributes", "dtype", "operands", "primitive", "shape", "source")
+    __slots__ = ("attributes", "dtype", "operands", "primitive", "serial", "shape", "source")
 
     def __init__(
         self,
@@ -149,6 +152,7 @@ class Node:
         self.shape = shape
         self.dtype = dtype
         self.source = source
+        self.serial = next_serial()
 
     @property
     def name(self) -> str:

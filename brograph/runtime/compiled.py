@@ -21,7 +21,7 @@ from brograph.runtime import runner as native
 from brograph.runtime.counters import Counters
 from brograph.runtime.executable import Interrupted, PartialUpdate
 from brograph.runtime.loader import Library
-from brograph.runtime.plan import EagerStep, Fold, KernelStep, Place, Plan
+from brograph.runtime.plan import EagerStep, Fold, Jump, KernelStep, Place, Plan
 
 # Aligning a smaller output costs more than it saves.
 _ALIGNED_BYTES = 2**14
@@ -62,7 +62,7 @@ class Compiled:
 
 
 class _Segment(NamedTuple):
-    """Consecutive kernels from step `start` on, or one eager step."""
+    """Consecutive native steps from step `start` on, or one eager step."""
 
     start: int
     table: native.Table | None
@@ -126,22 +126,22 @@ class Bound:
             raise (Interrupted if is_whole else PartialUpdate) from error
 
     def profile(self, arrays: Sequence[Array], threads: int) -> list[int]:
-        """Runs the plan, and returns the nanoseconds that each step took."""
+        """Runs the plan, and returns the nanoseconds that each of its spans took."""
         arrays = [*arrays, *(make(shape, dtype) for make, shape, dtype in self._fresh)]
         with self._runner.workspace(self._arena_bytes, self._scratch_bytes, threads) as workspace:
-            return [each for segment in self._segments for each in self._timed(segment, arrays, threads, workspace)]
+            times = [each for segment in self._segments for each in self._timed(segment, arrays, threads, workspace)]
+        return [sum(times[span.start : span.stop]) for span in self._plan.spans()]
 
     def stepwise(self, arrays: Sequence[Array], threads: int) -> Iterator[Callable[[Place, Shape, DType], Array]]:
-        """Runs the plan, pausing before the first step and after each. Yields a function that views any place."""
+        """Runs the plan, pausing before the first span and after each. Yields a function that views any place."""
         arrays = [*arrays, *(make(shape, dtype) for make, shape, dtype in self._fresh)]
         with self._runner.workspace(self._arena_bytes, self._scratch_bytes, threads) as workspace:
             view = functools.partial(self._view, arrays, workspace.arena)
             yield view
-            for number, step in enumerate(self._plan.steps):
-                table = None
-                if isinstance(step, KernelStep):
-                    table = native.Table([self._native(step)], self._arena_bytes, self._value(step.scratch_bytes))
-                self._timed(_Segment(number, table), arrays, threads, workspace)
+            for span in self._plan.spans():
+                steps = self._plan.steps[span.start : span.stop]
+                table = None if isinstance(steps[0], EagerStep) else self._table(steps)
+                self._timed(_Segment(span.start, table), arrays, threads, workspace)
                 yield view
 
     def _timed(self, segment: _Segment, arrays: list[Array], threads: int, workspace: native.Workspace) -> list[int]:
@@ -178,20 +178,27 @@ class Bound:
 
     def _make_segments(self) -> list[_Segment]:
         segments = []
-        for is_native, run in itertools.groupby(enumerate(self._plan.steps), lambda it: isinstance(it[1], KernelStep)):
+        for is_eager, run in itertools.groupby(enumerate(self._plan.steps), lambda it: isinstance(it[1], EagerStep)):
             numbered: list[Any] = list(run)
-            if not is_native:
+            if is_eager:
                 segments += [_Segment(number, None) for number, _ in numbered]
                 continue
-            scratch_bytes = max(self._value(step.scratch_bytes) for _, step in numbered)
-            table = native.Table([self._native(step) for _, step in numbered], self._arena_bytes, scratch_bytes)
+            table = self._table([step for _, step in numbered])
             self._scratch_bytes = max(self._scratch_bytes, table.scratch_bytes)
             segments.append(_Segment(numbered[0][0], table))
         return segments
 
-    def _native(self, step: KernelStep) -> native.Step:
-        address = self._compiled.code.library[step.symbol]
+    def _table(self, steps: Sequence[Any]) -> native.Table:
+        scratch_bytes = max(
+            (self._value(each.scratch_bytes) for each in steps if isinstance(each, KernelStep)), default=0
+        )
+        return native.Table(list(map(self._native, steps)), self._arena_bytes, scratch_bytes)
+
+    def _native(self, step: KernelStep | Jump) -> native.Step:
         arguments = [self._argument(argument) for argument in step.arguments]
+        if isinstance(step, Jump):
+            return native.Step(0, 0, False, arguments)
+        address = self._compiled.code.library[step.symbol]
         return native.Step(address, self._value(step.tasks), step.flush_subnormals, arguments)
 
     def _argument(self, argument: Place | Length) -> tuple[int, int]:

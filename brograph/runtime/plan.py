@@ -1,5 +1,6 @@
 """A compiled graph as plain data: what to call, with what, and where each value lives. It holds no code or weights."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -27,6 +28,30 @@ class KernelStep(NamedTuple):
     arguments: tuple[Place | Length, ...]
     # What it means when the kernel returns 1, 2, ...
     checks: tuple[Check, ...]
+
+
+class Jump(NamedTuple):
+    """If the bool at `flag` is `when`, the next step is `distance` steps from this one.
+
+    A loop is a jump past its end if the flag is false, the steps of its body, and a jump back to those if it is true.
+    """
+
+    flag: Place
+    when: bool
+    distance: int
+    # How many arguments the steps from this one up to that one have, with the sign of `distance`.
+    arguments_passed: int
+
+    @property
+    def arguments(self) -> tuple[Place, int, int, int]:
+        return self.flag, int(self.when), self.distance, self.arguments_passed
+
+
+def looped(flag: Place, body: Sequence[KernelStep | Jump]) -> list[KernelStep | Jump]:
+    """The steps that repeat `body` while `flag` is true."""
+    inside = sum(len(step.arguments) for step in body)
+    back = Jump(flag, True, -len(body), -inside)
+    return [Jump(flag, False, len(body) + 2, inside + 2 * len(back.arguments)), *body, back]
 
 
 class EagerStep(NamedTuple):
@@ -60,7 +85,7 @@ class Fold(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    steps: tuple[KernelStep | EagerStep, ...]
+    steps: tuple[KernelStep | Jump | EagerStep, ...]
     # Every function that the steps need, the kernels' callees included.
     symbols: tuple[str, ...]
     input_count: int
@@ -72,3 +97,17 @@ class Plan:
     requirements: tuple[Requirement, ...]
     # No step before this one writes over an input.
     first_write: int
+
+    def spans(self) -> list[range]:
+        """The numbers of the steps, with all those of an outermost loop together and each other by itself."""
+        spans, start = [], 0
+        while start < len(self.steps):
+            step = self.steps[start]
+            spans.append(range(start, start + (step.distance if isinstance(step, Jump) else 1)))
+            start = spans[-1].stop
+        return spans
+
+    def span_symbols(self) -> list[str | None]:
+        """The kernel of each span that is one."""
+        firsts = (self.steps[span.start] for span in self.spans())
+        return [step.symbol if isinstance(step, KernelStep) else None for step in firsts]

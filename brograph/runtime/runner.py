@@ -40,7 +40,10 @@ class KernelFault(Exception):
 
 
 class Step(NamedTuple):
-    """Calls `i64 kernel(ptr words, i64 task, ptr scratch)` at `address` for each task, in any order, on any thread."""
+    """Calls `i64 kernel(ptr words, i64 task, ptr scratch)` at `address` for each task, in any order, on any thread.
+
+    With the address 0 and no tasks it is a jump, whose arguments are those of a `plan.Jump`.
+    """
 
     address: int
     tasks: int
@@ -212,7 +215,7 @@ class Runner:
         constants: bytes = b"",
         workspace: Workspace | None = None,
     ) -> list[int]:
-        """As `run`, and returns the nanoseconds that each step took."""
+        """As `run`, and returns the nanoseconds that each step took, over all the times that it ran."""
         timings = array("q", [0]) * table.step_count
         self.run(table, arrays, threads, constants, workspace, timings.buffer_info()[0])
         return timings.tolist()

@@ -1,9 +1,10 @@
 """Moves work that depends on weights alone out of the graph, to be done once."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from brograph.ir.bodies import replay
 from brograph.ir.graph import Graph, in_order
 from brograph.ir.indexing import STRIDED_VIEWS, without_reshapes
 from brograph.ir.lengths import Sym
@@ -42,6 +43,22 @@ def fold_constants(graph: Graph) -> tuple[Graph, list[Folded]]:
     return folded, [_extracted(node, numbers) for node in chosen]
 
 
+def composed(graph: Graph, sources: Sequence[Folded | int]) -> Folded:
+    """What `graph` makes of weights that are given (a number) or folded, as a fold of given weights alone."""
+    given: dict[int, Node] = {}
+
+    def weight(number: int, like: Node) -> Node:
+        return given.setdefault(number, like.primitive.make((), like.attributes))
+
+    operands = [
+        weight(source, node)
+        if isinstance(source, int)
+        else replay(source.graph, list(map(weight, source.sources, source.graph.inputs)))[0]
+        for source, node in zip(sources, graph.inputs, strict=True)
+    ]
+    return _extracted(replay(graph, operands)[0], {node: number for number, node in given.items()})
+
+
 def packable(right: Node) -> tuple[Node, bool] | None:
     """If the right side of a product is a whole weight: that input, and whether it is read transposed."""
     transposes = right.name == "permute" and right.attributes.axes[:-2] == tuple(range(right.ndim - 2))
@@ -74,7 +91,8 @@ def _worth_folding(graph: Graph) -> list[Node]:
 
 
 def _can_run_early(node: Node) -> bool:
-    return node.kind is not Kind.EAGER and node.name != "check" and not _is_symbolic((node.shape, node.attributes))
+    stands_alone = node.kind is not Kind.EAGER and not hasattr(node.attributes, "results")
+    return stands_alone and node.name != "check" and not _is_symbolic((node.shape, node.attributes))
 
 
 def _is_symbolic(value: object) -> bool:
@@ -84,7 +102,7 @@ def _is_symbolic(value: object) -> bool:
 def _saves_work(node: Node, users: list[Node], source_bytes: int) -> bool:
     if node.name == "input":
         return False
-    if node.name in STRIDED_VIEWS and not any(user.name == "depthwise" for user in users):
+    if node.name in STRIDED_VIEWS and not any(user.name in ("depthwise", "loop") for user in users):
         # A view is free, but only a whole weight can be packed.
         is_right_side = any(user.name == "matmul" and user.operands[1] is node for user in users)
         if not is_right_side or packable(node):

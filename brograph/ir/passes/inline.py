@@ -33,6 +33,7 @@ _KINDS: dict[str, GroupKind] = {
     "update_slice": "update",
     "custom": "eager",
     "result": "eager",
+    "loop": "loop",
     "empty": "empty",
 }
 # How many leading operands a kernel reads through strides instead of computing them.

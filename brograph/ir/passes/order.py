@@ -4,11 +4,13 @@ from dataclasses import dataclass
 
 import networkx as nx
 
+from brograph.ir.bodies import nested_nodes
 from brograph.ir.graph import Graph
 from brograph.ir.groups import SAME, Group
 from brograph.ir.indexing import strided_view, without_reshapes
 from brograph.ir.lengths import estimate
 from brograph.ir.node import Kind, Node
+from brograph.ir.passes.buffers import is_carry
 from brograph.ir.passes.fuse import Fusion, is_plain_copy
 from brograph.ir.primitives.elementwise import copy
 
@@ -43,6 +45,8 @@ def put_in_order(fusion: Fusion) -> Order:
     for node in graph.nodes:
         if node.kind is Kind.UPDATE:
             order.owners[node] = order.owner(without_reshapes(node.operands[0]))
+        elif is_carry(node):
+            order.owners[node] = order.owner(without_reshapes(node.operands[0].operands[node.attributes.position]))
     spared = _update_states(order, dependencies, group_of)
 
     # Products of one left side, such as Q, K and V, take the rank of the first, which brings them together.
@@ -71,9 +75,15 @@ def _can_join(step: list[Group], group: Group, dependencies: nx.DiGraph) -> bool
     return not any(nx.has_path(dependencies, other, group) for other in step)
 
 
+def _can_fail(group: Group) -> bool:
+    if group.kind == "loop":
+        return any(node.name == "check" for node in nested_nodes(group.roots[0].attributes.body.graph))
+    return group.kind == "eager" or bool(group.named("check"))
+
+
 def _update_states(order: Order, dependencies: nx.DiGraph, group_of: dict[Node, Group]) -> set[Group]:
     """Makes each state's new value take over the buffer of the old. Returns the copies that this spares."""
-    fallible = {group for group in dependencies if group.kind == "eager" or group.named("check")}
+    fallible = {group for group in dependencies if _can_fail(group)}
     readers: dict[Node, set[Group]] = {}
     for group in dependencies:
         for node in group.reads:
@@ -90,7 +100,9 @@ def _update_states(order: Order, dependencies: nx.DiGraph, group_of: dict[Node, 
         overwrites_safely = (
             writer.kind != "eager" and writer.reads.get(state, {SAME}) == {SAME} and first not in writer.reordered
         )
-        if not overwrites_safely or others & after or (is_cheap and fallible & (after | {writer})):
+        # A loop that stops at a bad index would leave its carries half done.
+        may_stop_early = group_of[final].kind == "loop" and any(each.kind == "loop" for each in fallible & after)
+        if not overwrites_safely or others & after or may_stop_early or (is_cheap and fallible & (after | {writer})):
             first = order.outputs[output] = copy.make((final,), copy.attributes(), final.source)
             others = readers.get(state, set()) | {group_of[final]}
             writer, after = Group("map", [first], [], {final: {SAME}}, first.size, writes=[first]), set()

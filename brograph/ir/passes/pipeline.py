@@ -1,10 +1,13 @@
 """The order of the passes."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from brograph.ir.bodies import with_inputs
 from brograph.ir.graph import Graph
+from brograph.ir.node import Node
 from brograph.ir.passes.buffers import own_buffers
+from brograph.ir.passes.carries import drop_dead_carries
 from brograph.ir.passes.common import merge_common
 from brograph.ir.passes.decompose import decompose
 from brograph.ir.passes.fold import Folded, fold_constants
@@ -25,6 +28,8 @@ PASSES: dict[str, Callable[[Graph], Graph | tuple[Graph, list[Folded]]]] = {
     "winograd": use_winograd,
     # Early, so that the other passes need not know composites.
     "decompose": decompose,
+    # Scans and branches are loops by now.
+    "carries": drop_dead_carries,
     # Before `simplify` turns the permutations that move only axes of length 1 into reshapes.
     "layout": choose_layouts,
     # Makes equal what was only written differently...
@@ -48,6 +53,8 @@ class Schedule:
     fusion: Fusion
     order: Order
     arena: Arena
+    # That of each loop's body.
+    bodies: dict[Node, "Schedule"]
 
 
 def after_each_pass(graph: Graph) -> Iterator[tuple[str, Graph, list[Folded]]]:
@@ -63,4 +70,15 @@ def schedule(graph: Graph) -> Schedule:
     *_, (_, graph, folded) = after_each_pass(graph)
     fusion = fuse(graph)
     order = put_in_order(fusion)
-    return Schedule(folded, fusion, order, plan_memory(order))
+    bodies = {node: schedule(_body_graph(node)) for node in graph.nodes if node.name == "loop"}
+    return Schedule(folded, fusion, order, plan_memory(order), bodies)
+
+
+def _body_graph(loop: Node) -> Graph:
+    """In a body the carries are states, which are updated in place, and the weights that it captures stay weights."""
+    body = loop.attributes.body.graph
+    inputs = [
+        node.primitive.make((), node.attributes._replace(weight=operand.name == "input" and operand.attributes.weight))
+        for node, operand in zip(body.inputs, loop.operands, strict=True)
+    ]
+    return replace(with_inputs(body, inputs), updates={position: position for position in range(len(body.outputs))})

@@ -3,6 +3,7 @@
 from brograph.ir.primitives import (
     attention,
     composites,
+    control,
     convolution,
     custom,
     depthwise,
@@ -23,6 +24,7 @@ from brograph.ir.primitives import (
 __all__ = [
     "attention",
     "composites",
+    "control",
     "convolution",
     "custom",
     "depthwise",

@@ -31,10 +31,13 @@ def _scatter_type(attributes: Scatter, x: Node, positions: Node, source: Node) -
 
 
 def _scatter(attributes: Scatter, x: Array, positions: Array, source: Array) -> Array:
-    result = x.copy()
-    if x.size:
+    return scatter_into(attributes, x.copy(), positions, source)
+
+
+def scatter_into(attributes: Scatter, result: Array, positions: Array, source: Array) -> Array:
+    if result.size:
         index: list[Any] = list(np.indices(positions.shape, sparse=True))
-        index[attributes.axis] = clamp_positions(positions, x.shape[attributes.axis])
+        index[attributes.axis] = clamp_positions(positions, result.shape[attributes.axis])
         if attributes.combine == "set":
             result[tuple(index)] = np.ascontiguousarray(source)
         else:

@@ -13,6 +13,9 @@ their default and those that the line gives anyway: `shape` and `dtype`, and an 
 where the operands decide it. `@` gives the source line, and `#` starts a comment. Inputs count in the order written.
 `keep %2` names a check that runs though no output depends on it.
 
+The line of a `loop`, `scan` or `cond` ends with `{`. Its body follows, a graph with names of its own, up to a line `}`.
+A line `} {` parts the two branches of a `cond`.
+
 A value is a number, a JSON string, a dtype, `True`, `False`, `None`, a tuple, or a length such as `min(2*seq - 1, 64)`.
 A length whose name is not a plain word is written `dim("its name")`. Anything else, such as the function of a custom
 op, prints as `<its type>` and cannot be read back.

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from brograph.ir import dtypes, lengths
+from brograph.ir.bodies import Body
 from brograph.ir.node import Float, Primitive, full
 from brograph.ir.primitives import leaves
 from brograph.ir.text.values import print_value
@@ -35,6 +36,11 @@ def make_attributes(primitive: Primitive, given: Mapping[str, Any], implied: Map
             raise ValueError(f"the {field} of {primitive} cannot be {print_value(values[field])}") from None
     attributes = record(*fields)
     return _canonical_fill(attributes) if primitive is leaves.full_ else attributes
+
+
+@functools.cache
+def body_fields(primitive: Primitive) -> list[str]:
+    return [field for field, annotation in _annotations(primitive.attributes).items() if annotation is Body]
 
 
 @functools.cache

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from brograph.ir.bodies import Body
 from brograph.ir.dtypes import DType
 from brograph.ir.errors import FormatError
 from brograph.ir.graph import Graph
@@ -12,7 +13,7 @@ from brograph.ir.lengths import Shape, Sym
 from brograph.ir.node import PRIMITIVES, Node, Primitive, Source
 from brograph.ir.primitives import custom, leaves
 from brograph.ir.requirements import Requirement, collecting
-from brograph.ir.text.attributes import make_attributes
+from brograph.ir.text.attributes import body_fields, make_attributes
 from brograph.ir.text.values import Reader, print_type
 
 _NAME = re.compile(r"%[\w.]+", re.ASCII)
@@ -23,6 +24,10 @@ _UPDATE = re.compile(rf"update\s+({_NAME.pattern})\s+with\s+output\s+(\d+)\s*(?:
 _KEEP = re.compile(rf"keep\s+({_NAME.pattern})\s*(?:#.*)?", re.ASCII)
 _RETURN = re.compile(rf"return(?:\s+({_NAMES}))?\s*(?:#.*)?", re.ASCII)
 _LABEL = re.compile(r'\s*label=("(?:[^"\\]|\\.)*")')
+_OPENING = re.compile(r'((?:[^"#{]|"(?:[^"\\]|\\.)*")*)\{\s*(?:#.*)?')
+_CLOSING = re.compile(r"\}\s*(\{)?\s*(?:#.*)?")
+# Far beyond any real graph. It keeps a damaged one from exhausting the stack.
+_MAX_NESTING = 32
 
 _UNREADABLE = {
     custom.custom: "a custom op is a Python function, which text cannot hold",
@@ -35,7 +40,7 @@ def parse_graph(text: str, origin: str = "<text>", bound: Mapping[str, int] | No
 
     The symbolic lengths named in `bound` are replaced by their values. The graph has exactly the requirements listed.
     """
-    parser = _Parser(bound or {})
+    parser = _Parser(bound or {}, 0)
     # Those that the type rules raise again are listed already, or follow from the ones that are.
     with collecting():
         for number, line in enumerate(text.split("\n"), 1):
@@ -58,10 +63,23 @@ class _Details(NamedTuple):
     source: Source | None
 
 
+class _Unfinished(NamedTuple):
+    """A definition whose bodies are being read, with a parser for each that has begun."""
+
+    name: str
+    primitive: Primitive
+    operands: tuple[Node, ...]
+    rest: str
+    parsers: list["_Parser"]
+
+
 class _Parser:
-    def __init__(self, bound: Mapping[str, int]) -> None:
+    def __init__(self, bound: Mapping[str, int], depth: int) -> None:
+        if depth > _MAX_NESTING:
+            raise ValueError(f"bodies are nested more than {_MAX_NESTING} deep")
         self.graph: Graph | None = None
-        self._bound = bound
+        self._bound, self._depth = bound, depth
+        self._unfinished: _Unfinished | None = None
         self._nodes: dict[str, Node] = {}
         self._inputs: dict[Node, int] = {}
         self._requirements: list[Requirement] = []
@@ -75,7 +93,9 @@ class _Parser:
             return
         if self.graph is not None:
             raise ValueError("nothing may follow the 'return' line")
-        if match := _DEFINITION.fullmatch(line):
+        if self._unfinished is not None:
+            self._read_in_body(self._unfinished, line)
+        elif match := _DEFINITION.fullmatch(line):
             self._define(*match.groups(""))
         elif match := _REQUIRE.fullmatch(line):
             self._require(Reader(match[1], self._bound))
@@ -87,6 +107,22 @@ class _Parser:
             self._finish(self._look_up(match[1] or ""))
         else:
             raise ValueError(f"expected '%name = primitive(...)', 'require', 'update' or 'return', not {line[:40]!r}")
+
+    def _read_in_body(self, unfinished: _Unfinished, line: str) -> None:
+        name, primitive, operands, rest, parsers = unfinished
+        if parsers[-1].graph is None:
+            parsers[-1].read(line)
+            return
+        fields, closing = body_fields(primitive), _CLOSING.fullmatch(line)
+        has_more = len(parsers) < len(fields)
+        if closing is None or bool(closing[1]) != has_more:
+            raise ValueError(f"expected {'} {' if has_more else '}'!r} after a body of {name}, not {line[:40]!r}")
+        if has_more:
+            parsers.append(_Parser(self._bound, self._depth + 1))
+            return
+        self._unfinished = None
+        bodies = dict(zip(fields, (Body(each.graph) for each in parsers if each.graph), strict=True))
+        self._add(name, primitive, operands, _read_details(primitive, Reader(rest, self._bound), **bodies))
 
     def _look_up(self, names: str) -> tuple[Node, ...]:
         try:
@@ -104,12 +140,23 @@ class _Parser:
             label = _LABEL.match(rest)
             raise ValueError(f"cannot read {label[1] if label else name}: {_UNREADABLE[primitive]}")
         operands = self._look_up(operand_names)
+        if body_fields(primitive):
+            opening = _OPENING.fullmatch(rest)
+            if opening is None:
+                raise ValueError(f"{primitive} has a body, so its line must end with '{{'")
+            self._unfinished = _Unfinished(
+                name, primitive, operands, opening[1], [_Parser(self._bound, self._depth + 1)]
+            )
+            return
         if primitive is leaves.input_:
             details = _read_details(primitive, Reader(rest, self._bound), name=name[1:])
         elif (primitive, rest) in self._details:
             details = self._details[primitive, rest]
         else:
             details = self._details[primitive, rest] = _read_details(primitive, Reader(rest, self._bound))
+        self._add(name, primitive, operands, details)
+
+    def _add(self, name: str, primitive: Primitive, operands: tuple[Node, ...], details: _Details) -> None:
         shape, dtype = _infer(primitive, details.attributes, operands)
         if details.type is not None and details.type != (shape, dtype):
             raise ValueError(f"{name} is {print_type(shape, dtype)}, not {print_type(*details.type)}")

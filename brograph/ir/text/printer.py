@@ -1,8 +1,10 @@
 """Writes a graph, or single nodes of it, as text."""
 
 import re
+import textwrap
 from collections.abc import Iterable, Mapping
 
+from brograph.ir.bodies import Body, bodies_of
 from brograph.ir.graph import Graph
 from brograph.ir.node import Node
 from brograph.ir.text.values import print_length, print_type, print_value
@@ -13,7 +15,7 @@ _PLAIN_NAME = re.compile(r"[A-Za-z_][\w.]*", re.ASCII)
 def print_graph(graph: Graph, sources: bool = False) -> str:
     """Text from which `parse_graph` makes an equal graph. With `sources`, it has each node's source line too."""
     names = name_nodes(graph.nodes)
-    lines = [print_node(node, names, sources) for node in graph.nodes]
+    lines = [print_node(node, names, sources) + _blocks(node, sources) for node in graph.nodes]
     for small, large, message in graph.requirements:
         lines.append(f"require {print_length(small)} <= {print_length(large)}, {print_value(message)}")
     for output, source in graph.updates.items():
@@ -21,6 +23,10 @@ def print_graph(graph: Graph, sources: bool = False) -> str:
     lines += [f"keep {names[node]}" for node in graph.kept]
     lines.append(f"return {', '.join(names[node] for node in graph.outputs)}".rstrip())
     return "\n".join(lines) + "\n"
+
+
+def _blocks(node: Node, sources: bool) -> str:
+    return "".join(f" {{\n{textwrap.indent(print_graph(body.graph, sources), '    ')}}}" for body in bodies_of(node))
 
 
 def name_nodes(nodes: Iterable[Node]) -> dict[Node, str]:
@@ -38,13 +44,15 @@ def name_nodes(nodes: Iterable[Node]) -> dict[Node, str]:
 
 
 def print_node(node: Node, names: Mapping[Node, str], source: bool = False) -> str:
-    """The line that defines `node`. `names` covers it and its operands."""
+    """The line that defines `node`, without its bodies. `names` covers it and its operands."""
     arguments = [names[operand] for operand in node.operands]
     if node.attributes:
         implied = {**node.attributes._field_defaults, "shape": node.shape, "dtype": node.dtype}
         if node.name == "input":
             implied["name"] = names[node][1:]
         for field, value in zip(node.attributes._fields, node.attributes, strict=True):
+            if isinstance(value, Body):
+                continue
             text = print_value(value)
             # Compared as text, because 0, 0.0, -0.0 and False are equal.
             if field not in implied or text != print_value(implied[field]):

@@ -1,0 +1,89 @@
+"""The gradient rules of `scan` and `cond`. Each is another node of its kind, which computes the body's values again."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from brograph.ir import autodiff, build, cotangents, dtypes
+from brograph.ir.bodies import replay
+from brograph.ir.graph import Graph
+from brograph.ir.node import PRIMITIVES, Backward, Gradients, Node, full
+
+
+def of_scan(step: Backward, make_scan: Callable[..., list[Node]]) -> Gradients:
+    """A scan the other way, over the carries that each step began with. It also adds up the captured values' shares."""
+    body, carries, scanned, length, reverse, results = step.attributes
+    operands, first_captured = step.operands, carries + scanned
+    # An output for each of the scan's results.
+    graph = Graph(body.graph.inputs, body.graph.outputs + body.graph.inputs[:carries])
+    active = _active_inputs(graph, carries, step)
+    carried = [position for position in active if position < carries]
+    summed = [position for position in active if position >= first_captured]
+    stacked = [position for position in active if carries <= position < first_captured]
+    given = {position: each for position, each in enumerate(step.cotangents) if each and position >= carries}
+
+    def back(state: list[Node], rows: list[Node]) -> list[Node]:
+        incoming = dict(zip(carried, state, strict=False)) | dict(zip(given, rows[first_captured:], strict=True))
+        found = _pulled_back(graph, [*rows[:first_captured], *operands[first_captured:]], active, incoming)
+        totals = [
+            cotangents.add_up([total, build.widen(found[position])])
+            for position, total in zip(summed, state[len(carried) :], strict=True)
+        ]
+        return [*(found[position] for position in carried), *totals, *(found[position] for position in stacked)]
+
+    initial = [step.cotangents[position] or build.full_like(operands[position], 0) for position in carried]
+    initial += [full(0, operands[position].shape, dtypes.computed_in(operands[position].dtype)) for position in summed]
+    saved = [PRIMITIVES["result"](step.result, position=each) for each in range(len(body.graph.outputs), len(results))]
+    outputs = make_scan(
+        back, initial, [*saved, *operands[carries:first_captured], *given.values()], length, not reverse
+    )
+    found = dict(zip(carried + summed + stacked, outputs, strict=True))
+    return [build.convert(found[n], operand.dtype) if n in found else None for n, operand in enumerate(operands)]
+
+
+def of_cond(step: Backward, make_cond: Callable[..., list[Node]]) -> Gradients:
+    condition, *captured = step.operands
+    # Both branches may capture one value, which then needs only one result.
+    wanted = list(dict.fromkeys(node for node, is_wanted in zip(captured, step.wanted[1:], strict=True) if is_wanted))
+    given = {position: each for position, each in enumerate(step.cotangents) if each}
+
+    def back(graph: Graph, operands: Sequence[Node]) -> list[Node]:
+        positions = [position for position, node in enumerate(operands) if node in wanted]
+        terms: dict[Node, list[Node]] = {node: [] for node in wanted}
+        for position, gradient in _pulled_back(graph, operands, positions, given).items():
+            terms[operands[position]].append(gradient)
+        return [cotangents.add_up(each) if each else build.full_like(node, 0) for node, each in terms.items()]
+
+    first, second = step.attributes.chosen.graph, step.attributes.otherwise.graph
+    count = len(first.inputs)
+    outputs = make_cond(condition, lambda: back(first, captured[:count]), lambda: back(second, captured[count:]))
+    found = dict(zip(wanted, outputs, strict=True))
+    return [None, *(found.pop(node, None) for node in captured)]
+
+
+def _pulled_back(
+    graph: Graph, operands: Sequence[Node], positions: Collection[int], given: Mapping[int, Node]
+) -> dict[int, Node]:
+    """The cotangents of the operands at `positions`, from those `given` for some of the outputs."""
+    variables = {position: autodiff.variable(operands[position]) for position in positions}
+    outputs = replay(graph, [variables.get(position, node) for position, node in enumerate(operands)])
+    chosen = list(variables.values())
+    pullback = autodiff.Pullback([outputs[position] for position in given], chosen, fixed=operands)
+    return dict(zip(variables, autodiff.or_zeros(pullback(list(given.values())), chosen), strict=True))
+
+
+def _active_inputs(graph: Graph, carries: int, step: Backward) -> list[int]:
+    """The inputs that both depend on a wanted operand and lead to a cotangent, over any number of steps.
+
+    Zeros for the other carries would cost time, and would turn into NaN where a derivative is infinite.
+    """
+    floats = {node: position for position, node in enumerate(graph.inputs) if node.dtype in dtypes.FLOATS}
+    sources = [
+        {floats[node] for node in autodiff.differentiable_ancestors([output], ()) if node in floats}
+        for output in graph.outputs
+    ]
+    varying = {position for position, is_wanted in enumerate(step.wanted) if is_wanted}
+    useful = {position for position in range(carries) if step.cotangents[position]}
+    useful.update(*(sources[position] for position, each in enumerate(step.cotangents) if each))
+    for _ in range(carries):
+        varying.update([position for position in range(carries) if sources[position] & varying])
+        useful.update(*(sources[position] for position in useful if position < carries))
+    return sorted(varying & useful & set(floats.values()))
