@@ -90,7 +90,7 @@ def level_reaching(rows: Node, weights: Node, is_enough: Callable[[Node], Node])
     """The largest value in each row of floats for which the weight of the elements at or above it is enough.
 
     It is found by its bits, from the highest down, in a code that orders like the floats. Equal values must have equal
-    weights, and the weight of the whole row must be enough.
+    weights. If not even the whole row is enough, it is the smallest value that has any weight.
     """
     bits = 8 * rows.dtype.itemsize
     unsigned, sign = dtypes.BY_NAME[f"uint{bits}"], 1 << (bits - 1)
@@ -105,7 +105,9 @@ def level_reaching(rows: Node, weights: Node, is_enough: Callable[[Node], Node])
         return code
 
     start = full(0, (*rows.shape[:-1], 1), unsigned)
-    value = decoded(functools.reduce(settled, reversed(range(0, bits, _BITS_PER_PASS)), start))
+    bound = decoded(functools.reduce(settled, reversed(range(0, bits, _BITS_PER_PASS)), start))
+    # Two kernels may round one sum differently, which can leave the bound between elements or below them all, as NaN.
+    value = build.reduce(build.where(~(rows < bound) & (weights > 0), rows, np.inf), "minimum", [-1])
     members = elementwise("equal", rows, value)
     weight = build.reduce(build.where(members, weights, 0), "maximum", [-1])
     return Level(members, count_of(members), weight, row_sum(build.where(rows > value, weights, 0)))

@@ -103,3 +103,87 @@ def test_packed_sequences_attend_apart(query_cuts, key_cuts, options):
         expected[:, :, i] = reference(q[:, :, i], k[:, :, j], v[:, :, j], mask[i, j], j.stop - j.start, **options)
     result = attend(q, k, v, mask, enable_gqa=True, cu_seqlens_q=query_cuts, cu_seqlens_k=key_cuts, **options)
     assert_matches(result, expected, "float32")
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=lambda options: " ".join(options))
+def test_weights_are_what_attention_makes_of_unit_values(options):
+    for dtype, kv_heads in [("float16", 2), ("float32", 4), ("float64", 1)]:
+        q, k, _ = operands(dtype, kv_heads)
+        units = np.broadcast_to(np.eye(7), (2, kv_heads, 7, 7))
+        assert_matches(bg.attention_weights(q, k, enable_gqa=True, **options), reference(q, k, units, **options), dtype)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(0, 7), (5, 0)])
+def test_weights_at_empty_lengths(queries, keys):
+    q, k, _ = operands(queries=queries, keys=keys)
+    assert_matches(bg.attention_weights(q, k, kv_len=3), np.zeros((2, 4, queries, keys)), "float32")
+
+
+@pytest.mark.parametrize("options", [{"kv_len": [0, 6], "softcap": 2.0}, {"cu_seqlens_q": [0, 1, 4]}], ids=" ".join)
+def test_weights_have_the_gradients_of_attention(options):
+    q, k, v = operands(kv_heads=2)
+    if "kv_len" in options:
+        k[0] = k[1, :, 6:] = np.nan
+    options = options | {"enable_gqa": True, "is_causal": True}
+    expected = bg.grad(lambda q, k: bg.sin(attend(q, k, v, **options)).sum(), (0, 1))(q, k)
+    with bg.options(eager=False):
+        found = bg.grad(lambda q, k: bg.sin(bg.attention_weights(q, k, **options) @ v.repeat(2, 1)).sum(), (0, 1))(q, k)
+        for gradient, wanted in zip(found, expected, strict=True):
+            assert np.isfinite(gradient.numpy()).all()
+            assert_matches(gradient, wanted.numpy(), "float32")
+
+
+@pytest.mark.parametrize("quantised", [False, True])
+def test_multi_head_attention_runs_in_the_tiled_kernel(quantised):
+    weights = [draw(shape) / 16 for shape in [(32, 32), (16, 64), (16, 64), (5, 32)]]
+    weights[2] = -weights[2][::-1]
+    given = [bg.quantize(each, "q8_0") if quantised else each for each in weights]
+    wq, wk, wv, wo = (bg.dequantize(each).numpy() if quantised else each for each in given)
+    bq, bo = draw((32,)), draw((5,))
+
+    def layer(x, context):
+        return bg.multi_head_attention(x, *given, num_heads=4, context=context, q_bias=bq, out_bias=bo, is_causal=True)
+
+    def heads(x):
+        return x.reshape(2, x.shape[1], x.shape[2] // 8, 8).swapaxes(1, 2)
+
+    with bg.options(eager=False):
+        program = bg.compile(layer, bg.Spec((2, "queries", 32), "float32"), bg.Spec((2, "keys", 64), "float32"))
+        assert bg.dump(program, "kernels").count("= attention(") == 1
+        for queries, keys in [(5, 7), (3, 0), (0, 2)]:
+            x, context = draw((2, queries, 32)), draw((2, keys, 64))
+            y = reference(heads(x @ wq.T + bq), heads(context @ wk.T), heads(context @ wv.T), is_causal=True)
+            assert_matches(program(x, context), y.swapaxes(1, 2).reshape(x.shape) @ wo.T + bo, "float32")
+
+
+def test_relative_positions_in_one_dimension():
+    with bg.options(eager=False):
+        program = bg.compile(bg.rel_pos_bias_1d, bg.Spec((2, 3, "n", 4), "float32"), bg.Spec((3, "r", 4), "float32"))
+        for count, rows in [(5, 9), (3, 3), (1, 20), (0, 2)]:
+            q, table = draw((2, 3, count, 4)), draw((3, rows, 4))
+            i, j = np.ogrid[:count, : rows - count + 1]
+            assert_matches(program(q, table), np.einsum("bhid,hijd->bhij", q, table[:, count - 1 - i + j]), "float32")
+
+
+def test_relative_positions_on_a_grid():
+    with bg.options(eager=False):
+        specs = [bg.Spec(shape, "float32") for shape in [(2, "n", 4), ("h", 4), ("w", 4)]]
+        program = bg.compile(bg.rel_pos_bias_2d, *specs)
+        for height, width in [(3, 5), (1, 1), (4, 1)]:
+            q, by_row, by_column = draw((2, height * width, 4)), draw((2 * height - 1, 4)), draw((2 * width - 1, 4))
+            y, x = np.divmod(np.arange(height * width), width)
+            table = by_row[y[:, None] - y + height - 1] + by_column[x[:, None] - x + width - 1]
+            assert_matches(program(q, by_row, by_column), np.einsum("bid,ijd->bij", q, table), "float32")
+
+
+def test_moments_of_a_faint_key_are_zero_and_pass_no_gradient():
+    attn = draw((2, 3, 5, 4), "float16", 0, 1)
+    attn[..., 1] = 0
+    mass, centroid = bg.attention_moments(attn)
+    total = attn.astype(float).sum((1, 2))
+    moments = np.einsum("byxk,cyx->bkc", attn.astype(float), np.indices((3, 5)))
+    assert_matches(mass, total, "float32")
+    assert_matches(centroid, moments / np.where(total, total, 1)[..., None], "float32")
+    gradient = bg.grad(lambda attn: bg.attention_moments(attn)[1].sum())(attn).numpy()
+    assert gradient[..., 0].any()
+    assert not gradient[..., 1].any()
