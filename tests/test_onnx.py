@@ -285,6 +285,16 @@ def test_a_counted_loop_is_not_unrolled(eager):
     assert len(bg.dump(program).splitlines()) < 40
 
 
+def test_a_loop_whose_value_grows_is_written_out(eager):
+    proto = parse("""g (float[n] x) => (float[m] y) {
+        y = Loop(count, "", x) <body = b (int64 i, bool go, float[k] old) => (bool on, float[j] new) {
+            new = Concat <axis = 0> (old, x)
+            on = Identity(go)
+        }>
+    }""", count=np.int64(4))  # fmt: skip
+    assert_close(load(proto).compile()(x := random(3)), [np.tile(x, 5)])
+
+
 def test_a_sequence_may_grow_in_a_loop(eager):
     proto = parse(
         """g (float[4, 2] x) => (float[2, 4] y) {

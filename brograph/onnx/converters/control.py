@@ -41,6 +41,15 @@ def _tensors(values: Sequence[Value]) -> list[Tensor]:
     return tensors
 
 
+def _shaped_like(values: Sequence[Value], others: Sequence[Tensor]) -> list[Tensor]:
+    """Left alone, symbolic lengths that differ would be required to be equal, and every call would be refused."""
+    tensors = _tensors(values)
+    shapes, wanted = [each.shape for each in tensors], [each.shape for each in others]
+    if repr(shapes) != repr(wanted):
+        raise ValueError(f"the shapes {shapes} and {wanted} may differ")
+    return tensors
+
+
 def _flag(value: Value) -> Tensor:
     return as_tensor(value).reshape(())
 
@@ -51,9 +60,13 @@ def branch(condition: Raw, *, call: Call, then_branch: Graph, else_branch: Graph
         return call.run(then_branch if call.read(condition).item() else else_branch)
 
     def either() -> Any:
-        return bg.cond(
-            _flag(condition), lambda: _tensors(call.run(then_branch)), lambda: _tensors(call.run(else_branch))
-        )
+        traced: list[list[Tensor]] = []
+
+        def side(graph: Graph) -> list[Tensor]:
+            traced.append(_tensors(call.run(graph)))
+            return _shaped_like(traced[-1], traced[0])
+
+        return bg.cond(_flag(condition), lambda: side(then_branch), lambda: side(else_branch))
 
     return tuple(chosen()) if isinstance(condition, Known) else _native_or_unrolled(either, chosen)
 
@@ -75,7 +88,7 @@ def loop(limit: Raw = None, condition: Raw = None, *initial: Raw, call: Call, bo
             goes_on, state, emitted = step(number, first, state)
             if not scalar_of(goes_on):
                 raise ValueNeededError("the loop may stop early")
-            return _tensors(state), _tensors(emitted)
+            return _shaped_like(state, _tensors(initial)), _tensors(emitted)
 
         state, stacked = bg.scan(advance, _tensors(initial), bg.arange(count))
         return [*state, *stacked]
@@ -86,7 +99,7 @@ def loop(limit: Raw = None, condition: Raw = None, *initial: Raw, call: Call, bo
 
         def advance(carry: Any) -> Any:
             goes_on, state, _ = step(carry[0], carry[1], carry[2])
-            return carry[0] + 1, as_tensor(goes_on).reshape(first.shape), _tensors(state)
+            return carry[0] + 1, as_tensor(goes_on).reshape(first.shape), _shaped_like(state, carry[2])
 
         return bg.while_loop(holds, advance, (bg.zeros((), dtype=bg.int64), as_tensor(first), _tensors(initial)))[2]
 
