@@ -71,6 +71,7 @@ class Attention:
     weigh_in_place: Multiply | None
     # The ops from here on are the epilogue.
     epilogue_start: int
+    drops_nan: bool
 
     def callees(self) -> tuple[Unit, ...]:
         routines = self.pack_keys, self.score, self.pack_values, self.weigh, self.dots, self.weigh_in_place
@@ -182,8 +183,8 @@ class _Lowering:
 
 def lower(group: Group, target: Target) -> Launch:
     (node,) = group.named("attention")
-    operands = AttentionOperands(*node.operands)
-    operands = operands if node.attributes.capped else operands._replace(cap=None)
+    operands, attributes = AttentionOperands(*node.operands), node.attributes
+    operands = operands if attributes.capped else operands._replace(cap=None)
     shared = _Lowering(group, operands, ("queries", "keys", "values"), target)
     epilogue_start = len(shared.body.ops)
     lower_epilogue(shared.body, [node])
@@ -192,8 +193,9 @@ def lower(group: Group, target: Target) -> Launch:
     block_keys, sum_stride = _BLOCK_KEYS // key_tile.width * key_tile.width, round_up(shared.columns, value_tile.width)
     blocks = ceil_div(shared.rows, shared.block_rows)
     shared.arguments |= {"blocks": blocks, "block_keys": block_keys, "sum_stride": sum_stride}
+    in_place = shared.in_place(value_tile)
     return shared.launch(
-        Attention(tuple(shared.body.ops), shared.scoring, *routines, *shared.in_place(value_tile), epilogue_start),
+        Attention(tuple(shared.body.ops), shared.scoring, *routines, *in_place, epilogue_start, attributes.drops_nan),
         shared.batch * blocks,
         shared.block_rows,
         # A vector more than a block, since a row's last vector may start anywhere.

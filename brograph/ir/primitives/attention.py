@@ -20,6 +20,8 @@ class Attention(NamedTuple):
     capped: bool
     # Whether a bias of at most `HIDING_BIAS` replaces its score, even one that is not finite.
     bias_hides: bool = False
+    # Whether a query whose weights are NaN gives zeros, like one that sees no key.
+    drops_nan: bool = False
 
 
 class AttentionOperands(NamedTuple):
@@ -68,7 +70,8 @@ def _attention(attributes: Attention, *operands: Array) -> Array:
     weights = np.exp(scores - np.where(peak == -np.inf, 0, peak))
     mass = weights.sum(-1, keepdims=True)
     read = np.where(np.expand_dims(in_range.any(-2), -1), values.astype(queries.dtype), 0)
-    return weights / np.where(mass == 0, 1, mass) @ read
+    result = weights / np.where(mass == 0, 1, mass) @ read
+    return np.where(np.isnan(mass), 0, result) if attributes.drops_nan else result
 
 
 def _attention_from_primitives(attributes: Attention, *operands: Node) -> Node:
@@ -85,7 +88,10 @@ def _attention_from_primitives(attributes: Attention, *operands: Node) -> Node:
         scores = build.where(bias <= HIDING_BIAS, 0, scores)
     position = build.positions(scores.shape, -1)
     scores = build.where((first <= position) & (position < stop), scores + bias, -np.inf)
-    return build.where(sees_keys, matmul(composites.softmax(scores, axis=scores.ndim - 1), values), 0)
+    weights = composites.softmax(scores, axis=scores.ndim - 1)
+    if attributes.drops_nan:
+        weights = build.where(weights >= 0, weights, 0)
+    return build.where(sees_keys, matmul(weights, values), 0)
 
 
 def _attention_rule(step: Backward) -> Gradients:
