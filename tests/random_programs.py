@@ -5,8 +5,10 @@ numbers, whose sums are exact in any order, so most results must be equal. Only 
 """
 
 import contextlib
+import functools
 import math
 import random
+import re
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -84,6 +86,8 @@ class Program:
     outputs: list = field(default_factory=list)
     # A state's name -> its new value.
     assigned: dict = field(default_factory=dict)
+    # The names of gradients and of what is made of them. No bound is known, so their margin is a share of their size.
+    gradients: set = field(default_factory=set)
 
     @property
     def inputs(self):
@@ -96,6 +100,9 @@ class Program:
         body.append(f"return [{', '.join(map(str, self.outputs))}]")
         header = f"def function({', '.join(leaf.name for leaf in self.inputs)}):"
         return "\n".join([*notes, header, *(f"    {line}" for line in body)])
+
+    def error(self, value):
+        return None if value.text in self.gradients else value.known.error
 
     def function(self, captured):
         """`captured` has a tensor for each weight and a `State` for each state."""
@@ -122,8 +129,21 @@ class Program:
         return replace(self, lines={name: line for name, line in self.lines.items() if name in used})
 
 
+@functools.lru_cache(16)
+def quantized(format, rows, columns, seed):
+    with bg.options(eager=True):
+        return bg.quantize(np.random.default_rng(seed).uniform(-1, 1, (rows, columns)).astype(np.float32), format)
+
+
+def rounding_linear(x, weight):
+    with bg.options(int8_activations=True):
+        return bg.linear(x, weight)
+
+
 NAMES = {
     "bg": bg,
+    "quantized": quantized,
+    "rounding_linear": rounding_linear,
     "flipped": bg.custom_op(np.flip, lambda x: x),
     "swapped": bg.custom_op(lambda x, y: (y, x), lambda x, y: (y, x)),
 }
@@ -185,11 +205,14 @@ class Writer:
             return self.one_of(*SYMBOLS)
         return 0 if self.chance(0.015) else self.one_of(*LENGTHS)
 
+    def float_dtype(self):
+        return dtypes.as_dtype(self.one_of("float32", self.one_of(*FLOATS)))
+
     def axis(self, x):
         need(x.shape)
         return self.random.randrange(len(x.shape))
 
-    def leaf(self, shape, dtype, between=None):
+    def leaf(self, shape, dtype, between=None, role=None):
         """A length that no input can have becomes 1."""
         shape = tuple(length if isinstance(length, int) or length in SYMBOLS else 1 for length in shape)
         need(longest(*shape) <= MAX_ELEMENTS)
@@ -199,7 +222,7 @@ class Writer:
             roles += ["weight"] * 2 + ["state"] * 4 * self.has_states
         if between is None and (dtype == bg.bool or self.chance(0.8)):
             between = (0, 1) if dtype == bg.bool else (0, 3) if dtype.kind == "u" else (-3, 3)
-        role = self.one_of(*roles)
+        role = role or self.one_of(*roles)
         name = f"{role[0]}{len(self.program.leaves)}"
         self.program.leaves.append(Leaf(name, role, shape, dtype, between))
         tensor = bg.Tensor(placeholder(name, shape, dtype))
@@ -244,9 +267,8 @@ class Writer:
 
     def let(self, expression, known):
         """Adds a line, unless the ops refuse it."""
-        code = compile(expression, "<line>", "eval")
         try:
-            tensor = eval(code, self.names)
+            tensor = eval(expression, self.names)
         except (TypeError, ValueError, IndexError, OverflowError):
             raise Unsuitable from None
         need(longest(*tensor._node.shape) <= MAX_ELEMENTS and tensor.ndim <= 5)
@@ -265,6 +287,7 @@ class Writer:
         need(error == 0 or (tensor.dtype in dtypes.FLOATS and error < 0.1 * bound < math.inf))
         value = Value(f"v{len(self.program.lines)}", tensor, Known(bound, whole, error))
         self.program.lines[value.text], self.names[value.text] = expression, tensor
-        self.program.operands[value.text] = [each for each in self.values if each.text in code.co_names]
+        words = set(re.findall(r"\w+", expression))
+        self.program.operands[value.text] = [each for each in self.values if each.text in words]
         self.values.append(value)
         return value

@@ -3,6 +3,8 @@
 import contextlib
 import math
 
+from random_gradients import differentiate
+from random_layers import LAYERS
 from random_programs import (
     DTYPES,
     FLOATS,
@@ -299,11 +301,12 @@ def random_program(seed):
         del w.values[: w.chance(0.7)]
     count = w.one_of(3, 6, 10, 16, 24)
     # Leaving some steps out makes the others meet more often.
-    weights = [weight * w.one_of(0.05, 1, 1, 3) for weight in STEPS.values()]
+    steps = STEPS | LAYERS if seed % 5 < 2 else STEPS
+    weights = [weight * w.one_of(0.05, 1, 1, 3) for weight in steps.values()]
     with collecting():
         while len(w.program.lines) < count:
             with contextlib.suppress(Unsuitable):
-                (w.random.choices(list(STEPS), weights)[0] if w.values else fresh)(w)
+                (w.random.choices(list(steps), weights)[0] if w.values else fresh)(w)
     read = {value for values in w.program.operands.values() for value in values}
     ends = [value for value in w.values if value not in read and value.text in w.program.lines]
     w.program.outputs = ends[-4:] + [w.one_of(*w.values) for _ in range(w.one_of(0, 0, 1, 2))]
@@ -313,4 +316,7 @@ def random_program(seed):
             if w.chance(0.6):
                 state_changed(w, old)
             w.program.assigned[name] = w.pick(lambda x, old=old: (x.shape, x.dtype) == (old.shape, old.dtype))
+    if w.chance(0.5 if seed % 5 < 2 else 0.2):
+        with contextlib.suppress(Unsuitable), collecting():
+            differentiate(w)
     return w.program.pruned()

@@ -54,11 +54,14 @@ class Run:
 
 
 def assert_close(got, wanted, errors):
+    """An error of None is that of a gradient."""
     if isinstance(got, type) or isinstance(wanted, type):
         assert got is wanted
         return
     for number, (actual, expected, error) in enumerate(zip(got, wanted, errors, strict=True)):
         assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+        if error is None:
+            error = 1e-4 * (1 + np.abs(expected[np.isfinite(expected)]).max(initial=0))
         if actual.dtype in dtypes.FLOATS:
             np.testing.assert_allclose(actual.astype(float), expected.astype(float), 0, error, err_msg=f"#{number}")
         else:
@@ -79,7 +82,7 @@ def check(program, seed):
     ]
     is_symbolic = any(isinstance(length, str) for spec in specs for length in spec.shape)
     states = [program.assigned.get(leaf.name) for leaf in program.leaves if leaf.role == "state"]
-    errors = [0 if value is None else value.known.error for value in (*program.outputs, *states)]
+    errors = [0 if value is None else program.error(value) for value in (*program.outputs, *states)]
     with bg.options(eager=True):
         eager = Run(program, seed, lambda function: bg.compile(function, *specs))
     compiled = Run(program, seed, lambda function: bg.compile(function, *specs))

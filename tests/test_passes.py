@@ -42,6 +42,73 @@ def test_decompose_leaves_no_composite():
     )
 
 
+UNTURNED = """
+%x = input() : float32[2, 6, 3]
+%w = input() : float32[2, 3, 4]
+%p = matmul(%x, %w)
+"""
+TURNED = UNTURNED + "%t = permute(%p, axes=(2, 0, 1))\n"
+
+
+def test_layout_moves_a_permutation_until_it_cancels():
+    assert_rewrites(
+        "layout",
+        TURNED + "%a = abs(%t)\n%b = add(%a, %t)\n%y = permute(%b, axes=(1, 2, 0))\nreturn %y",
+        UNTURNED + "%a = abs(%p)\n%b = add(%a, %p)\nreturn %b",
+    )
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "axes"),
+    [
+        ('reduce(%t, combine="add", axes=(0, 2))', 'reduce(%p, combine="add", axes=(1, 2))', (2, 0, 1)),
+        ("concat(%t, %t, axis=0)", "concat(%p, %p, axis=2)", (2, 0, 1)),
+        (
+            "slice(%t, starts=(1, 0, 5), steps=(2, 1, -1)) : float32[2, 1, 3]",
+            "slice(%p, starts=(0, 5, 1), steps=(1, -1, 2)) : float32[1, 3, 2]",
+            (2, 0, 1),
+        ),
+        (
+            "windows(%t, axis=2, size=3, stride=2, dilation=1)",
+            "windows(%p, axis=1, size=3, stride=2, dilation=1)",
+            (3, 0, 1, 2),
+        ),
+        ("reshape(%t) : float32[2, 2, 2, 2, 3]", "reshape(%p) : float32[2, 2, 3, 2, 2]", (3, 4, 0, 1, 2)),
+    ],
+)
+def test_layout_renumbers_the_axes_of_what_it_passes(before, after, axes):
+    assert_rewrites(
+        "layout",
+        f"{TURNED}%y = {before}\nreturn %y",
+        f"{UNTURNED}%m = {after}\n%y = permute(%m, axes={axes})\nreturn %y",
+    )
+
+
+def test_layout_keeps_a_bias_a_repetition():
+    bias = "%b = input() : float32[4, 1, 1]\n"
+    assert_rewrites(
+        "layout",
+        bias + TURNED + "%c = broadcast(%b) : float32[4, 2, 6]\n%y = add(%t, %c)\nreturn %y",
+        bias
+        + UNTURNED
+        + "%u = permute(%b, axes=(1, 2, 0))\n%c = broadcast(%u) : float32[2, 6, 4]\n"
+        + "%m = add(%p, %c)\n%y = permute(%m, axes=(2, 0, 1))\nreturn %y",
+    )
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        pytest.param(TURNED + "%y = reshape(%t) : float32[8, 6]", id="a reshape that merges axes"),
+        pytest.param("%s = input() : float32[4, 2, 6]" + TURNED + "%y = add(%t, %s)", id="a value in the user's order"),
+        pytest.param(UNTURNED + "%t = permute(%p, axes=(1, 0, 2))\n%y = abs(%t)", id="the last axis stays"),
+        pytest.param("%x = input() : float32[2, 3]\n%t = permute(%x, axes=(1, 0))\n%y = abs(%t)", id="no product"),
+    ],
+)
+def test_layout_stops(text):
+    assert_rewrites("layout", text + "\nreturn %y")
+
+
 def test_simplify_joins_views_and_drops_those_that_do_nothing():
     assert_rewrites(
         "simplify",
