@@ -162,3 +162,18 @@ def test_a_write_that_runs_out_of_room_leaves_the_output(run, tmp_path, argument
     assert {name: (tmp_path / "out" / name).read_text() for name in os.listdir("out")} == dict.fromkeys(
         outputs, "whole"
     )
+
+
+@pytest.mark.parametrize(
+    ("command", "option"),
+    [("compile", "-o"), ("run", "-o"), ("ir", "--html"), ("ir", "--dot"), ("check", "--save"), ("profile", "--trace")],
+)
+def test_no_command_overwrites_its_source(run, tmp_path, command, option):
+    status, _, error = run(command, "model.py:model", "--input", "ids=ids.npy", option, "./model.py")
+    assert status == 2 and "model.py is the source" in error
+    assert (tmp_path / "model.py").read_text() == MODEL
+
+
+def test_an_artifact_is_compiled_again_in_place(run):
+    assert run("compile", "model.bgx", "-o", "model.bgx")[0] == 0
+    assert run("run", "model.bgx", "--input", "ids=ids.npy")[0] == 0

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
 from typing import Annotated
 
 import numpy as np
@@ -56,6 +57,13 @@ def parse_target_option(name: str) -> Target:
         return parse_target(name)
     except ValueError as error:
         raise UserError(f"--target: {error}") from None
+
+
+def require_not_source(source: str, *outputs: Path | None) -> None:
+    for file in map(Path, (source, source.rpartition(":")[0])):
+        for output in outputs:
+            if output is not None and output.is_file() and file.is_file() and output.samefile(file):
+                raise UserError(f"{output} is the source, and would be overwritten: name another file to write")
 
 
 def require_known_dims(dims: Iterable[str], symbols: Collection[str]) -> None:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from brograph.cli.arguments import DimsOption, InputsOption, SourceArgument
+from brograph.cli.arguments import DimsOption, InputsOption, SourceArgument, require_not_source
 from brograph.cli.run import write_npz
 from brograph.cli.sources import load_call, users_code
 from brograph.ir.node import Array
@@ -28,6 +28,7 @@ def check(
     """
     from brograph.debug import check as checker
 
+    require_not_source(source, save)
     program, arrays = load_call(source, inputs or (), dims or (), make_up=True)
     kept: dict[str, Array] = {}
     with users_code(source):

@@ -5,7 +5,14 @@ from typing import Annotated
 
 import typer
 
-from brograph.cli.arguments import DimsOption, InputsOption, SourceArgument, listed, parse_target_option
+from brograph.cli.arguments import (
+    DimsOption,
+    InputsOption,
+    SourceArgument,
+    listed,
+    parse_target_option,
+    require_not_source,
+)
 from brograph.cli.output import UserError, size_text
 from brograph.cli.sources import load_program
 from brograph.frontend.artifact.manifest import NotSavable
@@ -28,6 +35,9 @@ def compile(
     dims: DimsOption = None,
 ) -> None:
     """Compile ahead of time, into one file that holds the code and the weights."""
+    # An artifact may be compiled again in place, which loses nothing.
+    if not source.endswith(".bgx"):
+        require_not_source(source, output)
     names = list(dict.fromkeys(parse_target_option(name).name for name in targets or [TARGET.get()]))
     program = load_program(source, inputs or (), dims or (), native=False)
     try:

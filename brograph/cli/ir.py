@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from brograph.cli.arguments import DimsOption, InputsOption, SourceArgument, listed
+from brograph.cli.arguments import DimsOption, InputsOption, SourceArgument, listed, require_not_source
 from brograph.cli.output import UserError
 from brograph.cli.sources import load_graph
 from brograph.ir.graph import Graph
@@ -38,6 +38,7 @@ def ir(
     from brograph.frontend.stages import STAGES, stage_text
     from brograph.ir.passes.pipeline import PASSES
 
+    require_not_source(source, html, dot)
     if stage is not None and stage not in STAGES:
         raise UserError(f"--stage {stage}: there is no such stage (there are {listed(STAGES)})")
     if diff and stage is not None and stage not in PASSES:

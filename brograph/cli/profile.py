@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from brograph.cli.arguments import DimsOption, InputsOption, SourceArgument
+from brograph.cli.arguments import DimsOption, InputsOption, SourceArgument, require_not_source
 from brograph.cli.output import UserError
 from brograph.cli.sources import load_call, users_code
 from brograph.runtime.files import replacing
@@ -28,6 +28,7 @@ def profile(
     """Time each kernel. Inputs that no file gives are random."""
     from brograph.debug import profile as profiler
 
+    require_not_source(source, trace)
     if not 0 <= seconds <= _MAX_SECONDS:
         raise UserError(f"--seconds {seconds:g}: must be from 0 to {_MAX_SECONDS}")
     # The profiler compiles for itself.

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from brograph.cli.arguments import DimsOption, InputsOption, SourceArgument
+from brograph.cli.arguments import DimsOption, InputsOption, SourceArgument, require_not_source
 from brograph.cli.onnx_files import given_arrays, is_onnx, load_model
 from brograph.cli.sources import load_call, users_code
 from brograph.frontend import trees
@@ -27,6 +27,7 @@ def run(
     dims: DimsOption = None,
 ) -> None:
     """Run once, on inputs from .npy files."""
+    require_not_source(source, output)
     program: Any
     if is_onnx(source):
         # Called rather than compiled, a model may have shapes that depend on data.
