@@ -20,6 +20,8 @@ def to_array(obj: Any, dtype: DType | None = None, copy: bool = False) -> Array:
     source = _read(obj)
     if source.dtype == object and dtype in dtypes.FLOATS and all(isinstance(each, int | float) for each in source.flat):
         source = source.astype(np.float64)  # Ints beyond 64 bits.
+    if source.dtype == object and not isinstance(obj, np.ndarray):
+        raise TypeError("needs an array, or numbers that fit in 64 bits")
     held = source.dtype if source.dtype in dtypes.ALL else dtypes.as_dtype(source.dtype)
     if _is_python_data(obj):
         if dtype is None:

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -69,7 +70,17 @@ def value_and_state_grads(
         state: _variable(op, repr(state), state.value) for state in dict.fromkeys(states)
     }
     distinct = list(stand_ins)
-    value, gradients = _value_and_gradients(op, fn, function_name(fn), Tape([*stand_ins.values()], stand_ins), has_aux)
+    tape = Tape([*stand_ins.values()], stand_ins)
+    value, gradients = _value_and_gradients(op, fn, function_name(fn), tape, has_aux)
+    variables = set(tape.variables)
+    with nodes_lock:
+        reached = autodiff.differentiable_ancestors([(value[0] if has_aux else value)._node], variables, tape.realized)
+    if variables and variables.isdisjoint(reached):
+        warnings.warn(
+            f"{op}: the loss depends on no parameter, so every gradient is zero: call the model inside the function",
+            RuntimeWarning,
+            stacklevel=3,
+        )
     by_state = dict(zip(distinct, gradients, strict=True))
     return value, [by_state[state] for state in states]
 
@@ -107,6 +118,12 @@ def _value_and_gradients(
         returned = call()
         result, aux = as_pair(f"{op}: with has_aux, {name}", "(result, aux)", returned) if has_aux else (returned, None)
         value = _scalar_result(op, name, result)
+        # A number may be a constant branch, but after a float has been read it is far likelier to be `loss.item()`.
+        if not isinstance(result, Tensor) and any(node.dtype in dtypes.FLOATS for node in tape.realized):
+            raise TypeError(
+                f"{op}: {name} read a tensor's value and returned {described(result)}, which has no gradient: "
+                "return a tensor, without item(), float() or numpy()"
+            )
         pull = _pullback(tape, [value._node])
     return (value, aux) if has_aux else value, pull([full(1, (), value.dtype)])
 
@@ -117,7 +134,7 @@ def _scalar_result(op: str, name: str, result: Any) -> Tensor:
         raise TypeError(f"{problem} {described(result)}; has_aux=True allows a second result")
     value: Tensor = as_tensors(f"{op}: the result of {name}", result)
     if value.ndim:
-        raise ValueError(f"{problem} {described(value)}, of shape {value.shape}; reduce it, or use vjp")
+        raise ValueError(f"{problem} {described(value)}; reduce it, or use vjp")
     if value.dtype not in dtypes.FLOATS:
         raise TypeError(f"{problem} {described(value)}")
     return value

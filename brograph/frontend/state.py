@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from brograph.frontend.arrays import aligned_copy
 from brograph.frontend.lazy import keep_when_computed
@@ -95,6 +95,9 @@ class State:
         if keep_contents:
             return aligned_copy(self._current().numpy(), self.dtype)
         return aligned_empty(self.shape, self.dtype)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
+        raise TypeError(f"{self!r} is not a tensor: use its .value")
 
     def __repr__(self) -> str:
         name = "" if self.name is None else f", name={self.name!r}"

@@ -13,6 +13,7 @@ from brograph.frontend.capture import TracerError
 from brograph.frontend.devices import CPU, require_cpu
 from brograph.frontend.dim import Dim, wrap_length
 from brograph.frontend.lazy import settle
+from brograph.frontend.tape import open_tapes, sources_of
 from brograph.frontend.trees import Tree
 from brograph.ir import build, dtypes
 from brograph.ir.buffer import Buffer
@@ -206,6 +207,7 @@ class Tensor:
         def __abs__(self) -> "Tensor": ...
         def __invert__(self) -> "Tensor": ...
         def __getitem__(self, key: Any) -> "Tensor": ...
+        def __contains__(self, value: Any) -> bool: ...
         def __iter__(self) -> Iterator["Tensor"]: ...
         @property
         def T(self) -> "Tensor": ...
@@ -254,10 +256,18 @@ def asarray(obj: Any, *, dtype: Any = None, device: str | None = None, copy: boo
             return Tensor(full(obj._length, (), dtypes.int64 if wanted is None else wanted))
         if isinstance(obj, Tensor):
             return obj if wanted is None or wanted == obj.dtype else Tensor(build.convert(obj._node, wanted))
+        if isinstance(obj, list | tuple) and open_tapes():
+            _require_no_gradient(obj)
         return Tensor(constant_node(Buffer(to_array(obj, wanted, copy is None or copy), reusable=True)))
     except (TypeError, ValueError, OverflowError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
         raise kind(f"asarray: cannot convert this {type(obj).__name__}: {error}") from None
+
+
+def _require_no_gradient(items: Tree) -> None:
+    """Tensors in a list are copied by value, which would silently lose their gradients."""
+    if sources_of([leaf._node for leaf in trees.leaves(items) if isinstance(leaf, Tensor)]):
+        raise TypeError("it holds tensors that are being differentiated: join them with stack")
 
 
 def scalar_dtype(value: Any, wanted: DType) -> DType | None:

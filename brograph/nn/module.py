@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 from brograph.frontend import trees
-from brograph.frontend.gradients import value_and_state_grads
+from brograph.frontend.gradients import require_function, value_and_state_grads
 from brograph.frontend.restore import Unmatched, restore
 from brograph.frontend.settings import Setting
 from brograph.frontend.state import State
@@ -160,6 +160,7 @@ def value_and_grad(
     """
     if not isinstance(model, Module):
         raise TypeError(f"nn.value_and_grad: takes a Module and then a function, but got {type(model).__name__}")
+    require_function("nn.value_and_grad", fn)
 
     @functools.wraps(fn, updated=())
     def with_gradients(*args: Any, **kwargs: Any) -> tuple[Any, dict[str, Tensor]]:

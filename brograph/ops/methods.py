@@ -12,6 +12,7 @@ from brograph.ir import build
 from brograph.ops import elementwise, indexing, namespace, products, reductions, shapes
 
 _OPERAND_TYPES = (Tensor, QuantizedTensor, int, float, Dim, np.ndarray, np.generic, list, tuple)
+_FROM_NUMPY = {"ddof": "correction"}
 
 _ARITHMETIC = {
     "add": elementwise.add,
@@ -52,7 +53,9 @@ def _reduction(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """As a method a reduction also takes `axis` by position, as in NumPy."""
 
     def method(self: Tensor, axis: Any = None, **options: Any) -> Tensor:
-        return op(self, axis=axis, **options)
+        # `np.mean(tensor)` and the like call the method, with NumPy's keywords.
+        given = {_FROM_NUMPY.get(name, name): value for name, value in options.items() if value is not None}
+        return op(self, axis=axis, **given)
 
     method.__name__, method.__doc__ = op.__name__, op.__doc__
     return method
@@ -63,6 +66,10 @@ def _iterate(self: Tensor) -> Iterator[Tensor]:
     if not shape or not isinstance(shape[0], int):
         raise TypeError(f"iterating over a tensor needs a first axis of known length, but got shape {shape}")
     return (indexing.getitem(self, position) for position in range(shape[0]))
+
+
+def _contains(self: Tensor, value: Any) -> bool:
+    return bool(reductions.any(elementwise.equal(self, value)))
 
 
 def _reversed_axes(self: Tensor) -> Tensor:
@@ -93,6 +100,7 @@ def attach() -> None:
         "__invert__": elementwise.bitwise_invert,
         "__getitem__": indexing.getitem,
         "__iter__": _iterate,
+        "__contains__": _contains,
         "T": property(_reversed_axes),
         "mT": property(shapes.matrix_transpose),
         "astype": elementwise.astype,

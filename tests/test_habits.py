@@ -1,0 +1,72 @@
+"""What users write out of habit from NumPy and PyTorch either works or says what to write instead."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import brograph as bg
+
+X = np.arange(6, dtype="float32").reshape(2, 3)
+
+
+@pytest.fixture(autouse=True)
+def eager():
+    with bg.options(eager=True):
+        yield
+
+
+@pytest.mark.parametrize("name", ["sum", "prod", "mean", "var", "std", "max", "min", "any", "all", "argmax", "argmin"])
+def test_numpy_reductions_give_tensors(name):
+    for options in ({}, {"axis": 1, "keepdims": True}):
+        result = getattr(np, name)(bg.asarray(X), **options)
+        assert isinstance(result, bg.Tensor)
+        assert_allclose(result.numpy(), getattr(np, name)(X, **options), rtol=1e-6)
+
+
+def test_numpy_keywords_are_followed_or_refused():
+    assert np.var(bg.asarray(X), ddof=1).item() == 3.5
+    with pytest.raises(TypeError, match="'out'"):
+        np.sum(bg.asarray(X), out=np.zeros(()))
+
+
+def test_in_looks_at_every_element():
+    assert 4 in bg.asarray(X) and 4.5 not in bg.asarray(X)
+
+
+def test_a_state_in_the_place_of_a_tensor_points_to_its_value():
+    with pytest.raises(TypeError, match=r"linear.*name='weight'\) is not a tensor: use its \.value"):
+        bg.linear(X, bg.State(bg.asarray(X), name="weight"))
+
+
+@pytest.mark.parametrize("value", [None, 2**70, [1, None], {"a": 1}])
+def test_what_is_not_numbers_is_refused_in_plain_words(value):
+    with pytest.raises(TypeError, match="needs an array, or numbers"):
+        bg.asarray(value)
+
+
+@pytest.mark.parametrize("loss", [lambda x: x.sum().item(), lambda x: x.numpy().sum(), lambda x: float(x[0, 1]) ** 2])
+def test_a_loss_that_left_the_graph_is_refused(loss):
+    with pytest.raises(TypeError, match="has no gradient: return a tensor"):
+        bg.grad(loss)(X)
+
+
+def test_a_constant_branch_has_a_zero_gradient():
+    assert bg.grad(lambda x: x * x if x > 0 else 0.0)(-1.0).item() == 0
+
+
+def test_a_list_of_tensors_does_not_lose_their_gradients():
+    with pytest.raises(TypeError, match="join them with stack"):
+        bg.grad(lambda x: bg.asarray([[x * x], [x]]).sum())(3.0)
+    with pytest.raises(TypeError, match="join them with stack"):
+        bg.grad(lambda x: bg.sum([x * x, x]))(3.0)
+    constant = bg.asarray(2.0)
+    assert bg.grad(lambda x: (x * [constant, constant]).sum())(3.0).item() == 4
+
+
+def test_a_loss_that_was_computed_beforehand_is_noticed():
+    model = bg.nn.Linear(3, 2)
+    loss = model(X).sum()
+    with pytest.raises(TypeError, match="needs a function, but got Tensor"):
+        bg.nn.value_and_grad(model, loss)
+    with pytest.warns(RuntimeWarning, match="depends on no parameter"):
+        bg.nn.value_and_grad(model, lambda: loss)()
