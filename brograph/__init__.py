@@ -161,6 +161,7 @@ from brograph.ops.optim import adam_step, sgd_step, xavier_uniform
 from brograph.ops.pooling import adaptive_avg_pool2d, avg_pool2d, max_pool2d
 from brograph.ops.products import linear, matmul
 from brograph.ops.quantized import dequantize, from_blocks, from_codes, quantize, to_blocks, to_codes
+from brograph.ops.recurrent import gated_delta_rule, lstm
 from brograph.ops.reductions import (
     all,
     any,
@@ -321,6 +322,7 @@ __all__ = [
     "from_dlpack",
     "full",
     "full_like",
+    "gated_delta_rule",
     "geglu",
     "gelu",
     "grad",
@@ -361,6 +363,7 @@ __all__ = [
     "logical_not",
     "logical_or",
     "logical_xor",
+    "lstm",
     "masked_diffusion_commit",
     "masked_diffusion_scores",
     "masked_mean",

@@ -212,7 +212,7 @@ def test_a_state_is_read_in_a_body_and_carried_in_place(mode):
 def test_a_body_may_call_what_is_jitted_and_a_custom_op_may_stand_beside_it(mode):
     double, negate = bg.jit(lambda x: x * 2), bg.custom_op(np.negative, lambda x: x)
     assert negate(bg.scan(lambda c, _: (double(c), None), negate(bg.ones(2)), length=3)[0]).tolist() == [8, 8]
-    with pytest.raises(TypeError, match="custom_op negative .* cannot run inside"):
+    with pytest.raises(TypeError, match=r"custom_op negative .* cannot run inside"):
         bg.scan(lambda c, _: (negate(c), None), bg.ones(2), length=3)
 
 

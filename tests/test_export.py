@@ -103,6 +103,22 @@ def test_lengths_and_state_give_the_bits_that_python_does(model):
         ]
 
 
+def test_loops_and_branches_run_natively(tmp_path):
+    table = bg.asarray(np.float32([1, 2, 4]))
+
+    def function(ids):
+        return bg.scan(lambda total, i: (bg.cond(i < 0, lambda: -total, lambda: total + table[i]), total), 0.0, ids)
+
+    looping = Model(bg.compile(function, bg.Spec(("n",), "int64")), tmp_path)
+    for ids, expected in [([2, -9, 0, 1], [0, 4, -4, -3, -1]), ([], [0])]:
+        total, totals = np.empty((), np.float32), np.empty(len(ids), np.float32)
+        assert looping.run([len(ids)], [np.int64(ids)], [total, totals]) == ("OK", "")
+        assert [*totals, total] == expected
+    status, said = looping.run([2], [np.int64([1, 17])], [total, np.empty(2, np.float32)])
+    assert status == "BAD_VALUE" and "17" in said
+    looping.library.m_close(looping.handle)
+
+
 def test_bad_arguments_are_refused_and_change_nothing(model):
     lengths, (ids, x), (y, *rest) = call_for(5, 4)
     states = words([0, 0])

@@ -59,7 +59,7 @@ def make_plan(graph: Graph, target: Target, specialise: bool) -> Planned:
 
 
 class _Planner:
-    """What the outermost graph and the bodies of its loops share. `given` is the number of weights that are."""
+    """What the outermost graph and the bodies of its loops share. `given` counts the weights that are not folded."""
 
     def __init__(self, target: Target, specialise: bool, given: int, folded: list[Folded]) -> None:
         self.target, self.specialise, self.given, self.folded = target, specialise, given, list(folded)
@@ -81,7 +81,7 @@ class _Planner:
 
 
 class _Scope:
-    """Makes the steps of one graph. `outside` places its other inputs and outputs, and `sources` numbers its weights."""
+    """Makes the steps of one graph. `outside` places its inputs and outputs, and `sources` numbers its weights."""
 
     def __init__(
         self, planner: _Planner, decided: Schedule, outside: dict[Node, Place], sources: dict[Node, int]

@@ -7,8 +7,10 @@ from brograph.nn.layers import Dropout, Embedding, Linear
 from brograph.nn.module import Module, Sequential, value_and_grad
 from brograph.nn.norms import BatchNorm2d, GroupNorm, LayerNorm, RMSNorm
 from brograph.nn.randomness import seed
+from brograph.nn.recurrent import LSTM
 
 __all__ = [
+    "LSTM",
     "BatchNorm2d",
     "Conv1d",
     "Conv2d",

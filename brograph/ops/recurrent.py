@@ -11,7 +11,6 @@ from brograph.ops.broadcasting import shaped_as
 from brograph.ops.elementwise import tanh
 from brograph.ops.operands import TensorLike, float_node, parameter, require_rank, rounded
 from brograph.ops.products import linear
-from brograph.ops.shapes import split
 
 
 def lstm(
@@ -69,7 +68,8 @@ def lstm_layer(
 
     def step(state: tuple[Tensor, Tensor], share: Tensor) -> tuple[tuple[Tensor, Tensor], Tensor]:
         h, c = state
-        admit, keep, candidate, emit = split(share + linear(h, weight), 4, axis=-1)
+        gates = (share + linear(h, weight))._node
+        admit, keep, candidate, emit = (Tensor(build.narrow(gates, -1, n * hidden, hidden)) for n in range(4))
         c = sigmoid(keep) * c + sigmoid(admit) * tanh(candidate)
         h = sigmoid(emit) * tanh(c)
         if projection is not None:
@@ -107,10 +107,7 @@ def gated_delta_rule(
     require_rank(op, "v", values, 3)
     *heads, length, depth = queries.shape
     dtype, wide, width = queries.dtype, dtypes.computed_in(queries.dtype), values.shape[-1]
-    if scale is None:
-        factor = 1 / elementwise("sqrt", full(depth, (), wide))
-    else:
-        factor = parameter(op, "scale", scale, wide)
+    factor = 1 / elementwise("sqrt", full(depth, (), wide)) if scale is None else parameter(op, "scale", scale, wide)
 
     def by_position(node: Node, rows: Length, columns: Length) -> Tensor:
         """At each position, a matrix for each head that broadcasts against its state."""

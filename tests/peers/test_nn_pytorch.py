@@ -83,6 +83,29 @@ def test_batch_norm(torch, options):
         compare(torch, ours.train(mode), theirs.train(mode), draw(4, 3, 2, 5, seed=seed) + 2)
 
 
+@pytest.mark.parametrize(
+    ("built", "x", "states"),
+    [
+        ({}, (4, 2, 3), None),
+        ({"num_layers": 2, "bidirectional": True, "batch_first": True}, (2, 4, 3), [(4, 2, 5), (4, 2, 5)]),
+        ({"proj_size": 2, "bias": False, "bidirectional": True}, (4, 3), [(2, 2), (2, 5)]),
+    ],
+)
+def test_lstm(torch, built, x, states):
+    ours, theirs = pair(torch, "LSTM", 3, 5, **built)
+    hx = states and [draw(*shape, seed=seed) for seed, shape in enumerate(states)]
+
+    def loss(results):
+        y, (h, c) = results
+        return (y * y).sum() + h.sum() + (c * c).sum(), (y, h, c)
+
+    (_, actual), grads = bg.jit(bg.nn.value_and_grad(ours, lambda: loss(ours(draw(*x), hx)), has_aux=True))()
+    total, expected = loss(theirs(torch.from_numpy(draw(*x)), hx and tuple(map(torch.from_numpy, hx))))
+    expected += torch.autograd.grad(total, list(theirs.parameters()))
+    for got, wanted in zip([*actual, *grads.values()], expected, strict=True):
+        np.testing.assert_allclose(got, wanted.detach(), rtol=1e-4, atol=1e-5, strict=True)
+
+
 PADDING = np.array([[False, False, True, True, False], [False] * 5])
 FUTURE = ~np.tri(3, 5, dtype=bool)
 

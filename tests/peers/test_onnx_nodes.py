@@ -54,10 +54,14 @@ def outcome(case):
 
 
 @pytest.fixture(scope="module")
-def outcomes():
+def cases():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Some of the expected values overflow on purpose.
-        cases = collect_testcases(None)
+        return collect_testcases(None)
+
+
+@pytest.fixture(scope="module")
+def outcomes(cases):
     found = defaultdict(dict)
     for case in cases:
         try:
@@ -83,3 +87,19 @@ def test_only_types_are_refused(outcomes):
 
 def test_most_need_no_eager_op(outcomes):
     assert len(outcomes["native"]) >= LEAST_NATIVE
+
+
+@pytest.mark.parametrize(
+    ("name", "control"),
+    [
+        ("test_if", "cond"),
+        ("test_scan_sum", "scan"),
+        ("test_scan9_sum", "scan"),
+        ("test_lstm_defaults", "scan"),
+    ],
+)
+def test_branches_and_loops_become_nodes(cases, name, control, monkeypatch):
+    made, make = [], getattr(bg, control)
+    monkeypatch.setattr(bg, control, lambda *args, **kwargs: made.append(make(*args, **kwargs)) or made[-1])
+    (case,) = (case for case in cases if case.name == name)
+    assert outcome(case) == ("native", "") and made

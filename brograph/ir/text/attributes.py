@@ -40,7 +40,8 @@ def make_attributes(primitive: Primitive, given: Mapping[str, Any], implied: Map
 
 @functools.cache
 def body_fields(primitive: Primitive) -> list[str]:
-    return [field for field, annotation in _annotations(primitive.attributes).items() if annotation is Body]
+    record: Any = primitive.attributes
+    return [field for field, annotation in _annotations(record).items() if annotation is Body]
 
 
 @functools.cache
