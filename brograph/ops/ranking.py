@@ -80,7 +80,7 @@ class Level(NamedTuple):
     """The elements of each row that have one value."""
 
     members: Node
-    count: Node
+    size: Node
     # The weight of each, and that of all larger elements together.
     weight: Node
     above: Node

@@ -81,14 +81,12 @@ def _from_all(rows: Node, u: Node, temperature: float, top_p: float) -> Node:
         needed = elementwise("maximum", whole * top_p, 1)
         edge = level_reaching(rows, weights, lambda mass: mass >= needed)
         taken = pointwise.ceil((needed - edge.above) / edge.weight)
-        taken = elementwise("minimum", taken, build.convert(edge.count, taken.dtype))
+        taken = elementwise("minimum", taken, build.convert(edge.size, taken.dtype))
         kept = elementwise("minimum", edge.above + taken * edge.weight, whole)
     mark = u * kept
     level = level_reaching(rows, weights, lambda mass: mass > mark)
-    skipped = elementwise("minimum", (mark - level.above) / level.weight, build.convert(level.count, mark.dtype))
-    return position_of_flag(
-        level.members, elementwise("minimum", build.convert(skipped, dtypes.int64), level.count - 1)
-    )
+    skipped = elementwise("minimum", (mark - level.above) / level.weight, build.convert(level.size, mark.dtype))
+    return position_of_flag(level.members, elementwise("minimum", build.convert(skipped, dtypes.int64), level.size - 1))
 
 
 def sample_logits(
