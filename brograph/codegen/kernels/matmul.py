@@ -27,6 +27,8 @@ _BLOCK_ROWS = 128
 _PACKING_BLOCK_ROWS = 256
 # A task that copies its left side uses the copy for up to this many panels.
 _STAGED_PANELS = 4
+# The lines of a copy are at least this far apart. A transposed left side whose lines are closer would only grow.
+_NARROWEST_STAGED = 48
 # Blocks are smaller where that is needed to keep many threads busy to the end.
 _MIN_BLOCK_ROWS = 64
 _ENOUGH_UNITS = 32
@@ -182,7 +184,8 @@ def _lower_product(body: Body, node: Node, tile: Tile) -> tuple[Product, dict[st
     arguments |= {"depth_stride": depth_stride, "column_stride": column_stride, "run": run, "segments": segment_count}
     arguments["run_block"] = even_blocks(run, depth_block, CHUNK)
     arguments["segment_block"] = even_blocks(segment_count, maximum(_DEPTH_BLOCK // maximum(run, 1), 1), 1)
-    is_staged = view.is_even and (left.node.dtype in dtypes.HALVES or (row_stride == 1 and step != 1))
+    is_spread = row_stride == 1 and not lengths.at_most(step, _NARROWEST_STAGED)
+    is_staged = view.is_even and (left.node.dtype in dtypes.HALVES or is_spread)
     starts, multiply = (left_start, right_start), replace(multiply, has_epilogue=True)
     return Product(multiply, pack, starts, tables, left.node.dtype, is_staged), arguments
 
