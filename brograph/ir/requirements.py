@@ -35,7 +35,7 @@ def collecting() -> Iterator[dict[Requirement, None]]:
 
 
 def require_at_most(small: Length, large: Length, message: str) -> None:
-    """Raises `ValueError(message)` if `small > large`: now if that is certain, and otherwise at the call where it is."""
+    """Raises `ValueError(message)` if `small > large`: now if that is certain, or else at the call where it is."""
     if lengths.at_most(small, large):
         return
     if lengths.at_most(large + 1, small):

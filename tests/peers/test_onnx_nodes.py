@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx.backend.test.case.node import collect_testcases
+from onnx.reference import ReferenceEvaluator
 
 import brograph as bg
 from brograph.onnx import backend
@@ -14,6 +15,12 @@ from brograph.onnx import backend
 pytestmark = pytest.mark.peers
 
 LEAST_NATIVE = 1900
+# These, and each again as "_expanded", expect a softmax that is summed in bfloat16. We sum in float32, and differ by one
+# last bit, which is more than 1e-3.
+SUMMED_IN_BFLOAT16 = [
+    f"test_attention_{name}_bf16"
+    for name in ("4d_causal", "4d_padded_kv", "4d_causal_padded_kv", "4d_attn_mask_causal", "3d_causal")
+]
 RANDOM_OPS = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 
 
@@ -22,14 +29,13 @@ def as_array(value):
 
 
 def difference(actual, expected):
-    """How the two differ, or None. Floats may be off by 1e-3 of the largest, or by the last bit of a 16-bit type."""
+    """How the two differ, or None. Floats may be off by 1e-3 of the largest."""
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         return f"got {actual.dtype}{list(actual.shape)} for {expected.dtype}{list(expected.shape)}"
     if expected.dtype.kind in "biu":
         return None if np.array_equal(actual, expected) else f"got {actual} for {expected}"
-    share = 2**-7 if expected.dtype == bg.bfloat16 else 1e-3
     actual, expected = actual.astype(np.float64), expected.astype(np.float64)
-    allowed = share * np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    allowed = 1e-3 * np.abs(expected[np.isfinite(expected)]).max(initial=0)
     close = np.isclose(actual, expected, rtol=0, atol=allowed, equal_nan=True)
     return None if close.all() else f"got {actual[~close][:4]} for {expected[~close][:4]}, with {allowed:.2g} allowed"
 
@@ -73,8 +79,21 @@ def outcomes(cases):
     return found
 
 
-def test_no_result_is_wrong(outcomes):
-    assert outcomes["wrong"] == {}
+def test_only_the_known_results_differ(outcomes):
+    assert outcomes["wrong"].keys() == {name + suffix for name in SUMMED_IN_BFLOAT16 for suffix in ("", "_expanded")}
+
+
+@pytest.mark.parametrize("suffix", ["", "_expanded"])
+@pytest.mark.parametrize("name", SUMMED_IN_BFLOAT16)
+def test_those_are_nearer_to_the_exact_result_than_what_is_expected(cases, name, suffix):
+    by_name = {case.name: case for case in cases}
+    model, ((inputs, outputs),) = by_name[name].model, by_name[name].data_sets
+    arrays = [as_array(each) for each in inputs]
+    wide = [each.astype(np.float64) if each.dtype == bg.bfloat16 else each for each in arrays]
+    exact = ReferenceEvaluator(model).run(None, {each.name: x for each, x in zip(model.graph.input, wide, strict=True)})
+    results = backend.prepare(by_name[name + suffix].model).run(arrays)[0], as_array(outputs[0])
+    ours, expected = (np.linalg.norm(each.astype(np.float64) - exact[0]) for each in results)
+    assert ours < expected
 
 
 def test_a_model_that_loads_runs(outcomes):
