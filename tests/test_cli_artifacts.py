@@ -177,3 +177,16 @@ def test_no_command_overwrites_its_source(run, tmp_path, command, option):
 def test_an_artifact_is_compiled_again_in_place(run):
     assert run("compile", "model.bgx", "-o", "model.bgx")[0] == 0
     assert run("run", "model.bgx", "--input", "ids=ids.npy")[0] == 0
+
+
+@pytest.mark.parametrize("command", ["ir", "run"])
+@pytest.mark.parametrize(("source", "cause"), [("model:model", "as in model.py:model"), ("lost.ir", "No such file")])
+def test_a_mistyped_source_is_blamed_and_not_its_inputs(run, command, source, cause):
+    status, _, error = run(command, source, "--input", "ids=ids.npy")
+    assert status == 2 and cause in error
+
+
+@pytest.mark.parametrize("line_end", ["\r\n", "\r"])
+def test_text_ir_may_have_any_line_ends(run, tmp_path, line_end):
+    (tmp_path / "other.ir").write_text(TEXT_IR, newline=line_end)
+    assert run("ir", "other.ir") == run("ir", "graph.ir")

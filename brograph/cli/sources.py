@@ -45,9 +45,10 @@ _MODULE = "__brograph_source__"
 def load_graph(source: str, inputs: Iterable[str], dims: Iterable[str]) -> Graph:
     """Nothing is compiled, and an artifact's code is not loaded."""
     if _is_text(source):
+        graph = _read_text(source, parse_dims(dims))
         if parse_inputs(inputs):
             raise UserError(f"--input does not apply to {source}, which declares its own inputs")
-        return _read_text(source, parse_dims(dims))
+        return graph
     return load_program(source, inputs, dims, native=False)._runnable.traced.graph
 
 
@@ -274,10 +275,11 @@ def users_code(source: str) -> Iterator[None]:
 
 
 def _read_text(path: str, dims: Mapping[str, int]) -> Graph:
-    with open(path, "rb") as file:
-        content = file.read()
+    if ":" in path and path.rpartition(":")[2].isidentifier() and not os.path.exists(path):
+        raise UserError(f"{path}: there is no such file, and a function is named as in model.py:model")
     try:
-        text = content.decode("utf-8-sig")
+        with open(path, encoding="utf-8-sig") as file:
+            text = file.read()
     except UnicodeDecodeError:
         raise FormatError(f"{path}: not a file of text IR, which is UTF-8") from None
     graph = parse_graph(text, path)
