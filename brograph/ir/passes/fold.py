@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from brograph.ir.bodies import replay
 from brograph.ir.graph import Graph, in_order
+from brograph.ir.groups import PRODUCTS
 from brograph.ir.indexing import STRIDED_VIEWS, without_reshapes
 from brograph.ir.lengths import Sym
 from brograph.ir.node import Kind, Node
@@ -102,6 +103,9 @@ def _is_symbolic(value: object) -> bool:
 def _saves_work(node: Node, users: list[Node], source_bytes: int) -> bool:
     if node.name == "input":
         return False
+    if any(user.name in PRODUCTS - {"matmul"} and user.operands[1] is node for user in users):
+        # A quantised matrix is worth packing once, however much padding that adds.
+        return True
     if node.name in STRIDED_VIEWS and not any(user.name in ("depthwise", "loop") for user in users):
         # A view is free, but only a whole weight can be packed.
         is_right_side = any(user.name == "matmul" and user.operands[1] is node for user in users)

@@ -17,6 +17,7 @@ from brograph.ir.passes.memory import Arena, plan_memory
 from brograph.ir.passes.order import Order, put_in_order
 from brograph.ir.passes.patterns import find_patterns
 from brograph.ir.passes.products import shape_products
+from brograph.ir.passes.quantized import find_quantized_products
 from brograph.ir.passes.reductions import split_reductions
 from brograph.ir.passes.simplify import simplify
 from brograph.ir.passes.winograd import use_winograd
@@ -26,6 +27,8 @@ PASSES: dict[str, Callable[[Graph], Graph | tuple[Graph, list[Folded]]]] = {
     # These two look for whole composites: softmax, and convolution.
     "patterns": find_patterns,
     "winograd": use_winograd,
+    # After `patterns`, which knows only plain products.
+    "quantized": find_quantized_products,
     # Early, so that the other passes need not know composites.
     "decompose": decompose,
     # Scans and branches are loops by now.

@@ -1,4 +1,8 @@
-"""Linear quantisation. Products of quantised operands are computed in floats, on the centred integers."""
+"""Linear quantisation.
+
+Products are written in floats, on `(codes - zero) * scale`. Where one side is a weight, the compiler recognises that
+form and uses its integer and quantised kernels.
+"""
 
 from typing import Any
 
@@ -13,6 +17,8 @@ from brograph.onnx.values import along, checked_axis, is_int, laid_along
 
 # A float32 sum of this many products of centred 8-bit integers is still exact.
 _EXACT_DEPTH = 2**24 // 255**2
+# The `accuracy_level` at which MatMulNBits may round its activations to 8 bits, and how many then share a scale.
+_INT8_ACCURACY, _ROUNDED_TOGETHER = 4, 32
 
 
 def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
@@ -25,9 +31,9 @@ def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Ten
     return laid_along(parameter, axis, x.ndim) if parameter.ndim == 1 else parameter
 
 
-def centred(x: Tensor, zero: Tensor | None, axis: int = 0, block_size: int = 0) -> Tensor:
-    wide = x.astype(bg.float32)
-    return wide if zero is None else wide - _spread(zero, x, axis, block_size).astype(bg.float32)
+def centred(x: Tensor, zero: Tensor | None, axis: int = 0, block_size: int = 0, dtype: Any = bg.float32) -> Tensor:
+    wide = x.astype(dtype)
+    return wide if zero is None else wide - _spread(zero, x, axis, block_size).astype(dtype)
 
 
 def rounded(steps: Tensor, zero: Any, dtype: np.dtype[Any]) -> Tensor:
@@ -62,7 +68,9 @@ def dequantize(
 
 @converts("DynamicQuantizeLinear")
 def dynamic_quantize(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    lowest, highest = bg.minimum(bg.min(x), 0), bg.maximum(bg.max(x), 0)
+    # Row by row first, which threads can share and which fuses with a norm.
+    rows = -1 if x.ndim else None
+    lowest, highest = bg.minimum(bg.min(bg.min(x, axis=rows)), 0), bg.maximum(bg.max(bg.max(x, axis=rows)), 0)
     scale = bg.where(highest == lowest, 1, (highest - lowest) / 255)
     zero = rounded(-lowest / scale, 0, bg.uint8)
     return rounded(x / scale, zero, bg.uint8), scale, zero
@@ -72,7 +80,7 @@ def dynamic_quantize(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def matmul_integer(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None) -> Tensor:
     depth = a.shape[-1]
     exact = bg.float32 if isinstance(depth, int) and depth <= _EXACT_DEPTH else bg.float64
-    return (centred(a, a_zero, -2).astype(exact) @ centred(b, b_zero, -1).astype(exact)).astype(bg.int32)
+    return (centred(a, a_zero, -2, dtype=exact) @ centred(b, b_zero, -1, dtype=exact)).astype(bg.int32)
 
 
 @converts("QLinearMatMul")
@@ -165,6 +173,17 @@ def _unpacked(packed: Tensor, rows: int, bits: int) -> Tensor:
     return ((packed.reshape((rows, -1, 1)) >> shifts) & (2**bits - 1)).reshape((rows, -1))
 
 
+@bg.custom_vjp
+def _rounded_to_bytes(x: Tensor) -> Tensor:
+    blocks = x.reshape((*x.shape[:-1], x.shape[-1] // _ROUNDED_TOGETHER, _ROUNDED_TOGETHER))
+    scales = bg.max(bg.abs(blocks), axis=-1, keepdims=True) / 127
+    codes = bg.round(blocks * bg.where(scales > 1e-37, 1 / scales, 0)).astype(bg.int8)
+    return (codes.astype(bg.float32) * scales).reshape(x.shape)
+
+
+_rounded_to_bytes.defvjp(lambda x: (_rounded_to_bytes(x), None), lambda _, cotangent: (cotangent,))
+
+
 @converts("com.microsoft.MatMulNBits")
 def matmul_n_bits(
     a: Tensor,
@@ -192,4 +211,6 @@ def matmul_n_bits(
     if zeros is not None:
         zero = for_each_column(_unpacked(zeros, N, bits) if zeros.dtype == bg.uint8 else zeros.reshape((N, -1)))
     weight = (_unpacked(b, N, bits)[:, :K].astype(bg.float32) - zero) * for_each_column(scales.reshape((N, -1)))
+    if accuracy_level == _INT8_ACCURACY and K % _ROUNDED_TOGETHER == block_size % _ROUNDED_TOGETHER == 0:
+        return bg.linear(_rounded_to_bytes(a.astype(bg.float32)), weight, bias).astype(a.dtype)
     return bg.linear(a, weight, bias)
