@@ -31,6 +31,7 @@ FORMS = {
     "hidden": lambda q, k, v: bg.softmax(bg.where(VISIBLE, q @ k.mT, -math.inf), axis=-1) @ v,
     "filled": lambda q, k, v: bg.softmax(bg.where(~VISIBLE, LOWEST, q @ k.mT * 0.3) + BIAS, axis=-1) @ v,
     "merged heads": merged_heads,
+    "regrouped keys": lambda q, k, v: bg.softmax(q @ k.reshape(6, 9, 8).mT.reshape(2, 3, 8, 9), axis=-1) @ v,
 }
 
 
@@ -80,3 +81,38 @@ def test_what_only_looks_like_attention_is_left(function):
 )
 def test_gelu_in_pieces_after_a_product(function, is_gelu):
     assert ("gelu" in operations(lambda q, k: function(q @ k.mT), Q, K)) == is_gelu
+
+
+def kernels(function, *specs):
+    return [kernel.kind for kernel in kernel_summaries(bg.compile(function, *specs)._runnable.traced.graph)]
+
+
+def test_keys_and_values_are_not_copied_to_regroup_or_repeat_their_heads():
+    def grouped(q, k, v):
+        k, v = (bg.repeat(each, 2, axis=1) for each in (k, v))
+        return bg.softmax(q @ k.reshape(12, 9, 8).mT.reshape(2, 6, 8, 9) + BIAS, axis=-1) @ v
+
+    queries = np.concatenate([Q, -Q], axis=1)
+    operations(grouped, queries, K, V)
+    assert kernels(grouped, queries, K, V) == ["attention"]
+
+
+def test_gelu_in_pieces_after_a_convolution():
+    def layer(x):
+        h = bg.conv2d(x, K[:, :, :2, :2])
+        return h * (bg.erf(h / math.sqrt(2)) + 1) * 0.5
+
+    assert "gelu" in operations(layer, Q)
+
+
+@pytest.mark.parametrize(("fill", "count"), [(0.0, 1), (1.0, 2)])
+def test_zeros_around_an_image_become_the_padding_of_its_convolution(fill, count):
+    def layer(x):
+        image = bg.pad(bg.moveaxis(x, -1, 1), (0, 1, 2, 0), value=fill)
+        return bg.moveaxis(bg.conv2d(image, V.reshape(-1, 1, 3, 3)[:8], stride=2, padding=1, groups=8), 1, -1)
+
+    spec = bg.Spec((2, "height", "width", 8), "float32")
+    with bg.options(eager=True):
+        expected = layer(bg.asarray(Q)).numpy()
+    np.testing.assert_allclose(np.asarray(bg.compile(layer, spec)(Q)), expected, atol=1e-5)
+    assert len(kernels(layer, spec)) == count

@@ -52,6 +52,8 @@ class _Path(NamedTuple):
     skips: bool = False
     tangles: int = 0
     shape: Shape | None = None
+    # Whether it leads to a piece that may be a small part of a concat, as the new rows of a cache are.
+    is_sliver: bool = False
 
     def through(self, view: Node, position: int) -> "_Path":
         operand = view.operands[position]
@@ -69,9 +71,15 @@ class _Path(NamedTuple):
             step, skips = (view, position), view.name != "concat"
             repeats = view.name != "gather" or estimate(view.size) > estimate(operand.size)
         tangles = self.tangles + (self.shape not in (None, view.shape))
-        return _Path(
-            (*self.steps, step), relation, self.repeats or repeats, self.skips or skips, tangles, operand.shape
-        )
+        is_sliver = self.is_sliver or (view.name == "concat" and _may_be_sliver(operand, view))
+        repeats, skips = self.repeats or repeats, self.skips or skips
+        return _Path((*self.steps, step), relation, repeats, skips, tangles, operand.shape, is_sliver)
+
+
+def _may_be_sliver(piece: Node, concat: Node) -> bool:
+    own = piece.shape[concat.attributes.axis]
+    rest = concat.shape[concat.attributes.axis] - own
+    return not isinstance(rest, int) and not at_most(rest, 4 * own)
 
 
 class _Use(NamedTuple):
@@ -148,6 +156,8 @@ class _Inliner:
             return "the kernel that uses it is full"
         if node in self.after_product and any(path.steps for path in paths):
             return "it is cheaper in the epilogue of its product"
+        if node.kind is Kind.ELEMENTWISE and node.name != "convert" and any(path.is_sliver for path in paths):
+            return "it would be computed all along a longer concat"
         size = self.groups[root].size
         if (len(uses) > 2 or any(path.repeats for path in paths)) and not (isinstance(size, int) and size <= _SMALL):
             self.repeated[root] += len(uses)

@@ -1,6 +1,6 @@
-"""Finds attention and GELU that arrive in pieces, as exporters write them, by their structure.
+"""Finds attention, GELU and padded convolutions that arrive in pieces, as exporters write them, by their structure.
 
-Both rewrites touch only the results of a product, whose last bits are not promised anyway.
+The rewrites touch only the results of a product, whose last bits are not promised anyway.
 """
 
 import math
@@ -8,18 +8,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from brograph.ir import build, dtypes
+from brograph.ir import build, dtypes, requirements
 from brograph.ir.graph import Graph
+from brograph.ir.lengths import total
 from brograph.ir.node import Kind, Node, full
 from brograph.ir.primitives.attention import HIDING_BIAS, attention
 from brograph.ir.primitives.elementwise import gelu
 
 # How far the matching looks through scalings, masks and biases.
 _MAX_STEPS = 8
+_PRODUCTS = ("matmul", "convolution")
 
 
 def find_patterns(graph: Graph) -> Graph:
-    if not any(node.name == "matmul" for node in graph.nodes):
+    if not any(node.name in _PRODUCTS for node in graph.nodes):
         return graph
     matcher = _Matcher(graph)
 
@@ -28,9 +30,32 @@ def find_patterns(graph: Graph) -> Graph:
             return found.rebuilt(node, new)
         if node.name in ("multiply", "divide") and (x := matcher.gelu_operand(node)) is not None:
             return gelu(new[x])
-        return node.with_operands(tuple([new[operand] for operand in node.operands]))
+        node = node.with_operands(tuple([new[operand] for operand in node.operands]))
+        return _with_own_padding(node) if node.name == "convolution" else node
 
     return graph.rebuilt(rule)
+
+
+def _with_own_padding(convolution: Node) -> Node:
+    """Makes zeros that were joined to the image part of the convolution's padding, which may need no copy."""
+    image, weight = convolution.operands
+    axes = image.attributes.axes if image.name == "permute" else tuple(range(image.ndim))
+    inner = image.operands[0] if image.name == "permute" else image
+    pads = list(convolution.attributes.pads)
+    while inner.name == "concat" and (axis := inner.attributes.axis) in axes[1:-1]:
+        kept = [position for position, piece in enumerate(inner.operands) if _constant(piece) != 0]
+        if len(kept) != 1:
+            break
+        lengths, spatial = [piece.shape[axis] for piece in inner.operands], axes.index(axis) - 1
+        before, after = pads[spatial]
+        pads[spatial] = before + total(lengths[: kept[0]]), after + total(lengths[kept[0] + 1 :])
+        inner = inner.operands[kept[0]]
+    if tuple(pads) == convolution.attributes.pads:
+        return convolution
+    padded = convolution.attributes._replace(pads=tuple(pads))
+    # What it requires of the padded lengths is the same, and was recorded while tracing.
+    with requirements.collecting():
+        return convolution.primitive.make((build.permute(inner, axes), weight), padded, convolution.source)
 
 
 class _Bias(NamedTuple):
@@ -53,6 +78,7 @@ class _Scores:
     scale: float = 1.0
     steps: list[_Bias | _Mask] = field(default_factory=list)
     product: Node | None = None
+    drops_nan: bool = False
 
     def rebuilt(self, weighted: Node, new: Mapping[Node, Node]) -> Node:
         assert self.product is not None
@@ -72,17 +98,15 @@ class _Scores:
         scale = full(self.scale * left_factor * right_factor, (), dtype)
         operands = queries, build.transpose(keys), values, bias, first, stop, scale, scale
         hides = any(isinstance(step, _Mask) for step in self.steps)
-        return build.reshape(attention(*operands, capped=False, bias_hides=hides), weighted.shape)
+        result = attention(*operands, capped=False, bias_hides=hides, drops_nan=self.drops_nan)
+        return build.reshape(result, weighted.shape)
 
 
 class _Matcher:
     def __init__(self, graph: Graph) -> None:
         self.users, self.results = graph.users, set(graph.results)
-        self.after_product: set[Node] = set()
-        for node in graph.nodes:
-            follows = node.kind is Kind.ELEMENTWISE or node.name == "reshape"
-            if node.name == "matmul" or (follows and not self.after_product.isdisjoint(node.operands)):
-                self.after_product.add(node)
+        self.after_product = _following(graph, ("matmul",), ("reshape",))
+        self.after_any_product = _following(graph, _PRODUCTS, ("reshape", "permute"))
 
     def attention(self, weighted: Node) -> _Scores | None:
         """The scores behind `softmax(scores) @ values`, if nothing else needs them or their weights."""
@@ -94,7 +118,7 @@ class _Matcher:
             return None
         parts.append(weights)
         node: Node | None = weights.operands[0]
-        scores = _Scores()
+        scores = _Scores(drops_nan=any(map(_is_nan_guard, parts)))
         for _ in range(_MAX_STEPS):
             if node is None or node not in self.after_product:
                 return None
@@ -130,7 +154,7 @@ class _Matcher:
 
     def gelu_operand(self, node: Node) -> Node | None:
         """The `x` of `x * (1 + erf(x / sqrt(2))) / 2`, in any order."""
-        if node not in self.after_product:
+        if node not in self.after_any_product:
             return None
         factor, inner = _scaling(node)
         if inner.name != "multiply":
@@ -149,8 +173,18 @@ class _Matcher:
         return None
 
 
+def _following(graph: Graph, products: tuple[str, ...], views: tuple[str, ...]) -> set[Node]:
+    """The products, and what elementwise work and these views make of them."""
+    found: set[Node] = set()
+    for node in graph.nodes:
+        follows = node.kind is Kind.ELEMENTWISE or node.name in views
+        if node.name in products or (follows and not found.isdisjoint(node.operands)):
+            found.add(node)
+    return found
+
+
 def _is_nan_guard(node: Node) -> bool:
-    """`where(isnan(weights), 0, weights)`: how exporters give zeros to a query that sees no key, as the kernel does."""
+    """`where(isnan(weights), 0, weights)`: how exporters give zeros to a query that sees no key."""
     if node.name != "where":
         return False
     condition, zero, weights = node.operands
