@@ -16,6 +16,9 @@ from brograph.ir.lengths import Atom, Length, Shape, product
 from brograph.ir.node import Node
 from brograph.ir.primitives.elementwise import Check
 
+# A piece of a concatenation with these bounds is better read by the loop's own index, which can be cut to suit it.
+_ALIGNED = 16
+
 
 def loop_index(name: str, extent: Length) -> Length:
     """As `lengths.index`, but also a variable if `extent` is 1: a vector's lanes must stay apart."""
@@ -40,7 +43,7 @@ class Body:
         self._depths: list[int] = []
         self._known: dict[Any, int] = {}
         self._pointers: dict[Pointer, str] = {}
-        self._gathered: dict[str, int] = {}
+        self._computed_indices: dict[str, int] = {}
 
     def add(self, name: str, dtype: DType, *operands: int, detail: Any = None) -> int:
         op = Op(name, dtype, operands, detail)
@@ -114,14 +117,19 @@ class Body:
         length, unit = table[axis], product(table[axis + 1 :])
         chosen = self.add("bitcast", dtypes.uint64, self.value(positions, position, guard))
         last = self.add("bitcast", dtypes.uint64, self._size(length - 1))
-        name = f"gathered{len(self._gathered)}"
-        self._gathered[name] = self.add("bitcast", int64, self.add("minimum", dtypes.uint64, chosen, last))
+        along = self._new_index(self.add("bitcast", int64, self.add("minimum", dtypes.uint64, chosen, last)), length)
         if not lengths.at_most(1, length):
             guard = self._both(
                 guard, self.add("less", bool_, self.add("constant", int64, detail=0), self._size(length))
             )
         before, _, after = _around(position, positions.shape, axis)
-        return (before * length + loop_index(name, length)) * unit + after, guard
+        return (before * length + along) * unit + after, guard
+
+    def _new_index(self, op: int, extent: Length) -> Length:
+        """A variable for the value of `op`, which is below `extent` wherever it is used."""
+        name = f"computed{op}"
+        self._computed_indices[name] = op
+        return loop_index(name, extent)
 
     def _computed(self, node: Node, position: Length, guard: int | None) -> int:
         if node.name in STRIDED_VIEWS:
@@ -160,7 +168,11 @@ class Body:
             inside = self._both(guard, reached)
             if number + 1 < len(node.operands):
                 inside = self._both(inside, self.add("less", bool_, index, self._size(start + length)))
-            value = self.value(piece, lengths.recombine((before * length + along - start) * unit + after), inside)
+            within = along - start
+            if start % _ALIGNED != 0 or length % _ALIGNED != 0:
+                # An index of its own is known to stay inside the piece, so the divisions of a view cancel.
+                within = self._new_index(self.add("add", int64, index, self._size(-start)), length)
+            value = self.value(piece, lengths.recombine((before * length + within) * unit + after), inside)
             result = value if reached is None else self.add("where", node.dtype, reached, value, result)
             start = start + length
             reached = self.add("less_equal", bool_, self._size(start), index)
@@ -202,7 +214,9 @@ class Body:
     def _atom(self, atom: Atom) -> int:
         if atom.kind == "index":
             return (
-                self._gathered[atom.name] if atom.name in self._gathered else self.add("index", int64, detail=atom.name)
+                self._computed_indices[atom.name]
+                if atom.name in self._computed_indices
+                else self.add("index", int64, detail=atom.name)
             )
         dividend, divisor = atom.operands
         whole = lengths.as_atom(dividend)

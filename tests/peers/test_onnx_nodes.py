@@ -15,8 +15,8 @@ from brograph.onnx import backend
 pytestmark = pytest.mark.peers
 
 LEAST_NATIVE = 1900
-# These, and each again as "_expanded", expect a softmax that is summed in bfloat16. We sum in float32, and differ by one
-# last bit, which is more than 1e-3.
+# These, and each again as "_expanded", expect a softmax that is summed in bfloat16. We sum in float32, and differ by
+# one last bit, which is more than 1e-3.
 SUMMED_IN_BFLOAT16 = [
     f"test_attention_{name}_bf16"
     for name in ("4d_causal", "4d_padded_kv", "4d_causal_padded_kv", "4d_attn_mask_causal", "3d_causal")
