@@ -48,8 +48,8 @@ class _Piece(NamedTuple):
 
 def _layout(scheme: Scheme) -> dict[str, Any]:
     """What the macros of `quantized.ll.j2` need."""
-    fields = {**(scheme.record.fields or {}), **(scheme.chunk_record.fields or {})}
-    offsets = {name: place[1] for name, place in fields.items()}
+    records: list[Any] = [scheme.record, scheme.chunk_record]
+    offsets = {name: offset for record in records for name, (_, offset) in record.fields.items()}
     return {
         "scheme": scheme,
         "offsets": offsets,
