@@ -14,7 +14,7 @@ from brograph.ir.node import Array
 from brograph.ir.quantization import PANEL, SCHEMES, Fields
 
 # A matrix is converted about this many values at a time, which stay in the cache and add nothing to the peak memory.
-_SLICE_VALUES = 2**19
+_SLICE_VALUES = 2**18
 
 
 class QuantizedTensor:

@@ -6,7 +6,7 @@ import numpy as np
 
 from brograph.ir.dtypes import DType
 from brograph.ir.node import Array
-from brograph.ir.quantization import SCHEMES, Fields
+from brograph.ir.quantization import SCHEMES, Fields, byte_mask
 
 
 class _Plane(NamedTuple):
@@ -117,8 +117,11 @@ def _spread(packed: Array, bits: int, run: int) -> Array:
     if (bits, run) == (1, 1):
         return np.unpackbits(packed.reshape(-1), bitorder="little").reshape(*packed.shape[:-1], -1)
     # NumPy is quickest at arithmetic on whole arrays, and at moving a run as one item.
-    parts = [(packed >> shift & 2**bits - 1).view(f"V{run}") for shift in range(0, 8, bits)]
-    return np.stack(parts, -1).view(np.uint8).reshape(*packed.shape[:-1], -1)
+    words = packed.reshape(-1).view(np.uint32)
+    runs = np.empty((packed.size // run, 8 // bits), f"V{run}")
+    for number in range(8 // bits):
+        runs[:, number] = (words >> number * bits & byte_mask(bits)).view(runs.dtype)
+    return runs.view(np.uint8).reshape(*packed.shape[:-1], -1)
 
 
 def _gathered(numbers: Array, bits: int, run: int) -> Array:

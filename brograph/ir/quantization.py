@@ -127,9 +127,13 @@ def pack_into(packed: Array, scheme: Scheme, fields: Fields) -> None:
             records["chunks"][name] = np.moveaxis(by_panel(field, scheme.chunks, scheme.groups), 1, -1)
     quads = by_panel(np.ascontiguousarray(fields.code).view(np.uint32), scheme.chunks, QUADS)
     for number, (bits, below) in enumerate(scheme.plane_places):
-        plane = np.zeros((*quads.shape[:-1], bits), np.uint32)
-        for quad in range(QUADS):
-            plane[..., quad * bits // 8] |= (quads[..., quad] >> below & byte_mask(bits)) << quad * bits % 8
+        plane = quads >> below & byte_mask(bits) if len(scheme.planes) > 1 else quads
+        # Neighbours are merged until their bytes are full, which keeps every pass contiguous.
+        while plane.shape[-1] > bits:
+            pairs = plane.view(np.uint64)
+            merged = pairs >> 32 - 8 * bits // plane.shape[-1]
+            merged |= pairs
+            plane = merged.astype(np.uint32)
         records["chunks"][f"plane{number}"].view(np.uint32)[..., 0] = np.moveaxis(plane, 1, -1)
 
 
