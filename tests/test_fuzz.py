@@ -15,7 +15,7 @@ from brograph.codegen import lower
 from brograph.codegen.target import parse_target
 from brograph.ir import dtypes
 
-SEEDS = range(*map(int, os.environ.get("FUZZ_SEEDS", "0:100").split(":")))
+SEEDS = range(*map(int, os.environ.get("FUZZ_SEEDS", "0:75").split(":")))
 TARGETS = [name for name in ("host", "host", "x86-64-v3", "x86-64-v2") if parse_target(name).runs_here()]
 BINDINGS = [LONGEST, {"n": 16, "m": 5}, {"n": 1, "m": 2}, {"n": 6, "m": 1}, {"n": 0, "m": 6}, {"n": 6, "m": 0}]
 

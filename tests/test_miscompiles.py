@@ -1,9 +1,12 @@
 """Programs that were once compiled wrongly, and their near relations."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
 import brograph as bg
+from brograph.runtime import runner
 
 BAD = np.array([0, 7])
 
@@ -39,3 +42,23 @@ def test_a_product_of_depth_one_with_one_column_beside_a_reduction():
     result = bg.asarray(x).max(axis=1, keepdims=True) @ np.array([[2]], np.float32)
     assert result.tolist() == [[78], [158], [238]]
     assert (bg.asarray(x[0]).max(axis=0, keepdims=True) @ np.array([[2]], np.float32)).tolist() == [78]
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+@pytest.mark.parametrize("keys", [5, 300])
+def test_attention_in_pieces_keeps_its_guard_against_nan(bad, keys):
+    def guarded(q, k):
+        weights = bg.softmax(q @ k.mT, axis=-1)
+        return bg.where(bg.isnan(weights), 0, weights) @ k
+
+    q, k = zeros(2, 8), zeros(keys, 8) + 1
+    q[1, 3] = bad
+    np.testing.assert_allclose(bg.compile(guarded, q, k)(q, k).numpy(), [[1] * 8, [0] * 8], rtol=1e-6)
+
+
+def test_a_narrow_transposed_left_side_is_not_copied_into_far_more_memory():
+    x = zeros(100_000, 3) + 1
+    spy = mock.patch.object(runner, "_aligned", wraps=runner._aligned)
+    with mock.patch.object(runner, "_idle", []), spy as asked, bg.options(threads=1):
+        assert bg.compile(lambda x: x.mT @ x, x)(x).tolist() == [[100_000] * 3] * 3
+    assert max(call.args[0] for call in asked.call_args_list) < x.nbytes
