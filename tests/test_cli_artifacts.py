@@ -146,7 +146,9 @@ def test_a_mistake_gives_one_message_and_leaves_the_output(run, tmp_path, argume
         (("export", "model.bgx", "-o", "out"), ["model.h", "model.o", "model.weights"]),
     ],
 )
-def test_a_write_that_runs_out_of_room_leaves_the_output(run, tmp_path, arguments, outputs):
+def test_a_write_that_runs_out_of_room_leaves_the_output(run, tmp_path, monkeypatch, arguments, outputs):
+    # The limit below would also cut the bytecode of a module that the command imports.
+    monkeypatch.setattr("sys.dont_write_bytecode", True)
     np.save("many.npy", np.arange(512))
     (tmp_path / "out").mkdir()
     for name in outputs:

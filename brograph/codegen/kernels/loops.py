@@ -21,6 +21,8 @@ _TASK_COST = 2**17
 _MIN_TASK_ELEMENTS = 1024
 # A transposing map works in tiles this wide, so that the cache lines of one line serve the next.
 _TILE_WIDTH = 64
+# For lines as short as a pixel's colours. A gather costs as much for a lane that is masked off as for any other.
+_NARROW_LANES = 4
 
 # (body, position, position among the rows) -> the stores inside the inner loops
 _Filler = Callable[[Body, Length, Length], list[int]]
@@ -75,6 +77,8 @@ def _columns(group: Group, pattern: Pattern, fill: _Filler, target: Target, vect
 
     body, stores, lines, span = _without_dividing_lanes(build, product(kept.shape))
     lanes = _lanes(body, target) if vectorise else 1
+    if lengths.at_most(span, _NARROW_LANES):
+        lanes = min(lanes, _NARROW_LANES)
     if vectorise and depth != 1:
         # Each step of the inner loop jumps to another cache line, so it should take a few at once.
         lanes *= 4 if estimate(span) >= 16 * lanes else 2 if estimate(span) >= 4 * lanes else 1
