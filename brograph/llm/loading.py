@@ -30,8 +30,8 @@ def load(
     """A model from a GGUF file, a folder, or the hub (`owner/name` or `owner/name/file.gguf`).
 
     `quantize` is a format for the matrices that are floats. `context` is the most tokens that the cache holds: by
-    default as many as the model was trained on, up to 8192. With `int8_activations`, products with quantised weights
-    round their activations as llama.cpp does. A damaged or unsupported model raises `FormatError`.
+    default as many as the model was trained on, up to 8192. With `int8_activations`, a quantised model rounds as in
+    llama.cpp: its activations to 8 bits and its cache to 16. A damaged or unsupported model raises `FormatError`.
     """
     if context is not None:
         context = whole_number("load", "context", context, 1)

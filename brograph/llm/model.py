@@ -27,7 +27,8 @@ class Model:
     def __init__(self, source: os.PathLike[str], checkpoint: Checkpoint, context: int, int8_activations: bool) -> None:
         self._source, self._context, self._end_tokens = source, context, checkpoint.end_tokens
         self._vocabulary = checkpoint.weights["token_embd.weight"].shape[0]
-        self._programs = Programs(Transformer(checkpoint.config, checkpoint.weights, context), int8_activations)
+        transformer = Transformer(checkpoint.config, checkpoint.weights, context, may_round=int8_activations)
+        self._programs = Programs(transformer, int8_activations)
         self._read_text: Any = checkpoint.read_text
         self._lock = threading.RLock()
         # The history of the generation whose tokens are in the cache.

@@ -10,12 +10,12 @@ from brograph.llm.checkpoint import Config
 
 
 class Transformer:
-    def __init__(self, config: Config, weights: Mapping[str, Any], context: int) -> None:
+    def __init__(self, config: Config, weights: Mapping[str, Any], context: int, may_round: bool) -> None:
         self._config, self._weights = config, weights
         self._frequencies = bg.asarray(config.rope.frequencies, dtype=bg.float32)
         # Beside the error of quantised weights, that of 16 bits is nothing, and long contexts are limited by the cache.
-        is_quantized = any(isinstance(weight, bg.QuantizedTensor) for weight in weights.values())
-        shape, dtype = (config.kv_heads, context, config.head_size), np.float16 if is_quantized else np.float32
+        is_rounded = may_round and any(isinstance(weight, bg.QuantizedTensor) for weight in weights.values())
+        shape, dtype = (config.kv_heads, context, config.head_size), np.float16 if is_rounded else np.float32
         # A state is copied when it is first written. Until then they can all be one array that takes no memory.
         self._blank = bg.asarray(np.zeros(shape, dtype), copy=False)
         self._keys = [bg.State(self._blank, name=f"keys{layer}") for layer in range(config.layers)]

@@ -1,0 +1,87 @@
+"""Tiny language models, written with the `gguf` package, and their logits in plain NumPy."""
+
+import gguf
+import numpy as np
+from tokenizers.pre_tokenizers import ByteLevel
+
+LAYERS, WIDTH, HIDDEN, HEADS, KV_HEADS, HEAD_SIZE, CONTEXT, BASE = 2, 64, 96, 4, 2, 16, 48, 500.0
+MERGES = ["Ġ t", "h e", "Ġt he", "1 2"]
+TOKENS = [*sorted(ByteLevel.alphabet()), *(merge.replace(" ", "") for merge in MERGES), "<|im_start|>", "<|im_end|>"]
+START, END = len(TOKENS) - 2, len(TOKENS) - 1
+TEMPLATE = (
+    "{% for message in messages %}{{ bos_token + message.content + eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ bos_token }}{% endif %}"
+)
+
+
+def random_weights(architecture="llama"):
+    random, keys = np.random.default_rng(0), KV_HEADS * HEAD_SIZE
+    shapes = {"attn_norm": (WIDTH,), "attn_q": (WIDTH, WIDTH), "attn_k": (keys, WIDTH), "attn_v": (keys, WIDTH)}
+    shapes |= {"attn_output": (WIDTH, WIDTH), "ffn_norm": (WIDTH,), "ffn_down": (WIDTH, HIDDEN)}
+    shapes |= {"ffn_gate": (HIDDEN, WIDTH), "ffn_up": (HIDDEN, WIDTH)}
+    shapes |= {"attn_q_norm": (HEAD_SIZE,), "attn_k_norm": (HEAD_SIZE,)} if architecture == "qwen3" else {}
+    shapes = {f"{name}.weight": shape for name, shape in shapes.items()}
+    if architecture == "qwen2":
+        shapes |= {"attn_q.bias": (WIDTH,), "attn_k.bias": (keys,), "attn_v.bias": (keys,)}
+    shapes = {f"blk.{layer}.{name}": shape for layer in range(LAYERS) for name, shape in shapes.items()}
+    shapes |= {"token_embd.weight": (len(TOKENS), WIDTH), "output_norm.weight": (WIDTH,)}
+    shapes |= {} if architecture == "llama" else {"output.weight": (len(TOKENS), WIDTH)}
+    return {name: 0.15 * random.standard_normal(shape, np.float32) + ("norm" in name) for name, shape in shapes.items()}
+
+
+def write_gguf(path, tensors, metadata=None, architecture="llama"):
+    """A tensor is an array, or its bytes and the name of its type. Metadata that is None is left out."""
+    writer = gguf.GGUFWriter(path, architecture)
+    for key, value in (metadata or {}).items():
+        if value is not None:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for name, tensor in tensors.items():
+        if isinstance(tensor, tuple):
+            writer.add_tensor(name, tensor[0], raw_dtype=gguf.GGMLQuantizationType[tensor[1]])
+        else:
+            writer.add_tensor(name, tensor)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def write_model(path, weights, architecture="llama", changes=None):
+    sizes = {"block_count": LAYERS, "embedding_length": WIDTH, "feed_forward_length": HIDDEN, "context_length": CONTEXT}
+    sizes |= {"attention.head_count": HEADS, "attention.head_count_kv": KV_HEADS, "rope.freq_base": BASE}
+    sizes |= {"attention.layer_norm_rms_epsilon": 1e-5}
+    vocabulary = {"model": "gpt2", "pre": "smollm", "tokens": TOKENS, "merges": MERGES, "bos_token_id": START}
+    vocabulary |= {"eos_token_id": END, "token_type": [1] * START + [3, 3]}
+    metadata = {f"{architecture}.{key}": value for key, value in sizes.items()}
+    metadata |= {f"tokenizer.ggml.{key}": value for key, value in vocabulary.items()}
+    return write_gguf(path, weights, metadata | {"tokenizer.chat_template": TEMPLATE} | (changes or {}), architecture)
+
+
+def reference_logits(weights, ids, interleaved=True, slowdown=1.0, window=CONTEXT):
+    count = len(ids)
+
+    def norm(x, name):
+        return x / np.sqrt((x**2).mean(-1, keepdims=True) + 1e-5) * weights[f"{name}.weight"]
+
+    def linear(x, name):
+        return x @ weights[f"{name}.weight"].T + weights.get(f"{name}.bias", 0)
+
+    def heads(x, name):
+        y = linear(x, name).reshape(count, -1, HEAD_SIZE).swapaxes(0, 1)
+        y = norm(y, f"{name}_norm") if f"{name}_norm.weight" in weights else y
+        return y.repeat(HEADS // len(y), 0)
+
+    def turned(x):
+        pairs = x[..., 0::2] + 1j * x[..., 1::2] if interleaved else x[..., :8] + 1j * x[..., 8:]
+        return pairs * np.exp(1j * np.arange(count)[:, None] * BASE ** -(np.arange(8) / 8) / slowdown)
+
+    x = weights["token_embd.weight"][ids].astype(np.float64)
+    for block in (f"blk.{layer}." for layer in range(LAYERS)):
+        q, k, v = (heads(norm(x, block + "attn_norm"), f"{block}attn_{name}") for name in "qkv")
+        shares = np.triu(np.tril(np.exp((turned(q) @ turned(k).conj().mT).real / HEAD_SIZE**0.5)), 1 - window)
+        attended = shares / shares.sum(-1, keepdims=True) @ v
+        x = x + linear(attended.swapaxes(0, 1).reshape(count, -1), block + "attn_output")
+        gate, up = (linear(norm(x, block + "ffn_norm"), block + name) for name in ("ffn_gate", "ffn_up"))
+        x = x + linear(gate / (1 + np.exp(-gate)) * up, block + "ffn_down")
+    return linear(norm(x, "output_norm"), "output" if "output.weight" in weights else "token_embd")
