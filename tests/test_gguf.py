@@ -47,7 +47,9 @@ def test_metadata(file):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_the_pages_of_repacked_tensors_are_given_back(tmp_path):
     blocks = np.zeros((4096, 18 * 64), np.uint8)
-    loaded = bg.load_weights(write_gguf(tmp_path / "large.gguf", {"blocks": (blocks, "Q4_0"), "mapped": VALUES}))
+    tensors = {"blocks": (blocks, "Q4_0"), "bias": VALUES[0], "mapped": VALUES}
+    loaded = bg.load_weights(write_gguf(tmp_path / "large.gguf", tensors))
+    np.testing.assert_array_equal(loaded["bias"], VALUES[0])
     mapping = Path("/proc/self/smaps").read_text().partition(str(tmp_path / "large.gguf"))[2]
     assert int(mapping.partition("Rss:")[2].split()[0]) == 0
     np.testing.assert_array_equal(loaded["mapped"], VALUES)

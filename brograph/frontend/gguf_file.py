@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from brograph.frontend.quantized import QuantizedTensor, from_block_bytes
-from brograph.frontend.tensor import Tensor, constant_node
+from brograph.frontend.tensor import Tensor, asarray, constant_node
 from brograph.ir import dtypes
 from brograph.ir.blocks import BLOCKS
 from brograph.ir.buffer import Buffer, evict_if_mapped
@@ -62,7 +62,7 @@ class GGUFFile:
         evict_if_mapped(np.frombuffer(self._mapped, np.uint8))
 
     def tensors(self) -> dict[str, Tensor | QuantizedTensor]:
-        """Plain tensors stay mapped. Quantised ones are repacked, and the file's pages given back."""
+        """Plain matrices stay mapped. Quantised ones are repacked, and the file's pages given back."""
         for name, entry in self.entries.items():
             if entry.type not in PLAIN_TYPES and entry.type not in BLOCKS:
                 supported = ", ".join([*PLAIN_TYPES, *BLOCKS]).upper()
@@ -77,7 +77,9 @@ class GGUFFile:
         raw = np.frombuffer(self._mapped, np.uint8, entry.size, entry.start)
         if entry.type in BLOCKS:
             return from_block_bytes(raw, entry.type, entry.shape)
-        return Tensor(constant_node(Buffer(raw.view(PLAIN_TYPES[entry.type]).reshape(entry.shape), reusable=True)))
+        values = raw.view(PLAIN_TYPES[entry.type]).reshape(entry.shape)
+        # To read a bias or a norm from the mapping would bring back up to 2 MiB of the matrices around it.
+        return asarray(values) if values.ndim < 2 else Tensor(constant_node(Buffer(values, reusable=True)))
 
 
 class _Header:

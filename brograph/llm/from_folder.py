@@ -31,6 +31,8 @@ def read_folder(folder: Path) -> Checkpoint:
     config, settings = read_config(folder), Settings(_json(folder / "config.json"))
     # Old checkpoints also hold the frequencies that their settings give.
     weights = {_gguf_name(name): each for name, each in bg.load_weights(folder).items() if "rotary_emb" not in name}
+    # Copied, since to read one from the mapping would bring back the pages of the matrices around it.
+    weights |= {name: bg.asarray(each.numpy()) for name, each in weights.items() if each.ndim == 1}
     if "output.weight" not in weights and not settings.get("tie_word_embeddings", bool, False):
         raise ValueError("lacks the tensor lm_head.weight, and tie_word_embeddings is not set")
     ends = settings.get("eos_token_id", int | list, [])
