@@ -1,5 +1,7 @@
 """Convolutional networks stay channels-last, need no buffer of patches, and use Winograd's form where it pays."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -53,3 +55,29 @@ def test_winograds_form_serves_every_size():
 def test_few_channels_are_convolved_directly():
     filters = weight(16, 3, 3, 3)
     assert "to_tiles" not in [kernel.kind for kernel in kernels(lambda x: bg.conv2d(x, filters), (1, 3, 20, 20))]
+
+
+@pytest.mark.parametrize("groups", [1, 4, 12])
+def test_group_norm_between_convolutions_stays_channels_last(groups):
+    first, second, gain, bias = weight(12, 3, 1, 1), weight(5, 12, 1, 1), weight(12), weight(12)
+
+    def block(x):
+        return bg.conv2d(bg.silu(bg.group_norm(bg.conv2d(x, first), groups, gain, bias)), second)
+
+    kernels(block, ("batch", 3, "height", 9), (2, 3, 9, 9), (1, 3, 1, 9), (0, 3, 4, 9))
+    text = bg.dump(block(bg.asarray(np.ones((2, 3, 9, 9), np.float32))), "short_runs")
+    assert not re.search(r"permute.*\[2, (12, 9, 9|9, 9, 12)\]", text)
+    # The pixels are summed for each channel, and together with the channels only where all of those form one group.
+    assert ("axes=(1, 2, 4)" in text) == (groups == 1)
+
+
+@pytest.mark.parametrize("reduce", [bg.sum, bg.max, bg.mean])
+def test_a_reduction_that_ends_on_a_short_axis_is_done_in_two_steps(reduce):
+    def centre(x):
+        return x - reduce(x, axis=(1, 3, 4), keepdims=True)
+
+    x = bg.asarray(RNG.integers(-9, 9, (2, 70, 5, 1, 3)).astype(np.float32))
+    np.testing.assert_allclose(
+        centre(x).numpy(), x.numpy() - getattr(np, reduce.__name__)(x.numpy(), (1, 3, 4), keepdims=True), atol=1e-6
+    )
+    assert bg.dump(centre(x), "short_runs").count("reduce(") == 2

@@ -74,6 +74,7 @@ def test_layout_moves_a_permutation_until_it_cancels():
             (3, 0, 1, 2),
         ),
         ("reshape(%t) : float32[2, 2, 2, 2, 3]", "reshape(%p) : float32[2, 2, 3, 2, 2]", (3, 4, 0, 1, 2)),
+        ("reshape(%t) : float32[4, 12]", "reshape(%p) : float32[12, 4]", (1, 0)),
     ],
 )
 def test_layout_renumbers_the_axes_of_what_it_passes(before, after, axes):
@@ -99,7 +100,7 @@ def test_layout_keeps_a_bias_a_repetition():
 @pytest.mark.parametrize(
     "text",
     [
-        pytest.param(TURNED + "%y = reshape(%t) : float32[8, 6]", id="a reshape that merges axes"),
+        pytest.param(TURNED + "%y = reshape(%t) : float32[8, 6]", id="merging axes that were not neighbours"),
         pytest.param("%s = input() : float32[4, 2, 6]" + TURNED + "%y = add(%t, %s)", id="a value in the user's order"),
         pytest.param(UNTURNED + "%t = permute(%p, axes=(1, 0, 2))\n%y = abs(%t)", id="the last axis stays"),
         pytest.param("%x = input() : float32[2, 3]\n%t = permute(%x, axes=(1, 0))\n%y = abs(%t)", id="no product"),

@@ -145,6 +145,8 @@ class _Inliner:
         paths = [path for _, path in uses]
         if any(len(path.steps) >= _MAX_VIEWS or path.tangles >= _MAX_TANGLES for path in paths):
             return "it is read through too many views"
+        if node.name == "copy" and any(path.steps for path in paths):
+            return "it is laid out so that its readers take whole vectors"
         if node.name in STRIDED_VIEWS or node in self.free:
             return None
         if node.name == "check" and (self.graph.updates or all(path.skips for path in paths)):

@@ -9,7 +9,7 @@ from typing import Any
 from brograph.ir import build
 from brograph.ir.graph import Graph
 from brograph.ir.groups import WITH_EPILOGUE
-from brograph.ir.lengths import Length
+from brograph.ir.lengths import Length, Shape
 from brograph.ir.node import Kind, Node
 from brograph.ir.primitives import views
 
@@ -57,7 +57,7 @@ def _moved(node: Node, axes: Axes) -> tuple[Node, Axes] | None:
         return None
     attributes: Any = node.attributes
     if node.name == "reshape":
-        return _split_before(node, axes)
+        return _split_before(node, axes) or _merged_before(node, axes)
     operands = tuple(_unpermuted(operand, axes) for operand in node.operands)
     if node.name == "reduce":
         attributes = attributes._replace(axes=tuple(sorted(axes[axis] for axis in attributes.axes)))
@@ -73,20 +73,41 @@ def _moved(node: Node, axes: Axes) -> tuple[Node, Axes] | None:
 def _split_before(reshape: Node, axes: Axes) -> tuple[Node, Axes] | None:
     """Moves a reshape that only splits axes, such as the channels into groups, or drops those of length 1."""
     (x,) = reshape.operands
-    parts: list[list[Length]] = []
-    remaining = list(reshape.shape)
-    for length in x.shape:
+    parts = _parts(x.shape, reshape.shape)
+    if parts is None:
+        return None
+    shape = [reshape.shape[axis] for part in _in_order(parts, axes) for axis in part]
+    return build.reshape(_unpermuted(x, axes), shape), _with_axes_split(axes, list(map(len, parts)))
+
+
+def _merged_before(reshape: Node, axes: Axes) -> tuple[Node, Axes] | None:
+    """Moves a reshape that only merges axes that are neighbours before the permutation too, such as those groups."""
+    (x,) = reshape.operands
+    parts = _parts(reshape.shape, x.shape)
+    if parts is None or not all(parts):
+        return None
+    # Where each part lies before the permutation. Axes of length 1 may lie anywhere.
+    places = [[axes[axis] for axis in part if x.shape[axis] != 1] or [axes[part[0]]] for part in parts]
+    order = tuple(sorted(range(len(parts)), key=places.__getitem__))
+    joined = [place for part in order for place in places[part] if reshape.shape[part] != 1]
+    if joined != sorted(joined):
+        return None
+    return build.reshape(_unpermuted(x, axes), [reshape.shape[part] for part in order]), _inverse(order)
+
+
+def _parts(coarse: Shape, fine: Shape) -> list[list[int]] | None:
+    """For each axis of `coarse`, the axes of `fine` that it splits into, if that is how the two differ."""
+    parts: list[list[int]] = []
+    remaining = list(range(len(fine)))
+    for length in coarse:
         parts.append([])
         size: Length = 1
-        while remaining and (size != length or (not parts[-1] and remaining[0] == 1)):
+        while remaining and (size != length or (not parts[-1] and fine[remaining[0]] == 1)):
             parts[-1].append(remaining.pop(0))
-            size = size * parts[-1][-1]
+            size = size * fine[parts[-1][-1]]
         if size != length:
             return None
-    if remaining:
-        return None
-    shape = [length for part in _in_order(parts, axes) for length in part]
-    return build.reshape(_unpermuted(x, axes), shape), _with_axes_split(axes, list(map(len, parts)))
+    return None if remaining else parts
 
 
 def _with_axes_split(axes: Axes, counts: Sequence[int]) -> Axes:

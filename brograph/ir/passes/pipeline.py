@@ -19,6 +19,7 @@ from brograph.ir.passes.patterns import find_patterns
 from brograph.ir.passes.products import shape_products
 from brograph.ir.passes.quantized import find_quantized_products
 from brograph.ir.passes.reductions import split_reductions
+from brograph.ir.passes.short_runs import separate_short_runs
 from brograph.ir.passes.simplify import simplify
 from brograph.ir.passes.winograd import use_winograd
 
@@ -40,6 +41,7 @@ PASSES: dict[str, Callable[[Graph], Graph | tuple[Graph, list[Folded]]]] = {
     # ...for this to find. The passes that follow count a node's users.
     "common": merge_common,
     "products": shape_products,
+    "short_runs": separate_short_runs,
     "reductions": split_reductions,
     # After `products`, whose slices of weights are worth folding.
     "fold": fold_constants,
