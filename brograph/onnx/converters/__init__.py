@@ -15,6 +15,7 @@ from brograph.onnx.converters import (  # noqa: F401
     quantization,
     recurrent,
     reductions,
+    regions,
     resize,
     selection,
     sequences,
