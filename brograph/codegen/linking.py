@@ -7,8 +7,10 @@ import llvmlite.binding as llvm
 from brograph.codegen.llvm import object_code
 from brograph.codegen.target import Target
 from brograph.ir.errors import CompilerError
+from brograph.ir.interrupts import uninterrupted
 
 
+@uninterrupted()
 def linked_object(sources: Sequence[str], exported: Mapping[str, str], target: Target) -> bytes:
     """An object whose only visible functions are the keys of `exported`, under the names that it gives them."""
     context = llvm.create_context()

@@ -7,13 +7,16 @@ import llvmlite.binding as llvm
 
 from brograph.codegen.target import Target
 from brograph.ir.errors import CompilerError
+from brograph.ir.interrupts import uninterrupted
 
 
+@uninterrupted()
 def object_code(source: str, target: Target) -> bytes:
     """A position-independent object, which both the JIT linker and a C linker accept."""
     return _machine(target).emit_object(_prepared(source, target))
 
 
+@uninterrupted()
 def assembly(source: str, target: Target) -> str:
     return _machine(target).emit_assembly(_prepared(source, target))
 

@@ -1,10 +1,13 @@
 """The CPUs that code can be generated for."""
 
+import ctypes
 import functools
 import platform
+import sys
 from dataclasses import dataclass
 
 from brograph.ir.dtypes import DType, float64
+from brograph.ir.interrupts import uninterrupted
 
 _V2 = frozenset({"sse3", "ssse3", "sse4.1", "sse4.2", "popcnt", "cx16"})
 _V3 = _V2 | {"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe"}
@@ -24,6 +27,8 @@ _EXTRAS = {
     "x86-64-v2": (),
     "aarch64": ("dotprod", "fullfp16", "i8mm"),
 }
+# Where Linux on AArch64 says that it has a feature: the entry of the auxiliary vector (AT_HWCAP or AT_HWCAP2), and bit.
+HWCAP_BITS = {"neon": (16, 1), "fullfp16": (16, 10), "dotprod": (16, 20), "i8mm": (26, 13)}
 
 
 @dataclass(frozen=True)
@@ -78,23 +83,41 @@ def parse_target(text: str) -> Target:
     return Target("+".join([level, *sorted(set(extras))]), arch, features | set(extras), vector_bytes, registers)
 
 
-def _host_target() -> Target:
-    for level in _LEVELS:
-        if parse_target(level).runs_here():
-            return parse_target("+".join([level, *(extra for extra in _EXTRAS[level] if extra in _host_features())]))
-    raise RuntimeError(
-        f"brograph compiles for x86-64-v2 or later and for AArch64, not for this {platform.machine()} CPU; "
-        "set BROGRAPH_EAGER=1 to run through NumPy"
+def why_not_native() -> str | None:
+    """Why no target runs in this process, or None if one does."""
+    if any(parse_target(level).runs_here() for level in _LEVELS):
+        return None
+    return (
+        "brograph compiles for 64-bit Linux and macOS on x86-64-v2 or later and on AArch64, not for this "
+        f"{sys.maxsize.bit_length() + 1}-bit {platform.system()} on this {platform.machine()} CPU"
     )
 
 
-def _host_arch() -> str:
+def _host_target() -> Target:
+    if reason := why_not_native():
+        raise RuntimeError(f"{reason}; set BROGRAPH_EAGER=1 to run through NumPy")
+    level = next(level for level in _LEVELS if parse_target(level).runs_here())
+    return parse_target("+".join([level, *(extra for extra in _EXTRAS[level] if extra in _host_features())]))
+
+
+def _host_arch() -> str | None:
+    # The runner has these systems' constants and 64-bit pointers written into it.
+    if platform.system() not in ("Linux", "Darwin") or sys.maxsize < 2**32:
+        return None
     return {"amd64": "x86_64", "arm64": "aarch64"}.get(platform.machine().lower(), platform.machine())
 
 
 @functools.cache
+@uninterrupted()
 def _host_features() -> frozenset[str]:
+    if (_host_arch(), platform.system()) == ("aarch64", "Linux"):
+        # The C export asks the same source, so the two cannot disagree.
+        return frozenset(name for name, (entry, bit) in HWCAP_BITS.items() if _auxiliary_value(entry) >> bit & 1)
     import llvmlite.binding as llvm
 
     found = {name for name, present in llvm.get_host_cpu_features().items() if present}
     return frozenset(found | {"neon"} if _host_arch() == "aarch64" else found)
+
+
+def _auxiliary_value(entry: int) -> int:
+    return ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", ctypes.CDLL(None)))(entry)

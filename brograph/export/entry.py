@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from brograph.codegen.render import render
-from brograph.codegen.target import Target
+from brograph.codegen.target import HWCAP_BITS, Target
 from brograph.export.interface import MESSAGE_BYTES, STATUSES, Interface
 from brograph.export.table import symbolic_table
 from brograph.export.weights import WeightFile
@@ -108,6 +108,7 @@ def entry_source(interface: Interface, plan: Plan, weight_file: WeightFile, targ
         message_bytes=MESSAGE_BYTES,
         max_threads=MAX_THREADS,
         target=target,
+        hwcap_bits=HWCAP_BITS,
     )
 
 

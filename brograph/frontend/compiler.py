@@ -11,6 +11,7 @@ from brograph.frontend import options, progress
 from brograph.frontend.store import Recent, Store, store_for
 from brograph.ir.buffer import Buffer
 from brograph.ir.graph import Graph
+from brograph.ir.interrupts import uninterrupted
 from brograph.ir.text import parse_graph
 from brograph.runtime.compiled import Code, Compiled
 from brograph.runtime.counters import Counters, counters
@@ -71,14 +72,17 @@ def link(plan: Plan, objects: Sequence[bytes], runner_object: bytes | None = Non
     """`runner_object` saves compiling the runner, if the process has none yet."""
     global _process_runner
     if _process_runner is None:
-        _process_runner = Runner(runner_object or runner_code(store_for(options.CACHE_DIR.get(), parse_target("host"))))
+        runner = Runner(runner_object or runner_code(store_for(options.CACHE_DIR.get(), parse_target("host"))))
+        # Another thread may have been first, and two pools would compete for the cores.
+        _process_runner = _process_runner or runner
     return Code(plan, load(objects, _launched(plan)), _process_runner)
 
 
 @progress.shown()
 def build_afresh(graph: Graph, weights: Sequence[Buffer]) -> tuple["Planned", Compiled]:
     """As `build` does for a program, but with the planner's decisions, which a cached plan does not keep."""
-    from brograph.frontend.planner import make_plan
+    with uninterrupted():
+        from brograph.frontend.planner import make_plan
 
     store = store_for(options.CACHE_DIR.get(), _runnable_target(options.TARGET.get()))
     planned = make_plan(graph, store.target, True)
@@ -110,8 +114,9 @@ def keep_folded(fold: Fold, sources: Sequence[Buffer], result: Buffer) -> None:
 
 def object_codes(units: Mapping[str, "Unit"], store: Store, counted: Counters) -> dict[str, bytes]:
     """The code of each unit, compiled if the store does not have it."""
-    from brograph.codegen import llvm
-    from brograph.codegen.units import Kernel
+    with uninterrupted():
+        from brograph.codegen import llvm
+        from brograph.codegen.units import Kernel
 
     codes: dict[str, bytes] = {}
     for symbol, unit in units.items():
@@ -130,8 +135,9 @@ def object_codes(units: Mapping[str, "Unit"], store: Store, counted: Counters) -
 def runner_code(store: Store) -> bytes:
     code = store.object_code(_RUNNER)
     if code is None:
-        from brograph.codegen import llvm
-        from brograph.codegen.render import render
+        with uninterrupted():
+            from brograph.codegen import llvm
+            from brograph.codegen.render import render
 
         code = llvm.object_code(render("runner", target=store.target), store.target)
         store.keep_object_code(_RUNNER, code)
@@ -157,7 +163,8 @@ def _plan_and_objects(graph: Graph, store: Store, specialise: bool, counted: Cou
     plan = store.plan(description) if is_storable else None
     objects = [] if plan is None else [store.object_code(symbol) for symbol in plan.symbols]
     if plan is None or None in objects:
-        from brograph.frontend.planner import make_plan
+        with uninterrupted():
+            from brograph.frontend.planner import make_plan
 
         with progress.shown():
             planned = make_plan(graph, store.target, specialise)

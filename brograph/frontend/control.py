@@ -99,8 +99,7 @@ def scan(
 def while_loop(cond_fn: Callable[[Tree], Any], body_fn: Callable[[Tree], Tree], init: Tree) -> Tree:
     """Runs `carry = body_fn(carry)` for as long as `cond_fn(carry)`, a 0-d bool, holds. Returns the last carry.
 
-    The carry is a tree that keeps the shapes and dtypes of `init`. There is no gradient. Compiled code does not see
-    Ctrl-C until the loop has ended.
+    The carry is a tree that keeps the shapes and dtypes of `init`. There is no gradient.
     """
     require_function("while_loop", cond_fn)
     require_function("while_loop", body_fn)

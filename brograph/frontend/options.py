@@ -3,12 +3,14 @@
 import contextlib
 import numbers
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from brograph.codegen.target import parse_target
+from brograph.codegen.target import parse_target, why_not_native
+from brograph.ir.interrupts import uninterrupted
 from brograph.runtime.cpus import available_cpus
 
 T = TypeVar("T")
@@ -87,14 +89,22 @@ def _folder(value: Any) -> Path:
     return Path(value).expanduser().absolute()
 
 
+@uninterrupted()
 def _user_cache() -> Path:
     import platformdirs
 
     return platformdirs.user_cache_path("brograph")
 
 
+def _cannot_compile() -> bool:
+    if reason := why_not_native():
+        advice = "It runs through NumPy instead, which is much slower. Set BROGRAPH_EAGER=1 to do so without a warning."
+        warnings.warn(f"{reason}. {advice}", RuntimeWarning, stacklevel=1)
+    return reason is not None
+
+
 THREADS = Option("threads", _count, _parse_count, available_cpus)
-EAGER = Option("eager", _switch, _parse_switch, lambda: False)
+EAGER = Option("eager", _switch, _parse_switch, _cannot_compile)
 TARGET = Option("target", _target, str, lambda: "host")
 CACHE_DIR = Option("cache_dir", _folder, str, _user_cache)
 INT8_ACTIVATIONS = Option("int8_activations", _switch, _parse_switch, lambda: False)
@@ -119,7 +129,8 @@ def options(**settings: Any) -> contextlib.AbstractContextManager[None]:
     """Sets options for a `with` block, in this thread or task only.
 
     - `threads`: how many threads a call may use. By default, the CPUs that this process may use.
-    - `eager`: run every op through its NumPy reference, with no passes and no LLVM.
+    - `eager`: run every op through its NumPy reference, with no passes and no LLVM. By default, only on a
+      system that nothing can be compiled for.
     - `target`: the CPU to compile for, such as `"x86-64-v3"` or `"x86-64-v4+avx512vnni"`. By default, `"host"`.
     - `cache_dir`: where compiled kernels are kept. By default, the user's cache folder.
     - `int8_activations`: let a product with a quantised weight round its activations to 8 bits.

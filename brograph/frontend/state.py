@@ -1,6 +1,8 @@
 """The only mutable thing, and the rules that let a compiled call write it in place."""
 
+import os
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
@@ -40,6 +42,7 @@ class State:
         self._lock = threading.RLock()
         self._absence = ""
         self._assign(tensor)
+        _living.add(self)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -107,6 +110,23 @@ class State:
         return _restored, (self.value, self.name)
 
 
+_living: weakref.WeakSet[State] = weakref.WeakSet()
+
+
+def _free_after_fork() -> None:
+    """A child has only the thread that forked, so a lock that another held would never be released."""
+    for state in _living:
+        if state._lock.acquire(blocking=False):
+            state._lock.release()
+            continue
+        state._lock = threading.RLock()
+        if state._tensor is None:
+            state._absence = "another thread was writing it when this process was forked: assign it a value"
+
+
+os.register_at_fork(after_in_child=_free_after_fork)
+
+
 def _restored(tensor: Tensor, name: str | None) -> State:
     return State(tensor, name=name)
 
@@ -154,7 +174,6 @@ def update_in_place(
             realize(assigned)
         before = [(state._tensor, state._absence) for state in states]
         arrays = [state._writable(keep) for state, keep in pairs]
-        holds_value = [keep or (state._tensor is not None and not state._shared) for state, keep in pairs]
         results = None
         try:
             _empty(states, "the call that is running writes it")
@@ -162,11 +181,11 @@ def update_in_place(
             _fill(zip(states, arrays, strict=True))
             return results
         except PartialUpdate as partial:
-            failure, whole = partial.__cause__ or partial, []
+            failure = partial.__cause__ or partial
+            _empty(states, f"a call failed while writing it ({failure!r}): assign it a value")
         except Interrupted as interruption:
-            # Whether or not the call ran, an array that began as its state's value holds a whole one.
             failure = interruption.__cause__ or interruption
-            whole = [(state, array) for state, array, holds in zip(states, arrays, holds_value, strict=True) if holds]
+            _fill(zip(states, arrays, strict=True))
         except BaseException:
             if results is not None:  # A signal came while the states were being filled.
                 _fill(zip(states, arrays, strict=True))
@@ -174,8 +193,6 @@ def update_in_place(
             for state, previous in zip(states, before, strict=True):
                 state._tensor, state._absence = previous
             raise
-        _empty(states, f"a call failed while writing it ({failure!r}): assign it a value")
-        _fill(whole)
     raise failure
 
 

@@ -1,5 +1,6 @@
 """Runs a plan: native code, with NumPy only for the steps of custom ops."""
 
+import contextlib
 import functools
 import itertools
 import math
@@ -27,6 +28,8 @@ from brograph.runtime.plan import EagerStep, Fold, Jump, KernelStep, Place, Plan
 _ALIGNED_BYTES = 2**14
 # A workspace of this size is freed with the last program that needed it.
 _LARGE_ARENA_BYTES = 2**26
+# More than any address space, and little enough that no offset or count overflows.
+_IMPOSSIBLE_BYTES = 2**60
 
 
 class Code(NamedTuple):
@@ -82,6 +85,7 @@ class Bound:
         self._first_weight = plan.input_count + len(self._fresh)
         sizes = (-(-max(map(self._value, slot)) // ALIGNMENT) * ALIGNMENT for slot in plan.slots)
         *self._slot_offsets, self._arena_bytes = itertools.accumulate(sizes, initial=0)
+        _require_possible(self._arena_bytes)
         self._scratch_bytes = 0
         self._segments = self._make_segments()
         self._launches = sum(isinstance(step, KernelStep) for step in plan.steps)
@@ -103,27 +107,48 @@ class Bound:
 
     def _run_in_segments(self, arrays: list[Array], threads: int) -> list[Array]:
         self._counters.kernel_launches += self._launches
-        first_write, start, stop, table = self._plan.first_write, 0, 0, None
+        first_write, start, stop = self._plan.first_write, 0, 0
+        # The next step to run, or None if one may have been left half done.
+        reached: int | None = 0
         # Around everything, because a signal may also arrive between the segments or after the last.
         try:
             with self._runner.workspace(self._arena_bytes, self._scratch_bytes, threads) as workspace:
                 for start, table in self._segments:
-                    stop = start if table is None else start + table.step_count
                     if table is None:
                         self._call(self._plan.steps[start], arrays, workspace.arena)
-                    else:
+                        reached = stop = start + 1
+                        continue
+                    stop = start + table.step_count
+                    workspace.forget_stop()
+                    try:
                         self._runner.run(table, arrays, threads, self._constants, workspace)
+                        reached = stop
+                    except BaseException:
+                        reached = None  # In case of a second signal.
+                        reached = self._wind_up(start, table, arrays, threads, workspace)
+                        raise
             return [arrays[number] for number in self._output_arrays]
         except native.KernelFault as fault:
             if start + fault.step >= first_write:
                 raise PartialUpdate from self._refusal(fault, start)
             raise self._refusal(fault, start) from None
         except BaseException as error:
-            if stop <= first_write:
+            if (stop if reached is None else reached) <= first_write:
                 raise
-            # Python sees a signal only before or after a native call.
-            is_whole = table is not None and start <= first_write and stop == len(self._plan.steps)
-            raise (Interrupted if is_whole else PartialUpdate) from error
+            raise (Interrupted if reached == len(self._plan.steps) else PartialUpdate) from error
+
+    def _wind_up(
+        self, start: int, table: native.Table, arrays: list[Array], threads: int, workspace: native.Workspace
+    ) -> int | None:
+        """Finishes a segment that an exception has left, if it has begun to write. Returns the step that it reached."""
+        check, step = workspace.stop()
+        if check == native.PAUSED and start + step > self._plan.first_write:
+            with contextlib.suppress(native.KernelFault):
+                self._runner.resume(table, arrays, threads, self._constants, workspace)
+            check, step = workspace.stop()
+        if check in (0, native.NOT_STARTED):
+            return start + (0 if check else table.step_count)
+        return start + step if check == native.PAUSED or start + step < self._plan.first_write else None
 
     def profile(self, arrays: Sequence[Array], threads: int) -> list[int]:
         """Runs the plan, and returns the nanoseconds that each of its spans took."""
@@ -221,4 +246,11 @@ class Bound:
 
     def _maker(self, shape: Shape, dtype: DType) -> tuple[Callable[..., Array], tuple[int, ...], DType]:
         lengths = tuple(map(self._value, shape))
-        return aligned_empty if math.prod(lengths) * dtype.itemsize >= _ALIGNED_BYTES else np.empty, lengths, dtype
+        size = math.prod(lengths) * dtype.itemsize
+        _require_possible(size)
+        return aligned_empty if size >= _ALIGNED_BYTES else np.empty, lengths, dtype
+
+
+def _require_possible(size: int) -> None:
+    if size >= _IMPOSSIBLE_BYTES:
+        raise MemoryError(f"a call with these lengths needs {size:,} bytes")

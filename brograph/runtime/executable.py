@@ -12,7 +12,7 @@ class PartialUpdate(Exception):
 
 
 class Interrupted(Exception):
-    """A run was interrupted by this one's `__cause__`, and has written either all its updated inputs or none."""
+    """A run was interrupted by this one's `__cause__`, and has written all its updated inputs all the same."""
 
 
 class Bound(Protocol):

@@ -9,6 +9,8 @@ from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
+from brograph.ir.interrupts import uninterrupted
+
 # An LLJIT remembers every library that it has linked, even once the code is gone. So each serves this many and is then
 # left to be freed with the last of them.
 _LIBRARIES_PER_JIT = 32
@@ -38,6 +40,7 @@ class Library:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
 
+@uninterrupted()
 def load(
     objects: Sequence[bytes], symbols: Sequence[str], imports: Mapping[str, int] = MappingProxyType({})
 ) -> Library:

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import struct
+import threading
 from array import array
 from collections.abc import Iterator, Sequence
 from itertools import chain
@@ -18,6 +19,9 @@ LITERAL, ARENA, FIRST_ARRAY = 0, 1, 2
 
 ALIGNMENT = 64
 MIN_SCRATCH_BYTES = 4096
+
+# In place of a check's number. A run that is paused has come back only so that Python can handle its signals.
+PAUSED, NOT_STARTED = -1, -2
 
 _WORD_BYTES = 8
 _PAGE_BYTES = 4096
@@ -133,6 +137,13 @@ class Workspace:
             self._record.scratch, self._record.scratch_stride = self._scratch.ctypes.data, stride
             self.threads, self.scratch_bytes = threads, stride
 
+    def forget_stop(self) -> None:
+        self._record.fault_check = NOT_STARTED
+
+    def stop(self) -> tuple[int, int]:
+        """Why the last run left off (0 at its end, a check, `PAUSED` or `NOT_STARTED`), and at which step."""
+        return self._record.fault_check, self._record.fault_step
+
     def fault(self) -> KernelFault:
         return KernelFault(self._record.fault_step, self._record.fault_check, self._record.fault_value)
 
@@ -157,11 +168,12 @@ class Runner:
     """The native runner and its threads. A process needs one, and any thread may call it."""
 
     def __init__(self, object_code: bytes) -> None:
-        library = load([object_code], ["brograph_run", "brograph_pool_create"])
+        library = load([object_code], ["brograph_start", "brograph_resume", "brograph_pool_create"])
         library.keep_forever()  # Workers run this code until the process ends.
         self._pool = Pool(library["brograph_pool_create"])
         # With no argument types, ctypes passes bytes as a pointer by its shortest path.
-        self._run = ctypes.CFUNCTYPE(ctypes.c_int64)(library["brograph_run"])
+        self._run = ctypes.CFUNCTYPE(ctypes.c_int64)(library["brograph_start"])
+        self._resume = ctypes.CFUNCTYPE(ctypes.c_int64)(library["brograph_resume"])
 
     def run(
         self,
@@ -175,7 +187,7 @@ class Runner:
         """Runs every step on up to `threads` threads, with the GIL released, or raises `KernelFault`.
 
         `arrays` must be NumPy arrays that suit the kernels: nothing here checks. `constants`, from `references`, are
-        numbered after them.
+        numbered after them. A long run pauses now and then, so a signal's handler may raise between two steps.
         """
         arrays = tuple(arrays)
         count = len(arrays)
@@ -202,10 +214,32 @@ class Runner:
                 self._pool.address, table.address, space.address, threads, _timings, _DATA_OFFSET, items, count
             )
             if self._run(request + constants):
-                raise space.fault()
+                self.resume(table, arrays, threads, constants, space, _timings)
         finally:
             if workspace is None:
                 _idle.append(space)
+
+    def resume(
+        self,
+        table: Table,
+        arrays: Sequence[np.ndarray],
+        threads: int,
+        constants: bytes,
+        workspace: Workspace,
+        timings: int = 0,
+    ) -> None:
+        """Takes a run that has left off to its end, or raises its `KernelFault`. The arguments are the run's own."""
+        arrays = tuple(arrays)
+        items = id(arrays) + _ITEMS_OFFSET
+        # No other thread handles signals, so a pause would only make it queue for the GIL.
+        may_pause = threading.get_ident() == threading.main_thread().ident
+        while (check := workspace.stop()[0]) == PAUSED:
+            request = _pack_request(
+                self._pool.address, table.address, workspace.address, threads, timings, _DATA_OFFSET, items, len(arrays)
+            )
+            self._resume(request + constants, may_pause)
+        if check:
+            raise workspace.fault()
 
     def profile(
         self,

@@ -1,0 +1,332 @@
+"""What may happen to a process that uses brograph. `python process_scenarios.py NAME` plays one, and prints "done"."""
+
+import atexit
+import contextlib
+import ctypes
+import faulthandler
+import multiprocessing
+import os
+import pickle
+import resource
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+from numpy.testing import assert_array_equal
+
+import brograph as bg
+
+PATIENCE_SECONDS = 300
+LARGE = np.arange(500_000, dtype=np.float32)
+NEVER = np.int64(2**62)
+
+
+def play(script, name):
+    """Runs a scenario in a new process, which must end well and complain of nothing."""
+    environment = {key: value for key, value in os.environ.items() if key != "BROGRAPH_THREADS"}
+    command = [sys.executable, "-W", "ignore::DeprecationWarning", script, name]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=PATIENCE_SECONDS)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "done\n", ""), done.stderr
+
+
+@contextlib.contextmanager
+def raises(kind, text=""):
+    try:
+        yield
+    except kind as error:
+        assert text in str(error), error
+    else:
+        raise AssertionError(f"no {kind.__name__}")
+
+
+@contextlib.contextmanager
+def after_working(seconds, handler=lambda *_: signal.raise_signal(signal.SIGINT), every=0):
+    """Calls a signal's handler, which by default presses Ctrl-C, after so much CPU time."""
+    signal.signal(signal.SIGPROF, handler)
+    signal.setitimer(signal.ITIMER_PROF, seconds, every)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+
+
+def affine():
+    return bg.compile(lambda x: x * 2 + 1, bg.Spec(("n",), "float32"))
+
+
+def assert_computes(program, x=LARGE):
+    assert_array_equal(program(x).numpy(), x * 2 + 1)
+
+
+def count_to(limit):
+    return bg.while_loop(lambda count: count < limit, lambda count: count + 1, bg.asarray(np.int64(0)))
+
+
+def in_child(function):
+    if (child := os.fork()) == 0:
+        signal.alarm(PATIENCE_SECONDS // 4)
+        try:
+            function()
+            os._exit(0)
+        except BaseException:
+            sys.excepthook(*sys.exc_info())
+            os._exit(1)
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    assert status == 0, status
+
+
+def forever(function):
+    """Repeats a call in a daemon thread, and returns when it has been made once."""
+    called = threading.Event()
+
+    def repeat():
+        while True:
+            function()
+            called.set()
+
+    threading.Thread(target=repeat, daemon=True).start()
+    called.wait()
+
+
+def ctrl_c_ends_an_endless_loop():
+    total = bg.State(np.int64(5))
+
+    def add(limit):
+        total.value += count_to(limit)
+
+    pure, writing = bg.compile(count_to, NEVER), bg.compile(add, NEVER)
+    for program in (pure, writing):
+        program(np.int64(1))
+        timer = threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT))
+        with raises(KeyboardInterrupt):
+            timer.start()
+            program(NEVER)
+    writing(np.int64(3))
+    assert (pure(np.int64(7)).item(), total.value.item()) == (7, 9)
+
+
+def ctrl_c_ends_a_long_program():
+    weight, done = bg.asarray(np.eye(1024, dtype=np.float32)), bg.State(False)
+
+    def chain(x):
+        for _ in range(400):
+            x = x @ weight
+        done.value = x.max() > 0
+
+    program = bg.compile(chain, bg.Spec(("rows", 1024), "float32"))
+    program(np.zeros((1, 1024), np.float32))
+    assert not done.value.item()
+    with raises(KeyboardInterrupt), after_working(0.05):
+        program(np.ones((1024, 1024), np.float32))
+    assert not done.value.item()
+    program(np.ones((1, 1024), np.float32))
+    assert done.value.item()
+
+
+def ctrl_c_waits_for_writes_unless_it_is_repeated():
+    # Too large to be kept aside, so the first is written before the loop that depends on it.
+    first, second = bg.State(np.zeros(2**21, np.int64)), bg.State(np.int64(0))
+
+    def step(limit):
+        first.value += 1
+        second.value += count_to(limit + first.value.min() * 0)
+
+    program, limit, seconds = bg.compile(step, NEVER), 2**18, 0
+    while seconds < 0.3:  # Long enough to pause.
+        limit, began = limit * 2, time.process_time()
+        program(np.int64(limit))
+        seconds = time.process_time() - began
+    program.reset()
+    with raises(KeyboardInterrupt), after_working(0.08):
+        program(np.int64(limit))
+    assert (np.unique(first.value.numpy()).tolist(), second.value.item()) == ([1], limit)
+
+    presses = iter(range(2))
+
+    def twice(*_):
+        for _ in presses:
+            raise KeyboardInterrupt
+
+    with raises(KeyboardInterrupt), after_working(0.15, twice, every=0.15):
+        program(NEVER)
+    with raises(RuntimeError, "a call failed while writing it (KeyboardInterrupt())"):
+        _ = second.value
+    program.reset()
+    program(np.int64(4))
+    assert second.value.item() == 4
+
+
+def a_handler_that_returns_leaves_the_call_right():
+    def add_up(limit):
+        start = bg.asarray(np.int64(0)), bg.zeros(LARGE.shape, dtype="int32")
+        return bg.while_loop(lambda carry: carry[0] < limit, lambda carry: (carry[0] + 1, carry[1] + 1), start)[1]
+
+    program, other, limit, pauses = bg.compile(add_up, NEVER), affine(), 256, []
+
+    def handler(_, frame):
+        pauses.append(frame.f_code.co_name == "resume")
+        assert_computes(other)
+
+    while sum(pauses) < 2:
+        limit *= 2
+        with after_working(0.05, handler, every=0.05):
+            result = program(np.int64(limit)).numpy()
+        assert (result == limit).all()
+
+
+def ctrl_c_at_any_moment_of_a_compile():
+    x = np.arange(24, dtype=np.float32).reshape(4, 6)
+
+    def check(rows):
+        weight = np.ones((rows, 6), np.float32)
+        program = bg.compile(lambda x: bg.linear(x, weight).max(axis=0), x)
+        assert_array_equal(program(x).numpy(), (x @ weight.T).max(axis=0))
+
+    def interrupt_then_finish(seconds, rows):
+        with tempfile.TemporaryDirectory() as folder, bg.options(cache_dir=folder):
+            with raises(KeyboardInterrupt), after_working(seconds):
+                check(rows)
+                for _ in range(10**8):
+                    pass
+            check(rows)
+            # A lock that the main thread had been left holding would stop only another.
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(check, rows + 100).result()
+
+    # Each in a process that has yet to import the compiler.
+    for number, seconds in enumerate(np.linspace(0.004, 0.6, 16)):
+        in_child(lambda number=number, seconds=seconds: interrupt_then_finish(seconds, number + 1))
+
+
+def forks_while_other_threads_call_and_compile():
+    program, state, sizes = affine(), bg.State(np.zeros(2**20, np.int32)), iter(range(1, 10**9))
+
+    def increment():
+        state.value += 1
+
+    step = bg.compile(increment)
+
+    def child():
+        assert_computes(program)
+        assert (bg.asarray(LARGE[:5]) - 3).tolist() == [-3, -2, -1, 0, 1]
+        try:
+            assert np.ptp(state.value.numpy()) == 0
+        except RuntimeError as error:
+            assert "when this process was forked" in str(error)
+        step.reset()
+        step()
+        assert (state.value.numpy() == 1).all()
+
+    forever(step)
+    forever(lambda: assert_computes(program))
+    forever(lambda: bg.compile(lambda x: x - 3, LARGE[: next(sizes)]))
+    for _ in range(5):
+        in_child(child)
+
+
+def pools_of_processes_take_programs():
+    program = affine()
+    assert_computes(program)
+    for method in ("fork", "spawn", "forkserver"):
+        with ProcessPoolExecutor(1, multiprocessing.get_context(method)) as pool:
+            pool.submit(assert_computes, program).result()
+
+
+def many_threads_start_at_once():
+    barrier = threading.Barrier(32)
+
+    def job(number):
+        barrier.wait()
+        program = pickle.loads(pickle.dumps(affine())) if number % 8 == 0 else affine()
+        for _ in range(3):
+            with bg.options(threads=2):
+                assert_computes(program, LARGE + number)
+
+    before = thread_count()
+    with ThreadPoolExecutor(barrier.parties) as pool:
+        list(pool.map(job, range(barrier.parties)))
+    while thread_count() > before + 1:  # One pool, of one worker, however many threads raced to make it.
+        time.sleep(0.01)
+
+
+def thread_count():
+    return len(os.listdir("/proc/self/task"))
+
+
+def a_quota_limits_the_threads():
+    from brograph.runtime import cpus
+
+    os.sched_getaffinity = lambda _: set(range(64))
+    cpus.cpu_quota = lambda: 3.5
+    before = thread_count()
+    assert_computes(affine())
+    assert thread_count() == before + 2
+
+
+def a_full_cache_disk_costs_only_time():
+    with tempfile.TemporaryDirectory() as folder, bg.options(cache_dir=folder):
+        sys.dont_write_bytecode = True
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, resource.getrlimit(resource.RLIMIT_FSIZE)[1]))
+        assert_computes(affine())
+        assert os.listdir(folder) == []
+
+
+def a_failed_allocation_harms_nothing():
+    calls = bg.State(0)
+
+    def through_the_arena(x):
+        calls.value += 1
+        square = x[:, None] * x
+        return (square @ square).sum()
+
+    spec = bg.Spec(("n",), "float32")
+    programs = bg.compile(lambda x: x[:, None] * x, spec), bg.compile(through_the_arena, spec), affine()
+    used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (used + 2**28, resource.getrlimit(resource.RLIMIT_AS)[1]))
+    for program in programs[:2]:
+        with raises(MemoryError):
+            program(LARGE)
+        assert program(np.ones(2, np.float32)).numpy().sum() in (4, 8)
+    assert calls.value.item() == 1
+    with raises(MemoryError):
+        (bg.asarray(LARGE)[:, None] * bg.asarray(LARGE)).numpy()
+    # Nor is there room for all their stacks.
+    x = np.ones(2**23, np.float32)
+    with bg.options(threads=200):
+        result = programs[2](x).numpy()
+    assert result.min() == result.max() == 3
+
+
+def sizes_beyond_any_memory_are_refused():
+    def power(x):
+        cube = x[:, None, None] * x[:, None] * x
+        return (cube @ cube).sum()
+
+    program = bg.compile(power, bg.Spec(("n",), "float32"))
+    for length in (2**17, 2**20, 2**21, 2**22):
+        with raises(MemoryError):
+            program(np.ones(length, np.float32))
+    assert program(np.ones(2, np.float32)).item() == 16
+
+
+def exit_with_daemon_threads_in_calls():
+    program, endless, sizes = affine(), bg.compile(count_to, NEVER), iter(range(1, 10**9))
+    threading.Thread(target=endless, args=(NEVER,), daemon=True).start()
+    forever(lambda: program(LARGE))
+    forever(lambda: bg.compile(lambda x: x - 3, LARGE[: next(sizes)]))
+    atexit.register(assert_computes, program)
+    # Keeps the process alive for a while after the interpreter has freed what it is going to.
+    libc = ctypes.CDLL(None)
+    libc["__cxa_atexit"](libc.usleep, ctypes.c_void_p(200_000), None)
+
+
+if __name__ == "__main__":
+    faulthandler.enable()
+    globals()[sys.argv[1]]()
+    print("done")

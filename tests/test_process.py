@@ -1,0 +1,68 @@
+"""Living in a real process: signals, forks, threads, limits and exit. Each test has a process of its own."""
+
+import subprocess
+import sys
+
+import process_scenarios as scenarios
+import pytest
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+QUICK = [
+    scenarios.ctrl_c_ends_an_endless_loop,
+    scenarios.ctrl_c_waits_for_writes_unless_it_is_repeated,
+    scenarios.a_handler_that_returns_leaves_the_call_right,
+    scenarios.forks_while_other_threads_call_and_compile,
+    scenarios.a_failed_allocation_harms_nothing,
+    scenarios.sizes_beyond_any_memory_are_refused,
+    scenarios.exit_with_daemon_threads_in_calls,
+]
+SLOW = [
+    scenarios.ctrl_c_ends_a_long_program,
+    scenarios.ctrl_c_at_any_moment_of_a_compile,
+    scenarios.pools_of_processes_take_programs,
+    scenarios.many_threads_start_at_once,
+    scenarios.a_quota_limits_the_threads,
+    scenarios.a_full_cache_disk_costs_only_time,
+]
+
+
+@pytest.mark.parametrize("scenario", [*QUICK, *(pytest.param(each, marks=pytest.mark.slow) for each in SLOW)])
+def test_a_process(scenario):
+    scenarios.play(scenarios.__file__, scenario.__name__)
+
+
+def pretending(pretence, monkeypatch):
+    monkeypatch.delenv("BROGRAPH_EAGER", raising=False)
+    script = f"""
+import os, platform, sys, numpy
+{pretence}
+import brograph as bg
+print([bg.jit(lambda x: x + 1)(numpy.arange(n)).tolist() for n in (1, 2)], bg.stats().kernel_launches)
+"""
+    return subprocess.run([sys.executable, "-W", "always", "-c", script], capture_output=True, text=True, timeout=300)
+
+
+@pytest.mark.parametrize(
+    ("pretence", "named"),
+    [
+        ("platform.machine = lambda: 'riscv64'", "riscv64"),
+        ("platform.system = lambda: 'FreeBSD'", "FreeBSD"),
+        ("sys.maxsize = 2**31 - 1", "32-bit"),
+        (
+            "import llvmlite.binding as llvm; platform.machine = lambda: 'x86_64'\n"
+            "llvm.get_host_cpu_features = lambda: {'sse2': True, 'sse3': True, 'sse4.2': False}",
+            "this x86_64 CPU",
+        ),
+    ],
+    ids=["architecture", "system", "pointers", "x86-64-v1"],
+)
+def test_an_unsupported_machine_runs_eagerly_with_one_warning(pretence, named, monkeypatch):
+    done = pretending(pretence, monkeypatch)
+    assert done.stdout == "[[1], [1, 2]] 0\n"
+    assert done.stderr.count("RuntimeWarning: brograph compiles for") == 1 and named in done.stderr
+
+
+def test_windows_is_refused_at_import(monkeypatch):
+    done = pretending("del os.register_at_fork; sys.platform = 'win32'", monkeypatch)
+    assert "ImportError: brograph needs Linux or macOS, not win32" in done.stderr
