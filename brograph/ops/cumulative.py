@@ -64,8 +64,7 @@ def diff(
     result = build.concat([fitted(name) for name in operands], axis)
     for _ in range(n):
         length = result.shape[axis]
-        # A symbolic length is required to be at least 1, as in `x[1:]`.
-        count = lengths.maximum(length - 1, 0) if isinstance(length, int) else length - 1
+        count = lengths.maximum(length - 1, 0)
         later, earlier = (build.narrow(result, axis, start, count) for start in (length - count, 0))
         result = later ^ earlier if dtype == dtypes.bool_ else later - earlier
     return rounded(result, dtype)

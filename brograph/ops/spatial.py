@@ -99,6 +99,8 @@ def _shuffle_arguments(op: str, x: TensorLike, name: str, factor: int, order: st
     require_choice(op, "order", order, ("chw", "hwc"))
     factor = as_int(op, name, factor)
     require_at_most(1, factor, f"{op}: {name} must be at least 1, but got {factor}")
+    for length in node.shape[-2:]:
+        require_at_most(1, length, f"{op}: the spatial axes must not be empty, but x has shape {node.shape}")
     return node, factor
 
 
