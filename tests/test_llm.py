@@ -1,9 +1,13 @@
 """Language models: their logits against NumPy, generation, and what is refused."""
 
 import concurrent.futures
+import itertools
 import json
+import signal
+import threading
 
 import gguf
+import ml_dtypes
 import numpy as np
 import pytest
 from gguf_models import BASE, CONTEXT, END, TOKENS, random_weights, reference_logits, write_model
@@ -12,6 +16,7 @@ import brograph as bg
 from brograph import llm
 from brograph.cli import main
 from brograph.llm import model as model_module
+from brograph.runtime.runner import Runner
 
 WEIGHTS = random_weights()
 IDS = np.random.default_rng(1).integers(0, 256, 21).tolist()
@@ -62,6 +67,14 @@ def test_nothing_is_traced_or_compiled_after_the_first_token(model):
     assert [getattr(after, name) - getattr(before, name) for name in ("traces", "kernels_compiled", "eager_ops")] == [
         0
     ] * 3
+
+
+def test_one_native_call_makes_one_token(model, monkeypatch):
+    tokens, calls, run = model.generate_ids(IDS, stop=()), [], Runner.run
+    next(tokens)
+    monkeypatch.setattr(Runner, "run", lambda *arguments, **options: calls.append(run(*arguments, **options)))
+    assert list(itertools.islice(tokens, 5)) == greedy(IDS, 6)[1:]
+    assert len(calls) == 5
 
 
 def test_the_cache_is_written_in_place(model):
@@ -121,6 +134,31 @@ def test_an_interrupted_call_leaves_the_model_working(model, monkeypatch):
         patch.setitem(model._programs._compiled, "greedy", interrupted)
         next(model.generate_ids([5, 6, 7]))
     assert [first, *waiting] == greedy(IDS, 4)
+
+
+def test_ctrl_c_at_any_moment_stops_generation_and_leaves_the_model_working(model):
+    want = greedy(IDS, 4)
+    for delay in np.linspace(0.001, 0.01, 20):
+        assert list(model.generate_ids(IDS, max_tokens=4, stop=())) == want
+        timer = threading.Timer(delay, signal.pthread_kill, (threading.main_thread().ident, signal.SIGINT))
+        with pytest.raises(KeyboardInterrupt):
+            timer.start()
+            for _ in range(10_000):
+                list(model.generate_ids([5, 6, 7], stop=()))
+        timer.join()
+
+
+def test_a_file_of_16_bit_floats(tmp_path, eager):
+    stored, widened = dict(WEIGHTS), dict(WEIGHTS)
+    for name in (name for name, weight in WEIGHTS.items() if weight.ndim == 2):
+        narrow = WEIGHTS[name].astype(ml_dtypes.bfloat16 if "ffn" in name else np.float16)
+        stored[name] = (narrow.view(np.uint8), "BF16") if "ffn" in name else narrow
+        widened[name] = narrow.astype(np.float32)
+    model = llm.load(write_model(tmp_path / "halves.gguf", stored))
+    assert_close(model.logits(IDS), reference_logits(widened, IDS))
+    assert {weight.dtype.itemsize for weight in model._programs._transformer._weights.values() if weight.ndim == 2} == {
+        2
+    }
 
 
 def test_a_file_that_mixes_block_formats(tmp_path):
@@ -268,3 +306,14 @@ def test_the_command(file, model, capsys):
     assert report["prompt"]["tokens"] == 6 and report["generated"]["tokens_per_second"] > 0
     assert run("x" * 49, "--raw") == (2, "", "Error: generate: the prompt has 49 tokens, but the context holds 48\n")
     assert run("x", "--raw", "--system", "y")[0] == 2
+
+
+def test_ctrl_c_ends_the_command_without_a_traceback(file, capsys, monkeypatch, eager):
+    def two_pieces(*_, **__):
+        yield from "ab"
+        signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr("brograph.llm.text.Text.stream", two_pieces)
+    with pytest.raises(SystemExit, match="130"):
+        main(["generate", str(file), "the cat"])
+    assert capsys.readouterr() == ("ab\n", "")

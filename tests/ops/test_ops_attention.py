@@ -70,6 +70,13 @@ def test_options(options):
         assert_matches(attend(*tensors, enable_gqa=True, **options), reference(*tensors, **options), dtype)
 
 
+@pytest.mark.parametrize("options", [*OPTIONS, {"cu_seqlens_q": np.int32([0, 2, 5])}], ids=" ".join)
+def test_every_variant_runs_in_the_tiled_kernel(options):
+    with bg.options(eager=False):
+        kernels = bg.dump(attend(*operands(kv_heads=2), enable_gqa=True, **options), "kernels")
+    assert kernels.count("attention kernel") == 1 and "matmul" not in kernels
+
+
 def test_leading_axes_broadcast():
     q, k, v = operands()
     assert_matches(attend(q[0, 0], k[0, 0], v[0, 0], kv_len=4), reference(q, k, v, kv_len=4)[0, 0], "float32")
