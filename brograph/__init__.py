@@ -4,6 +4,7 @@ import importlib as _importlib
 import typing as _typing
 from math import e, inf, nan, pi
 
+from brograph import _system  # noqa: F401
 from brograph.frontend.artifact.loading import load
 from brograph.frontend.control import cond, scan, while_loop
 from brograph.frontend.custom import custom_op
@@ -21,6 +22,7 @@ from brograph.frontend.tensor import Tensor, asarray, realize
 from brograph.frontend.weights import load_weights, save_weights
 from brograph.ir.dtypes import (
     bfloat16,
+    complex64,
     float16,
     float32,
     float64,
@@ -41,6 +43,8 @@ from brograph.ops.activations import elu, geglu, gelu, leaky_relu, relu, sigmoid
 from brograph.ops.arranging import broadcast_arrays, meshgrid, moveaxis, roll, tile, unstack
 from brograph.ops.attention import attention_weights, scaled_dot_product_attention
 from brograph.ops.attention_maps import attention_moments, rel_pos_bias_1d, rel_pos_bias_2d
+from brograph.ops.codebooks import finite_scalar_quantize, vector_quantize
+from brograph.ops.complex import angle, complex, conj, imag, polar, real
 from brograph.ops.contractions import einsum, tensordot, vecdot
 from brograph.ops.convolutions import (
     causal_conv1d,
@@ -128,7 +132,6 @@ from brograph.ops.functions import (
     asinh,
     atan,
     atanh,
-    conj,
     copysign,
     cosh,
     hypot,
@@ -136,7 +139,6 @@ from brograph.ops.functions import (
     log10,
     logaddexp,
     nextafter,
-    real,
     reciprocal,
     sign,
     signbit,
@@ -198,9 +200,11 @@ from brograph.ops.shapes import (
 )
 from brograph.ops.sorting import argsort, searchsorted, sort, unique_all, unique_counts, unique_inverse, unique_values
 from brograph.ops.spatial import convex_upsample, pad, pixel_shuffle, pixel_unshuffle, unfold
+from brograph.ops.spectrograms import istft, stft
 from brograph.ops.stylegan import bias_act, modulated_conv2d, upfirdn2d
 
 if _typing.TYPE_CHECKING:
+    from brograph import fft as fft
     from brograph import nn as nn
     from brograph import optim as optim
     from brograph import random as random
@@ -208,7 +212,7 @@ if _typing.TYPE_CHECKING:
 _methods.attach()
 
 # Imported when they are first used, which keeps `import brograph` quick.
-_LAZY_MODULES = ("nn", "optim", "random")
+_LAZY_MODULES = ("fft", "nn", "optim", "random")
 
 
 def __getattr__(name: str) -> _typing.Any:
@@ -236,6 +240,7 @@ __all__ = [
     "adaptive_avg_pool2d",
     "add",
     "all",
+    "angle",
     "any",
     "apply_rope",
     "arange",
@@ -271,6 +276,8 @@ __all__ = [
     "ceil",
     "clip",
     "compile",
+    "complex",
+    "complex64",
     "concat",
     "cond",
     "conj",
@@ -309,7 +316,9 @@ __all__ = [
     "expand_dims",
     "expm1",
     "eye",
+    "fft",
     "finfo",
+    "finite_scalar_quantize",
     "flatten",
     "flip",
     "float16",
@@ -331,6 +340,7 @@ __all__ = [
     "group_norm",
     "hypot",
     "iinfo",
+    "imag",
     "index_add",
     "index_copy",
     "inf",
@@ -343,6 +353,7 @@ __all__ = [
     "isfinite",
     "isinf",
     "isnan",
+    "istft",
     "jit",
     "kv_cache_update",
     "layer_norm",
@@ -396,6 +407,7 @@ __all__ = [
     "pi",
     "pixel_shuffle",
     "pixel_unshuffle",
+    "polar",
     "positive",
     "pow",
     "prod",
@@ -441,6 +453,7 @@ __all__ = [
     "stack",
     "stats",
     "std",
+    "stft",
     "stop_gradient",
     "subtract",
     "sum",
@@ -472,6 +485,7 @@ __all__ = [
     "value_and_grad",
     "var",
     "vecdot",
+    "vector_quantize",
     "vjp",
     "where",
     "while_loop",

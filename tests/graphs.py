@@ -20,6 +20,8 @@ class Draw:
         node = leaves.input_(name=f"x{len(self.arrays)}", shape=shape, dtype=dtype)
         if dtype in dtypes.FLOATS:
             values = self.rng.uniform(low, high, shape)
+        elif dtype == dtypes.complex64:
+            values = self.rng.uniform(low, high, shape) + 1j * self.rng.uniform(low, high, shape)
         else:
             values = self.rng.integers(
                 low if dtype in dtypes.SIGNED else 0, 1 if dtype == dtypes.bool_ else high, shape, endpoint=True
@@ -39,7 +41,7 @@ def run_eager(graph, arrays, symbols=None):
 def assert_same(actual, expected, tolerance=1e-5):
     for got, wanted in zip(actual, expected, strict=True):
         assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
-        if got.dtype in dtypes.WIDE_FLOATS:
+        if got.dtype in dtypes.INEXACT - dtypes.HALVES:
             np.testing.assert_allclose(got, wanted, rtol=tolerance, atol=tolerance)
         else:
             np.testing.assert_array_equal(got, wanted)

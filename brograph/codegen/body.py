@@ -180,7 +180,7 @@ class Body:
 
     def _full(self, node: Node) -> int:
         value = node.attributes.value
-        if node.dtype in dtypes.FLOATS:
+        if node.dtype in dtypes.INEXACT:
             return self._word(dtypes.bits_of(value, node.dtype), node.dtype, is_size=False)
         if node.dtype == bool_:
             return self.add("constant", bool_, detail=value)

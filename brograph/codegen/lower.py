@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable
 
-from brograph.codegen.kernels import attention, depthwise, loops, matmul, quantized, running, top, transforms
+from brograph.codegen.kernels import attention, depthwise, fourier, loops, matmul, quantized, running, top, transforms
 from brograph.codegen.target import Target
 from brograph.codegen.units import Kernel, Launch, Pointer, Spec, Word
 from brograph.ir.groups import Group
@@ -21,6 +21,7 @@ _LOWERINGS: dict[str, Callable[[Group, Target], Launch]] = {
     "running_product": running.lower,
     "recurrence": running.lower,
     "depthwise": depthwise.lower,
+    "fourier": fourier.lower,
     "to_tiles": transforms.lower,
     "from_tiles": transforms.lower,
 }

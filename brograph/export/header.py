@@ -15,6 +15,8 @@ _C_TYPES = {
     dtypes.bool_: "bool",
     dtypes.float32: "float",
     dtypes.float64: "double",
+    # Two for each element, the real part first. C and C++ spell their complex types differently.
+    dtypes.complex64: "float",
     **{dtype: "uint16_t" for dtype in dtypes.HALVES},
     **{dtype: f"{dtype.name}_t" for dtype in dtypes.INTEGERS},
 }

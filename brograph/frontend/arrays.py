@@ -22,6 +22,12 @@ def to_array(obj: Any, dtype: DType | None = None, copy: bool = False) -> Array:
         source = source.astype(np.float64)  # Ints beyond 64 bits.
     if source.dtype == object and not isinstance(obj, np.ndarray):
         raise TypeError("needs an array, or numbers that fit in 64 bits")
+    if source.dtype.kind == "c":
+        if dtype not in (None, dtypes.complex64, dtypes.bool_):
+            raise TypeError(f"complex numbers do not convert to {dtype}: take real, imag or abs of them")
+        if dtype is not None or _is_python_data(obj):
+            with np.errstate(over="ignore"):
+                source = source.astype(dtypes.complex64 if dtype is None else dtype, copy=False)
     held = source.dtype if source.dtype in dtypes.ALL else dtypes.as_dtype(source.dtype)
     if _is_python_data(obj):
         if dtype is None:
@@ -57,4 +63,4 @@ def _is_python_data(obj: Any) -> bool:
         return False
     while isinstance(obj, list | tuple) and obj:
         obj = obj[0]
-    return isinstance(obj, int | float | np.generic | list | tuple | range)
+    return isinstance(obj, int | float | complex | np.generic | list | tuple | range)

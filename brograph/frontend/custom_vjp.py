@@ -95,7 +95,7 @@ class custom_vjp:
         types = tuple((value.shape, value.dtype) for value in values)
         several = custom_gradient(*given, *saved, *sources_of(values, inputs), rule=rule, results=types)
         ruled = [
-            straight_through(result(several, position=position), value) if value.dtype in dtypes.FLOATS else value
+            straight_through(result(several, position=position), value) if value.dtype in dtypes.INEXACT else value
             for position, value in enumerate(values)
         ]
         return _joined(ruled, outputs)

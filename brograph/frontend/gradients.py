@@ -119,7 +119,7 @@ def _value_and_gradients(
         result, aux = as_pair(f"{op}: with has_aux, {name}", "(result, aux)", returned) if has_aux else (returned, None)
         value = _scalar_result(op, name, result)
         # A number may be a constant branch, but after a float has been read it is far likelier to be `loss.item()`.
-        if not isinstance(result, Tensor) and any(node.dtype in dtypes.FLOATS for node in tape.realized):
+        if not isinstance(result, Tensor) and any(node.dtype in dtypes.INEXACT for node in tape.realized):
             raise TypeError(
                 f"{op}: {name} read a tensor's value and returned {described(result)}, which has no gradient: "
                 "return a tensor, without item(), float() or numpy()"
@@ -165,7 +165,7 @@ def _with_variables(
 
 
 def _variable(op: str, label: str, tensor: Tensor) -> Node:
-    if tensor.dtype not in dtypes.FLOATS:
+    if tensor.dtype not in dtypes.INEXACT:
         kind = "an integer" if tensor.dtype in dtypes.INTEGERS else "a bool"
         raise TypeError(f"{op}: can differentiate only with respect to floats, but {label} is {kind} ({tensor.dtype})")
     return autodiff.variable(tensor._node)
@@ -216,7 +216,7 @@ def cotangents_like(label: str, given: Tree, like: Tree, path: Path = ()) -> lis
     if given is None or like is None:
         return [None] * len(trees.leaves(like))
     if not isinstance(like, trees.BRANCHES):
-        return [_cotangent(located(label, path), given, like._node) if like.dtype in dtypes.FLOATS else None]
+        return [_cotangent(located(label, path), given, like._node) if like.dtype in dtypes.INEXACT else None]
     if isinstance(like, dict):
         fits = isinstance(given, dict) and given.keys() == like.keys()
     else:

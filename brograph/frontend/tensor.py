@@ -278,7 +278,9 @@ def scalar_dtype(value: Any, wanted: DType) -> DType | None:
         return wanted if value.astype(wanted) == value else None
     if isinstance(value, int | np.integer | Dim):
         return None if wanted == dtypes.bool_ else wanted
-    return wanted if isinstance(value, float | np.floating) and wanted in dtypes.FLOATS else None
+    if isinstance(value, complex | np.complexfloating):
+        return wanted if wanted == dtypes.complex64 else None
+    return wanted if isinstance(value, float | np.floating) and wanted in dtypes.INEXACT else None
 
 
 def realize(*tensors: Tree) -> Tree:

@@ -120,7 +120,7 @@ def through(decompose: Callable[..., Node], step: Backward) -> Gradients:
 
 
 def _passes_gradient(node: Node) -> bool:
-    holds_floats = node.dtype in dtypes.FLOATS or hasattr(node.attributes, "results")
+    holds_floats = node.dtype in dtypes.INEXACT or hasattr(node.attributes, "results")
     return holds_floats and node.primitive.gradient is not rules.no_gradient
 
 

@@ -8,11 +8,19 @@ from brograph.ir.lengths import Length, Shape
 from brograph.ir.node import Node, Operand, elementwise, full, stretch
 from brograph.ir.primitives import elementwise as pointwise
 from brograph.ir.primitives import leaves, reductions, views
+from brograph.ir.primitives.complex import from_real, parts
 from brograph.ir.primitives.views import replace_axis
 
 
 def convert(x: Node, dtype: DType) -> Node:
-    return x if x.dtype == dtype else pointwise.convert(x, dtype=dtype)
+    if x.dtype == dtype:
+        return x
+    if x.dtype == dtypes.complex64:
+        if dtype != dtypes.bool_:
+            raise TypeError(f"complex64 does not convert to {dtype}: take real, imag or abs of it")
+        re, im = parts(x)
+        return convert(re, dtype) | convert(im, dtype)
+    return from_real(convert(x, dtypes.float32)) if dtype == dtypes.complex64 else pointwise.convert(x, dtype=dtype)
 
 
 def widen(x: Node) -> Node:

@@ -75,7 +75,7 @@ def _active_inputs(graph: Graph, carries: int, step: Backward) -> list[int]:
 
     Zeros for the other carries would cost time, and would turn into NaN where a derivative is infinite.
     """
-    floats = {node: position for position, node in enumerate(graph.inputs) if node.dtype in dtypes.FLOATS}
+    floats = {node: position for position, node in enumerate(graph.inputs) if node.dtype in dtypes.INEXACT}
     sources = [
         {floats[node] for node in autodiff.differentiable_ancestors([output], ()) if node in floats}
         for output in graph.outputs

@@ -1,5 +1,6 @@
 """Adds up the cotangents that a value gets from its uses, without adding the zeros around slices and gathers."""
 
+import operator
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from typing import NamedTuple
 from brograph.ir import build, lengths
 from brograph.ir.lengths import Length
 from brograph.ir.node import Node, full
+from brograph.ir.primitives.complex import by_parts
 
 
 class _Piece(NamedTuple):
@@ -33,7 +35,7 @@ def add_up(terms: Sequence[Node]) -> Node:
         dense += _joined(along, axis, like.shape[axis])
     result, *others = dense or [scatters.pop()]
     for term in others:
-        result = build.widen(result) + build.widen(term)
+        result = by_parts(operator.add, build.widen(result), build.widen(term))
     result = build.convert(result, like.dtype)
     for term in scatters:
         result = term.with_operands((result, *term.operands[1:]))

@@ -20,6 +20,7 @@ float16: DType = np.dtype("float16")
 bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
 float32: DType = np.dtype("float32")
 float64: DType = np.dtype("float64")
+complex64: DType = np.dtype("complex64")
 
 SIGNED = frozenset({int8, int16, int32, int64})
 UNSIGNED = frozenset({uint8, uint16, uint32, uint64})
@@ -28,7 +29,10 @@ INTEGERS = SIGNED | UNSIGNED
 HALVES = frozenset({float16, bfloat16})
 WIDE_FLOATS = frozenset({float32, float64})
 FLOATS = HALVES | WIDE_FLOATS
-ALL = INTEGERS | FLOATS | {bool_}
+# What has a gradient. `complex64` is a storage format too, whose arithmetic is done on its parts.
+INEXACT = FLOATS | {complex64}
+REAL = INTEGERS | FLOATS | {bool_}
+ALL = REAL | {complex64}
 
 BY_NAME = {dtype.name: dtype for dtype in sorted(ALL, key=lambda dtype: (dtype.kind, dtype.itemsize))}
 # `dtype.name` is computed in Python on every read.
@@ -44,8 +48,8 @@ def as_dtype(value: Any) -> DType:
 
 
 def kind_rank(dtype: DType) -> int:
-    """0 for bool, 1 for integers and 2 for floats."""
-    return 2 if dtype in FLOATS else 1 if dtype in INTEGERS else 0
+    """0 for bool, 1 for integers, 2 for floats and 3 for complex numbers."""
+    return 3 if dtype == complex64 else 2 if dtype in FLOATS else 1 if dtype in INTEGERS else 0
 
 
 def promote(first: DType, second: DType) -> DType:

@@ -204,8 +204,10 @@ def full(value: Scalar, shape: Shape, dtype: DType) -> Node:
     """`value`, converted to `dtype`, at every position."""
     if isinstance(value, Sym):
         length = PRIMITIVES["full"](value=value, shape=shape, dtype=dtypes.int64)
+        if dtype == dtypes.complex64:
+            return PRIMITIVES["complex"](full(value, shape, dtypes.float32), full(0, shape, dtypes.float32))
         return length if dtype == dtypes.int64 else PRIMITIVES["convert"](length, dtype=dtype)
-    held = Float(value) if dtype in dtypes.FLOATS else bool(value) if dtype == dtypes.bool_ else int(value)
+    held = Float(value) if dtype in dtypes.INEXACT else bool(value) if dtype == dtypes.bool_ else int(value)
     return PRIMITIVES["full"](value=held, shape=shape, dtype=dtype)
 
 

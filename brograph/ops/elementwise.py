@@ -14,6 +14,7 @@ from brograph.ir.lengths import Length, Sym
 from brograph.ir.node import Node, Operand
 from brograph.ir.primitives import composites
 from brograph.ir.primitives import elementwise as pointwise
+from brograph.ops import complex_arithmetic
 from brograph.ops.arguments import DTypeLike, as_dtype, as_scalar
 from brograph.ops.broadcasting import common_shape, expand
 from brograph.ops.operands import (
@@ -40,13 +41,13 @@ class _Takes(NamedTuple):
 
 _ANY = _Takes("any", dtypes.ALL)
 REALS = _Takes("any", dtypes.ALL, fractional=True)
-NUMBERS = _Takes("integer or float", dtypes.INTEGERS | dtypes.FLOATS)
+NUMBERS = _Takes("integer or float", dtypes.INTEGERS | dtypes.INEXACT)
 _INTEGERS = _Takes("integer", dtypes.INTEGERS)
 _BITS = _Takes("integer or bool", pointwise.BITS)
 _BOOLS = _Takes("bool", [dtypes.bool_])
 
 
-def _prepared(op: str, takes: _Takes, values: Sequence[TensorLike]) -> tuple[list[Node], DType]:
+def prepared(op: str, takes: _Takes, values: Sequence[TensorLike]) -> tuple[list[Node], DType]:
     """The operands, of one shape and ready to compute on, and the dtype that they promote to."""
     operands = [as_operand(op, value) for value in values]
     dtype = common_dtype(op, operands)
@@ -55,12 +56,19 @@ def _prepared(op: str, takes: _Takes, values: Sequence[TensorLike]) -> tuple[lis
     if takes.fractional:
         dtype = float_dtype(dtype)
     shape = common_shape(op, [operand.shape for operand in operands if isinstance(operand, Node)] or [()])
-    return [expand(computable(op, operand, dtype, shape), shape) for operand in operands], dtype
+
+    def ready(operand: Operand) -> Node:
+        stays_real = dtype == dtypes.complex64 and not (isinstance(operand, Node) and operand.dtype == dtype)
+        return expand(computable(op, operand, dtypes.float32 if stays_real else dtype, shape), shape)
+
+    return list(map(ready, operands)), dtype
 
 
 def apply(op: str, takes: _Takes, function: Callable[..., Node], *values: TensorLike) -> Tensor:
     """`function` of the promoted and broadcast operands, rounded once."""
-    nodes, dtype = _prepared(op, takes, values)
+    nodes, dtype = prepared(op, takes, values)
+    if dtype == dtypes.complex64:
+        return Tensor(complex_arithmetic.RULES[op](*nodes))
     result = function(*nodes)
     return Tensor(result) if result.dtype == dtypes.bool_ else rounded(result, dtype)
 
@@ -214,7 +222,7 @@ def negative(x: TensorLike, /) -> Tensor:
 
 
 def abs(x: TensorLike, /) -> Tensor:
-    """The magnitude."""
+    """The magnitude, which for a complex `x` is `float32`. At 0 the gradient is 0."""
     return apply("abs", NUMBERS, pointwise.abs_, x)
 
 
@@ -328,7 +336,7 @@ def clip(x: TensorLike, /, min: TensorLike = None, max: TensorLike = None) -> Te
     """Raises `x` to `min` and then lowers it to `max`. A float `x` keeps its dtype, and any other promotes."""
     node = as_node("clip", x)
     steps = [step for step in ((composites.clip_below, min), (composites.clip_above, max)) if step[1] is not None]
-    (result, *bounds), dtype = _prepared("clip", NUMBERS, [Tensor(node), *(bound for _, bound in steps)])
+    (result, *bounds), dtype = prepared("clip", NUMBERS, [Tensor(node), *(bound for _, bound in steps)])
     for (primitive, _), bound in zip(steps, bounds, strict=True):
         result = primitive(result, bound)
     return rounded(result, node.dtype if node.dtype in dtypes.FLOATS else dtype)
@@ -352,7 +360,7 @@ def where(condition: TensorLike, x1: TensorLike, x2: TensorLike, /) -> Tensor:
 def astype(x: TensorLike, dtype: DTypeLike, /, *, copy: bool = True, device: str | None = None) -> Tensor:
     """Converts. Floats round to the nearest float and toward zero to an integer. To bool is `x != 0`.
 
-    `copy` changes nothing, since tensors are immutable.
+    A complex tensor converts only to bool. `copy` changes nothing, since tensors are immutable.
     """
     require_cpu("astype", device)
     return Tensor(build.convert(as_node("astype", x), as_dtype("astype", dtype)))

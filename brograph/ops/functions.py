@@ -75,16 +75,6 @@ def reciprocal(x: TensorLike, /) -> Tensor:
     return apply("reciprocal", REALS, lambda x: 1 / x, x)
 
 
-def real(x: TensorLike, /) -> Tensor:
-    """The real part."""
-    return apply("real", NUMBERS, lambda x: x, x)
-
-
-def conj(x: TensorLike, /) -> Tensor:
-    """The complex conjugate."""
-    return apply("conj", NUMBERS, lambda x: x, x)
-
-
 def _sign(x: Node) -> Node:
     sign = build.convert(x > 0, x.dtype) - build.convert(x < 0, x.dtype)
     return build.where(pointwise.equal(x, x), sign, composites.stop_gradient(x)) if x.dtype in dtypes.FLOATS else sign

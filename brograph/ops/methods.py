@@ -11,7 +11,7 @@ from brograph.frontend.tensor import Tensor
 from brograph.ir import build
 from brograph.ops import elementwise, indexing, namespace, products, reductions, shapes
 
-_OPERAND_TYPES = (Tensor, QuantizedTensor, int, float, Dim, np.ndarray, np.generic, list, tuple)
+_OPERAND_TYPES = (Tensor, QuantizedTensor, int, float, complex, Dim, np.ndarray, np.generic, list, tuple)
 _FROM_NUMPY = {"ddof": "correction"}
 
 _ARITHMETIC = {

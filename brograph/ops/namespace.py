@@ -23,7 +23,7 @@ _KINDS = {
     "unsigned integer": dtypes.UNSIGNED,
     "integral": dtypes.INTEGERS,
     "real floating": dtypes.FLOATS,
-    "complex floating": {dtype for dtype in dtypes.ALL if dtype.kind == "c"},
+    "complex floating": {dtypes.complex64},
     "numeric": dtypes.ALL - {dtypes.bool_},
 }
 # NumPy's limit, since results are NumPy arrays.
@@ -58,8 +58,9 @@ class IntegerLimits(NamedTuple):
 
 
 def finfo(type: DTypeLike | Tensor, /) -> FloatLimits:
-    """The limits of a float dtype, or of a tensor's."""
+    """The limits of a float dtype, or of a tensor's. Those of `complex64` are its parts'."""
     dtype = _dtype_of("finfo", type)
+    dtype = dtypes.float32 if dtype == dtypes.complex64 else dtype
     if dtype not in dtypes.FLOATS:
         raise TypeError(f"finfo: needs a float dtype, but got {dtype}")
     limits = ml_dtypes.finfo(dtype)
@@ -95,6 +96,7 @@ def result_type(*arrays_and_dtypes: Any) -> DType:
 
     def operand(value: Any) -> Operand:
         scalar = as_scalar(value)
+        value = dtypes.complex64 if isinstance(value, complex) else value
         return full(0, (), _dtype_of("result_type", value)) if scalar is None else scalar
 
     return common_dtype("result_type", map(operand, arrays_and_dtypes))
@@ -125,7 +127,7 @@ class NamespaceInfo:
         require_cpu("default_dtypes", device)
         return {
             "real floating": dtypes.float32,
-            "complex floating": dtypes.BY_NAME.get("complex64"),
+            "complex floating": dtypes.complex64,
             "integral": dtypes.int64,
             "indexing": dtypes.int64,
         }

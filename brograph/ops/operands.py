@@ -13,21 +13,42 @@ from brograph.ir.dtypes import DType
 from brograph.ir.lengths import Shape, Sym
 from brograph.ir.node import Node, Operand, Scalar, full
 from brograph.ir.requirements import require_at_most
+from brograph.ops import complex_arithmetic
 from brograph.ops.arguments import as_scalar
 
 # A tensor, a scalar, a Dim, or anything else that `asarray` takes.
 TensorLike: TypeAlias = Any
 
+# Every other op refuses a complex operand.
+TAKES_COMPLEX = frozenset(
+    {
+        *complex_arithmetic.RULES,
+        *("angle", "imag", "astype", "stop_gradient", "sum", "mean", "fft.fft", "fft.ifft", "fft.irfft", "istft"),
+        *("full", "full_like", "zeros_like", "ones_like", "empty_like", "where", "tril", "triu", "pad"),
+        *("reshape", "flatten", "expand_dims", "squeeze", "permute_dims", "matrix_transpose", "moveaxis"),
+        *("broadcast_to", "broadcast_arrays", "meshgrid", "tile", "repeat", "flip", "roll"),
+        *("concat", "stack", "split", "unstack", "pixel_shuffle", "pixel_unshuffle"),
+        *("take", "take_along_axis", "embedding", "index_copy", "slice_scatter"),
+    }
+)
+
 
 def as_operand(op: str, value: TensorLike) -> Operand:
     """A node, or a scalar that has yet to be given a dtype."""
+    operand = _as_operand(op, value)
+    if isinstance(operand, Node) and operand.dtype == dtypes.complex64 and op not in TAKES_COMPLEX:
+        raise TypeError(f"{op}: does not take complex64: use real, imag or abs first")
+    return operand
+
+
+def _as_operand(op: str, value: TensorLike) -> Operand:
     if isinstance(value, Tensor):
         return value._node
     scalar = as_scalar(value)
     if scalar is not None:
         return scalar
     try:
-        return asarray(value)._node
+        return asarray(complex(value) if isinstance(value, np.complexfloating) else value)._node
     except TypeError as error:
         raise TypeError(f"{op}: {error}") from None
 
@@ -67,7 +88,7 @@ def default_dtype(value: Scalar) -> DType:
 
 def require_fits(op: str, value: Scalar, dtype: DType) -> None:
     """Refuses a number that an integer dtype cannot hold, and an int too large for any float."""
-    if dtype in dtypes.FLOATS and isinstance(value, int) and abs(value) > sys.float_info.max:
+    if dtype in dtypes.INEXACT and isinstance(value, int) and abs(value) > sys.float_info.max:
         raise ValueError(f"{op}: an int of {value.bit_length()} bits does not fit {dtype}")
     if dtype not in dtypes.INTEGERS or (isinstance(value, Sym) and dtype == dtypes.int64):
         return
@@ -106,7 +127,7 @@ def common_dtype(op: str, operands: Iterable[Operand]) -> DType:
 
 def float_dtype(dtype: DType) -> DType:
     """The dtype of a result that has fractions."""
-    return dtype if dtype in dtypes.FLOATS else dtypes.float32
+    return dtype if dtype in dtypes.INEXACT else dtypes.float32
 
 
 def computable(op: str, operand: Operand, dtype: DType, shape: Shape = ()) -> Node:

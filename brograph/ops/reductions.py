@@ -11,6 +11,7 @@ from brograph.ir.lengths import product
 from brograph.ir.node import Node, elementwise, full
 from brograph.ir.primitives import composites, reductions, views
 from brograph.ir.primitives import elementwise as pointwise
+from brograph.ir.primitives.complex import by_parts
 from brograph.ir.requirements import require_at_most
 from brograph.ops.arguments import Axes, DTypeLike, LengthLike, as_axes, as_axis, as_count, as_dtype, as_float
 from brograph.ops.broadcasting import aligned_to
@@ -43,10 +44,13 @@ def _require_elements(op: str, x: Node, axes: Sequence[int]) -> None:
 
 def _accumulate(op: str, combine: str, x: TensorLike, axis: Axes, dtype: DTypeLike | None, keepdims: bool) -> Tensor:
     node, axes = _arguments(op, x, axis)
-    chosen = as_dtype(op, dtype, node.dtype if node.dtype in dtypes.FLOATS else dtypes.int64)
+    chosen = as_dtype(op, dtype, node.dtype if node.dtype in dtypes.INEXACT else dtypes.int64)
     if chosen == dtypes.bool_:
         raise TypeError(f"{op}: dtype must be an integer or a float, but got bool")
-    return _finish(build.reduce(build.widen(build.convert(node, chosen)), combine, axes), chosen, axes, keepdims)
+    if chosen == dtypes.complex64 and combine != "add":
+        raise TypeError(f"{op}: dtype must be an integer or a float, but got complex64")
+    total = by_parts(lambda part: build.reduce(part, combine, axes), build.widen(build.convert(node, chosen)))
+    return _finish(total, chosen, axes, keepdims)
 
 
 def sum(x: TensorLike, /, *, axis: Axes = None, dtype: DTypeLike | None = None, keepdims: bool = False) -> Tensor:
@@ -62,7 +66,8 @@ def prod(x: TensorLike, /, *, axis: Axes = None, dtype: DTypeLike | None = None,
 def mean(x: TensorLike, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The mean: `float32` for bools and integers, and NaN over no elements."""
     node, axes = _arguments("mean", x, axis)
-    return _finish(composites.mean(_fractional(node), axes), float_dtype(node.dtype), axes, keepdims)
+    average = by_parts(lambda part: composites.mean(part, axes), _fractional(node))
+    return _finish(average, float_dtype(node.dtype), axes, keepdims)
 
 
 def _variance(op: str, x: Node, axes: Sequence[int], correction: float) -> Node:

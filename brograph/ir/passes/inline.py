@@ -39,7 +39,9 @@ _KINDS: dict[str, GroupKind] = {
 # How many leading operands a kernel reads through strides instead of computing them.
 _STRIDED_OPERANDS = {"matmul": 2, "quantized_matmul": 1, "attention": 3, "attention_gradient": 4}
 # The kernels that compute their other operands where they need them. The rest read theirs from memory.
-_COMPUTES_OPERANDS = frozenset({"attention", "attention_gradient", "running_sum", "running_product", "recurrence"})
+_COMPUTES_OPERANDS = frozenset(
+    {"attention", "attention_gradient", "running_sum", "running_product", "recurrence", "fourier"}
+)
 
 
 class _Path(NamedTuple):

@@ -2,12 +2,14 @@
 
 from brograph.ir.primitives import (
     attention,
+    complex,
     composites,
     control,
     convolution,
     custom,
     depthwise,
     elementwise,
+    fourier,
     functions,
     leaves,
     philox,
@@ -23,12 +25,14 @@ from brograph.ir.primitives import (
 
 __all__ = [
     "attention",
+    "complex",
     "composites",
     "control",
     "convolution",
     "custom",
     "depthwise",
     "elementwise",
+    "fourier",
     "functions",
     "leaves",
     "philox",

@@ -50,7 +50,7 @@ straight_through: Primitive = composite(
     "straight_through",
     lambda _, x, value: value,
     lambda draw: [straight_through(x, x + 1) for x in [draw((5,))]],
-    allowed=dtypes.FLOATS,
+    allowed=dtypes.INEXACT,
     gradient=partials(unchanged, None),
 )
 

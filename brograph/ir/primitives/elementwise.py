@@ -234,6 +234,12 @@ class ToDType(NamedTuple):
     dtype: DType
 
 
+def _convert_type(attributes: ToDType, x: Node) -> tuple[Shape, DType]:
+    if dtypes.complex64 in (x.dtype, attributes.dtype):
+        raise TypeError(f"convert: cannot turn {x.dtype} into {attributes.dtype}")
+    return x.shape, attributes.dtype
+
+
 def _convert(attributes: ToDType, x: Array) -> Array:
     if attributes.dtype != dtypes.bfloat16 or x.dtype.itemsize < 4 or x.dtype == dtypes.float32:
         return (x.astype(np.float32) if x.dtype in dtypes.HALVES else x).astype(attributes.dtype)
@@ -247,10 +253,12 @@ def _convert(attributes: ToDType, x: Array) -> Array:
 convert: Primitive = Primitive(
     "convert",
     Kind.ELEMENTWISE,
-    lambda a, x: (x.shape, a.dtype),
+    _convert_type,
     _convert,
     ToDType,
-    lambda draw: [convert(draw((37,), low=0, high=99), dtype=dtype) for dtype in dtypes.BY_NAME.values()],
+    lambda draw: [
+        convert(draw((37,), low=0, high=99), dtype=dtype) for dtype in dtypes.BY_NAME.values() if dtype in dtypes.REAL
+    ],
     gradient=partials(lambda g, y, x: convert(g, dtype=x.dtype)),
 )
 

@@ -8,6 +8,7 @@ from brograph.ir import dtypes
 from brograph.ir.dtypes import DType
 from brograph.ir.lengths import Length, Shape, product, total
 from brograph.ir.node import PRIMITIVES, Array, Backward, Gradients, Kind, Node, Primitive, full
+from brograph.ir.primitives.complex import by_parts
 from brograph.ir.primitives.elementwise import convert
 from brograph.ir.primitives.reductions import reduce
 from brograph.ir.primitives.rules import each_operand, expect, expect_dtype, partials
@@ -125,7 +126,8 @@ def _converted(x: Node, dtype: DType) -> Node:
 
 def _broadcast_gradient(g: Node, _: Node, x: Node) -> Node:
     axes = tuple(axis for axis in range(x.ndim) if x.shape[axis] != g.shape[axis])
-    return _converted(reduce(_converted(g, dtypes.computed_in(g.dtype)), combine="add", axes=axes), g.dtype)
+    wide = _converted(g, dtypes.computed_in(g.dtype))
+    return _converted(by_parts(lambda part: reduce(part, combine="add", axes=axes), wide), g.dtype)
 
 
 def _slice_gradient(step: Backward) -> Node:
@@ -153,9 +155,12 @@ def _concat_gradient(step: Backward) -> Gradients:
 
 def _gather_gradient(step: Backward) -> Node:
     table, positions = step.operands
-    wide = dtypes.computed_in(table.dtype)
-    operands = full(0, table.shape, wide), positions, _converted(step.cotangent, wide)
-    return _converted(PRIMITIVES["scatter"](*operands, axis=step.attributes.axis, combine="add"), table.dtype)
+
+    def scattered(values: Node) -> Node:
+        zeros = full(0, table.shape, values.dtype)
+        return PRIMITIVES["scatter"](zeros, positions, values, axis=step.attributes.axis, combine="add")
+
+    return _converted(by_parts(scattered, _converted(step.cotangent, dtypes.computed_in(table.dtype))), table.dtype)
 
 
 reshape: Primitive = Primitive(

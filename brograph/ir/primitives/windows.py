@@ -63,11 +63,17 @@ def _scattered_sum(cells: Node, axis: int, slide: Slide, length: Length) -> Node
     return scatter(zeros, build.broadcast(merge_axes(met, axis), values.shape), values, axis=axis, combine="add")
 
 
-def _windows_gradient(step: Backward) -> Node:
-    (x,), (axis, size, stride, dilation) = step.operands, step.attributes
+def overlap_add(cells: Node, attributes: Windows, length: Length) -> Node:
+    """Adds each element of the windows `cells` to the one of `length` positions that it stands for."""
+    axis, size, stride, dilation = attributes
     slide = Slide(size, stride, dilation)
     add_up = _shifted_sum if size <= _MAX_OVERLAP * slide.period else _scattered_sum
-    return build.convert(add_up(build.widen(step.cotangent), axis, slide, x.shape[axis]), x.dtype)
+    return add_up(cells, axis, slide, length)
+
+
+def _windows_gradient(step: Backward) -> Node:
+    (x,), attributes = step.operands, step.attributes
+    return build.convert(overlap_add(build.widen(step.cotangent), attributes, x.shape[attributes.axis]), x.dtype)
 
 
 # The axis becomes two: the windows, and the elements of each.
