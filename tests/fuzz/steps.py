@@ -1,17 +1,16 @@
-"""The steps that random programs are made of. Each adds a few lines, or raises `Unsuitable`."""
+"""The steps of random programs that move and combine elements. Each adds a few lines, or raises `Unsuitable`."""
 
 import contextlib
 import math
 
-from random_gradients import differentiate
-from random_layers import LAYERS
-from random_programs import (
+from brograph.ir import dtypes
+from fuzz.elementwise import binary, margin
+from fuzz.programs import (
     DTYPES,
     FLOATS,
-    SYMBOLS,
     Known,
     Unsuitable,
-    Writer,
+    added,
     listed,
     longest,
     multiplied,
@@ -20,16 +19,13 @@ from random_programs import (
     union,
 )
 
-from brograph.ir import dtypes
-from brograph.ir.requirements import collecting
-
 
 def fresh(w):
-    w.leaf([w.length() for _ in range(w.one_of(0, 1, 1, 2, 2, 2, 3, 3, 4))], w.one_of(*FLOATS * 2, *DTYPES))
+    w.leaf(w.new_shape(), w.one_of(*FLOATS * 2, *DTYPES))
 
 
 def generated(w):
-    x = w.pick()
+    x = w.pick_any(rank=1)
     axis = w.axis(x)
     shape = [length if each == axis else 1 for each, length in enumerate(x.lengths())]
     made = w.one_of(
@@ -39,73 +35,14 @@ def generated(w):
     w.let(f"{x} + {y}.astype('{x.dtype}')", x.known._replace(bound=x.known.bound + y.known.bound))
 
 
-def unary(w):
-    x = w.pick()
-    if w.chance(0.5):
-        w.let(w.one_of("-{}", "abs({})", "bg.relu({})", "bg.tril({})", "bg.clip({}, -1, 2)").format(x), x.known)
-    else:
-        need(x.known.error == 0)
-        name = w.one_of("floor", "round", "isnan", "logical_not", "bitwise_invert")
-        w.let(f"bg.{name}({x})", Known(x.known.bound + 1, True))
-
-
-def smooth(w):
-    x = w.pick_float()
-    name = w.one_of("tanh", "sigmoid", "sin", "erf", "gelu", "silu", "softplus", "swiglu", "geglu")
-    bound = x.known.bound + 1 if name in ("gelu", "silu", "softplus") else 1
-    known = Known(bound, False, 1.2 * x.known.error + 1e-6 * bound)
-    w.let(f"bg.{name}({x})", multiplied(known._replace(bound=x.known.bound), x.known) if "glu" in name else known)
-
-
-def cast(w):
-    x, dtype = w.pick(), dtypes.as_dtype(w.one_of(*FLOATS, *DTYPES))
-    if x.dtype in dtypes.FLOATS and dtype in dtypes.INTEGERS:
-        # What a float outside the integer's range turns into is not specified.
-        need(x.known.bound < 127 and dtype in dtypes.SIGNED)
-    w.let(f"{x}.astype('{dtype}')", x.known)
-
-
-def partner(w, x):
-    """Something that broadcasts with `x`."""
-    if w.chance(0.5):
-        return w.pick(lambda y: all(a == b or 1 in (a, b) for a, b in zip(x.shape[::-1], y.shape[::-1], strict=False)))
-    return w.leaf([1 if w.chance(0.3) else length for length in x.shape[w.one_of(0, 0, 1, 2) :]], x.dtype)
-
-
-def binary(w, x=None):
-    x = x or w.pick()
-    if w.chance(0.25):
-        y = w.one_of(0, 1, 2, -1, -2, 3, 0.5, -0.0, True)
-        other = Known(abs(y), y == int(y))
-    else:
-        y = partner(w, x)
-        other = y.known
-    first, second = (x, y) if w.chance(0.6) else (y, x)
-    known = Known(x.known.bound + other.bound, x.known.whole and other.whole, x.known.error + other.error)
-    if w.chance(0.5):
-        form = w.one_of("{} + {}", "{} + {}", "{} - {}", "bg.maximum({}, {})", "bg.minimum({}, {})")
-    elif w.chance(0.5):
-        form, known = "{} * {}", multiplied(x.known, other)
-    elif w.chance(0.3):
-        condition = w.leaf(x.shape[w.one_of(0, 1) :], "bool")
-        form = f"bg.where({condition}, {{}}, {{}})"
-    else:
-        need(known.error == 0)
-        forms = ["{} < {}", "{} == {}", "{} / (abs({}) + 1)"]
-        if not dtypes.FLOATS & {x.dtype, getattr(y, "dtype", x.dtype)} and not isinstance(y, float):
-            forms += ["{} // {}", "{} % {}", "{} & {}", "{} ^ {}"]
-        form, known = w.one_of(*forms), Known()
-    w.let(form.format(first, second), known)
-
-
 def view(w, x=None):
-    x = x or w.pick()
+    x = x or w.pick_any(rank=1)
     for _ in range(w.one_of(1, 1, 2, 3)):
         x = w.let(w.one_of(_permuted, _sliced, _sliced, _reshaped, _reshaped, _repeated)(w, x), x.known)
 
 
 def _permuted(w, x):
-    return f"bg.permute_dims({x}, {listed(w.random.sample(range(len(x.shape)), len(x.shape)))})"
+    return f"bg.permute_dims({x}, {listed(w.shuffled(range(len(x.shape))))})"
 
 
 def _sliced(w, x):
@@ -124,16 +61,16 @@ def _reshaped(w, x):
     if w.chance(0.5):
         shape[axis : axis + 2] = [" * ".join(shape[axis : axis + 2])]
     elif w.chance(0.3):
-        w.random.shuffle(shape)
+        shape = w.shuffled(shape)
     else:
         length = x.shape[axis]
         factor = w.one_of(1, *(each for each in range(2, 17) if length % each == 0))
-        shape[axis : axis + 1] = w.random.sample([str(factor), f"{shape[axis]} // {factor}"], 2)
+        shape[axis : axis + 1] = w.shuffled([str(factor), f"{shape[axis]} // {factor}"])
     return f"{x}.reshape({listed(shape)})"
 
 
 def _repeated(w, x):
-    shape, axis = x.lengths(), w.random.randint(0, len(x.shape))
+    shape, axis = x.lengths(), w.below(len(x.shape) + 1)
     if w.chance(0.3):
         return f"bg.repeat({x}, {w.one_of(2, 3)}, axis={w.axis(x)})"
     shape.insert(axis, w.one_of(2, 3, 17, *w.pick().lengths()))
@@ -145,10 +82,10 @@ def with_length(x, axis, length):
 
 
 def concatenated(w):
-    x = w.pick()
+    x = w.pick_any(rank=1)
     axis, count = w.axis(x), w.one_of(1, 1, 2, 3, 5)
     pieces = [x, *(w.operand(with_length(x, axis, w.one_of(x.shape[axis], w.length())), x.dtype) for _ in range(count))]
-    w.random.shuffle(pieces)
+    pieces = w.shuffled(pieces)
     w.let(f"bg.{w.one_of('concat', 'concat', 'stack')}({listed(pieces)}, axis={axis})", union(*pieces))
 
 
@@ -158,7 +95,7 @@ def _computed_indices(w, x, axis):
 
 
 def gathered(w):
-    x = w.pick()
+    x = w.pick_any(rank=1)
     axis = w.axis(x)
     if w.chance(0.3):
         indices = w.indices(with_length(x, axis, w.length()), x.shape[axis])
@@ -170,7 +107,7 @@ def gathered(w):
 
 
 def scattered(w, x=None):
-    x = x or w.pick()
+    x = x or w.pick_any(rank=1)
     axis, count = w.axis(x), w.length()
     indices, source = w.indices([count], x.shape[axis]), w.operand(with_length(x, axis, count), x.dtype)
     if w.chance(0.5):
@@ -180,7 +117,7 @@ def scattered(w, x=None):
 
 
 def slice_scattered(w, x=None):
-    x = x or w.pick()
+    x = x or w.pick_any(rank=1)
     axis = w.axis(x)
     start, end, step = w.one_of((0, None, 2), (1, None, 1), (0, 1, 1), (1, -1, 3), (0, -1, 1), (0, None, 1))
     source = w.let(f"{x}[{':, ' * axis}{start}:{end}:{step}]", x.known)
@@ -189,7 +126,7 @@ def slice_scattered(w, x=None):
 
 
 def reduced(w):
-    x = w.pick()
+    x = w.pick_any(rank=1)
     axes = sorted({w.one_of(w.axis(x), len(x.shape) - 1) for _ in range(w.one_of(1, 1, 1, 2, 3))})
     name = w.one_of("sum", "sum", "sum", "max", "max", "min", "any", "argmax", "prod")
     known, axis = x.known, listed(axes)
@@ -200,13 +137,16 @@ def reduced(w):
         known, axis = Known(), axes[0] if name == "argmax" else axis
     y = w.let(f"bg.{name}({x}, axis={axis}, keepdims={w.chance(0.7)})", known)
     if w.chance(0.5):
-        w.let(f"{x} - {y}", Known(x.known.bound + y.known.bound, union(x, y).whole, x.known.error + y.known.error))
+        w.let(f"{x} - {y}", added(x.known, y.known))
 
 
 def normalised(w):
     x = w.pick_float(rank=1)
     if w.chance(0.5):
         w.let(f"bg.softmax({x}, axis={w.axis(x)})", Known(1, False, 2 * x.known.error + 1e-5))
+    elif w.chance(0.3):
+        bound = 2 * x.known.bound + 12
+        w.let(f"bg.log_softmax({x}, axis={w.axis(x)})", Known(bound, False, 2 * x.known.error + 1e-6 * bound))
     else:
         bound = math.sqrt(longest(x.shape[-1]) + 1)
         known = Known(bound, False, (x.known.error + 1e-6 * x.known.bound + 1e-6) * (2 + bound))
@@ -214,7 +154,8 @@ def normalised(w):
 
 
 def ranked(w):
-    x = w.pick(lambda x: x.known.error == 0)
+    x = w.pick_any(rank=1)
+    need(x.known.error == 0)
     axis, which = w.axis(x), w.one_of(0, 1)
     count = w.one_of(0, 1, 2, 5, x.lengths()[axis])
     w.let(f"bg.topk({x}, {count}, axis={axis}, largest={w.chance(0.5)})[{which}]", Known() if which else x.known)
@@ -244,7 +185,7 @@ def _gated(w, x):
 
 def _heads_split(w, x):
     need(len(x.shape) > 1)
-    axes = w.random.sample(range(len(x.shape) - 1), len(x.shape) - 1)
+    axes = w.shuffled(range(len(x.shape) - 1))
     w.let(f"bg.permute_dims({x}, {listed([*axes, len(axes)])})", x.known)
 
 
@@ -270,13 +211,64 @@ def attended(w):
     w.one_of(binary, _heads_split)(w, y)
 
 
+def spoiled(w):
+    """Sums of whole numbers among which are NaN and infinities, which come out the same in any order."""
+    x = w.leaf(w.new_shape(1), w.float_dtype(), (-1, 1), is_spoiled=True)
+    need(x.shape and max(map(longest, x.shape)) <= 1100)
+    if w.chance(0.5):
+        right = w.leaf((x.shape[-1], w.length()), x.dtype, (-1, 1), is_spoiled=w.chance(0.5))
+        w.let(f"{x} @ {right}", Known())
+    elif w.chance(0.3):
+        name = w.one_of("softmax", "log_softmax")
+        w.let(f"bg.{name}({x}, axis={w.axis(x)})", Known(relative_error=margin(x.dtype) + 1e-5))
+    else:
+        w.let(f"bg.{w.one_of('sum', 'prod', 'cumulative_sum', 'cumulative_prod')}({x}, axis={w.axis(x)})", Known())
+
+
+def multiplied_along(w):
+    """Of -1, 0 and 1, so that it neither grows nor rounds."""
+    x = w.pick_float(rank=1)
+    need(x.known.whole and not x.known.error)
+    signs, axis = w.let(f"bg.sign({x})", Known(1, True)), w.axis(x)
+    if w.chance(0.5):
+        w.let(f"bg.grad(lambda x: bg.cumulative_prod(x, axis={axis}).sum())({signs})", Known())
+    else:
+        w.let(f"bg.cumulative_prod({signs}, axis={axis})", Known(1, True))
+
+
+def scanned(w):
+    xs = w.pick_float(rank=1)
+    start = w.operand(xs.shape[1:], xs.dtype, tame=True)
+    need(xs.dtype in dtypes.WIDE_FLOATS)
+    body = w.one_of("(c + x, c)", "(x, c - x)", "(bg.flip(c) + x, x)", "(x - c, c + x)")
+    known = summed(union(xs, start), longest(xs.shape[0]) + 2)
+    w.let(f"bg.scan(lambda c, x: {body}, {start}, {xs}, reverse={w.chance(0.3)})[{w.below(2)}]", known)
+
+
+def branched(w):
+    x, flag = w.pick_any(), w.leaf((), "bool")
+    y = w.operand(x.shape, x.dtype)
+    branches = [w.one_of("x", f"{y}", "bg.flip(x)", f"x + {y}") for _ in range(2)]
+    w.let(f"bg.cond({flag}, lambda x: {branches[0]}, lambda x: {branches[1]}, {x})", added(x.known, y.known))
+
+
+def looped(w):
+    x, count = w.pick_any(), w.leaf((), "int32", (0, 3))
+    y = w.operand(x.shape, x.dtype)
+    need(not x.known.error and not y.known.error)
+    carries = w.one_of("c[2], c[1]", "bg.flip(c[1]), c[2]", "c[1] + c[2], c[2]", f"c[2], c[1] + {y}")
+    loop = f"bg.while_loop(lambda c: c[0] > 0, lambda c: (c[0] - 1, {carries}), ({count}, {x}, {y}))"
+    w.let(f"{loop}[{w.one_of(1, 2)}]", Known(4 * union(x, y).bound, union(x, y).whole))
+
+
 def custom(w):
-    x, y = w.pick(), w.pick()
+    x, y = w.pick_any(), w.pick_any()
     w.let(w.one_of(f"flipped({x})", f"swapped({x}, {y})[1]"), x.known)
 
 
 def state_changed(w, x=None):
-    need(w.states)
+    if not w.states:
+        w.leaf([length if isinstance(length, int) else 17 for length in w.new_shape(1)], w.float_dtype(), role="state")
     w.one_of(binary, binary, scattered, slice_scattered, _shifted, _shifted)(w, x or w.one_of(*w.states.values()))
 
 
@@ -287,36 +279,7 @@ def _shifted(w, x):
 
 
 STEPS = {
-    **{fresh: 1, generated: 1, unary: 2, smooth: 2, cast: 2, binary: 7, view: 6, concatenated: 2, gathered: 2},
-    **{scattered: 1, slice_scattered: 1, reduced: 4, normalised: 1, ranked: 1, product: 3, attended: 2},
-    **{custom: 0.5, state_changed: 3},
+    **{view: 12, reduced: 9, concatenated: 4, gathered: 4, scattered: 3, slice_scattered: 2, fresh: 1, generated: 2},
+    **{normalised: 3, ranked: 2, product: 5, attended: 2, spoiled: 3, multiplied_along: 1},
+    **{scanned: 2, branched: 1, looped: 1, custom: 1, state_changed: 4},
 }
-
-
-def random_program(seed):
-    w = Writer(seed)
-    if w.is_symbolic:
-        # Whatever else is drawn, this input gives both lengths their values.
-        w.leaf(SYMBOLS, w.one_of(*FLOATS))
-        del w.values[: w.chance(0.7)]
-    count = w.one_of(3, 6, 10, 16, 24)
-    # Leaving some steps out makes the others meet more often.
-    steps = STEPS | LAYERS if seed % 5 < 2 else STEPS
-    weights = [weight * w.one_of(0.05, 1, 1, 3) for weight in steps.values()]
-    with collecting():
-        while len(w.program.lines) < count:
-            with contextlib.suppress(Unsuitable):
-                (w.random.choices(list(steps), weights)[0] if w.values else fresh)(w)
-    read = {value for values in w.program.operands.values() for value in values}
-    ends = [value for value in w.values if value not in read and value.text in w.program.lines]
-    w.program.outputs = ends[-4:] + [w.one_of(*w.values) for _ in range(w.one_of(0, 0, 1, 2))]
-    for name, old in list(w.states.items()):
-        with contextlib.suppress(Unsuitable), collecting():
-            need(w.chance(0.85))
-            if w.chance(0.6):
-                state_changed(w, old)
-            w.program.assigned[name] = w.pick(lambda x, old=old: (x.shape, x.dtype) == (old.shape, old.dtype))
-    if w.chance(0.5 if seed % 5 < 2 else 0.2):
-        with contextlib.suppress(Unsuitable), collecting():
-            differentiate(w)
-    return w.program.pruned()

@@ -2,29 +2,39 @@
 
 Each value carries a bound on its size and on how far a right result may lie from the eager one. Most data are whole
 numbers, whose sums are exact in any order, so most results must be equal. Only those feed comparisons and indices.
+
+Every choice is drawn from Hypothesis, which shrinks towards the first alternative: so put the simplest first.
 """
 
 import contextlib
 import functools
 import math
-import random
 import re
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
+from hypothesis import strategies as st
 
 import brograph as bg
 from brograph.frontend.tracing import placeholder
 from brograph.ir import dtypes, lengths
+from brograph.ir.graph import in_order
+from brograph.ir.node import Kind
 
 SYMBOLS = (lengths.symbol("n"), lengths.symbol("m"))
 LONGEST = {"n": 37, "m": 18}
-LENGTHS = (1, 1, 2, 2, 3, 3, 4, 5, 6, 8, 12, 16, 17, 33, 48, 64, 130, 300, 1100)
+LENGTHS = (2, 2, 1, 1, 3, 3, 4, 5, 6, 8, 12, 16, 17, 17, 33, 48, 64, 130, 300, 1100)
 MAX_ELEMENTS = 150_000
 DTYPES = [name for name in dtypes.BY_NAME if name != "complex64"]
 FLOATS = ["float32"] * 6 + ["float64", "float16", "bfloat16"]
+NOT_FINITE = (np.nan, np.inf, -np.inf)
+# With the views, these give a zero a sign that is specified. A maximum or a sum of zeros may have either.
+_KEEP_SIGNS = {
+    *("input", "full", "copy", "where", "convert", "bitcast", "update_slice"),
+    *("add", "subtract", "multiply", "divide", "negative", "abs", "floor", "ceil", "trunc", "round"),
+}
 
 
 class Known(NamedTuple):
@@ -33,6 +43,8 @@ class Known(NamedTuple):
     bound: float = math.inf
     whole: bool = False
     error: float = 0
+    # A further margin, as a share of the element itself. No step reads a value that has one.
+    relative_error: float = 0
 
 
 class Leaf(NamedTuple):
@@ -42,14 +54,21 @@ class Leaf(NamedTuple):
     dtype: np.dtype
     # The range of its whole numbers, or None for any values at all.
     between: tuple | None
+    # Whether NaN and infinities take the place of a few of those whole numbers.
+    is_spoiled: bool = False
 
     def draw(self, rng, symbols):
         shape = [lengths.evaluate(length, symbols) for length in self.shape]
         if self.between is not None:
             low, high = (lengths.evaluate(end, symbols) for end in self.between)
-            return np.asarray(rng.integers(low, max(low, high), shape, endpoint=True)).astype(self.dtype)
+            array = np.asarray(rng.integers(low, max(low, high), shape, endpoint=True)).astype(self.dtype)
+            if self.is_spoiled and array.size:
+                array.flat[rng.integers(0, array.size, 2)] = rng.choice(NOT_FINITE, 2)
+            return array
         if self.dtype in dtypes.FLOATS:
-            choices = [np.nan, np.inf, -np.inf, -0.0, 0.0, *rng.normal(0, 30, 40)]
+            largest = float(ml_dtypes.finfo(self.dtype).max)
+            special = [*NOT_FINITE, -0.0, 0.0, -0.0, 0.0, largest, -largest, 1, -1, -0.25, 0.5, 2.5]
+            choices = [*special, *rng.normal(0, 1, 5), *rng.normal(0, 30, 12)]
         else:
             choices = [*dtypes.extremes(self.dtype), 0, 1, 2, 7, 100, -1 if self.dtype in dtypes.SIGNED else 3]
         return np.asarray(np.array(choices, self.dtype)[rng.integers(0, len(choices), shape)])
@@ -71,6 +90,12 @@ class Value:
     @property
     def dtype(self):
         return self.tensor.dtype
+
+    @property
+    def has_signed_zeros(self):
+        """Whether each of its zeros must have the sign that it has eagerly."""
+        floats = (node for node in in_order([self.tensor._node]) if node.dtype in dtypes.FLOATS)
+        return all(node.name in _KEEP_SIGNS or node.kind is Kind.VIEW for node in floats)
 
     def lengths(self):
         return [f"{self}.shape[{axis}]" if isinstance(n, lengths.Sym) else str(n) for axis, n in enumerate(self.shape)]
@@ -101,32 +126,24 @@ class Program:
         header = f"def function({', '.join(leaf.name for leaf in self.inputs)}):"
         return "\n".join([*notes, header, *(f"    {line}" for line in body)])
 
-    def error(self, value):
-        return None if value.text in self.gradients else value.known.error
-
     def function(self, captured):
         """`captured` has a tensor for each weight and a `State` for each state."""
         names = NAMES | captured
         exec(str(self), names)
         return names["function"]
 
-    def smaller(self):
-        """Programs with one result fewer, or an earlier one, and without the lines that are then unused."""
-        for number, output in enumerate(self.outputs):
-            others = self.outputs[:number] + self.outputs[number + 1 :]
-            if others or self.assigned:
-                yield replace(self, outputs=others).pruned()
-            for operand in self.operands.get(output.text, ()):
-                yield replace(self, outputs=[*others, operand]).pruned()
-        for name in self.assigned:
-            yield replace(self, assigned={each: new for each, new in self.assigned.items() if each != name}).pruned()
-
     def pruned(self):
-        used = {value.text for value in (*self.outputs, *self.assigned.values())}
-        for name in reversed(self.lines):
+        """Without the lines and leaves that no result needs."""
+        used = {*self.assigned, *(value.text for value in (*self.outputs, *self.assigned.values()))}
+        for name, line in reversed(self.lines.items()):
             if name in used:
-                used.update(value.text for value in self.operands[name])
-        return replace(self, lines={name: line for name, line in self.lines.items() if name in used})
+                used.update(_words(line))
+        lines = {name: line for name, line in self.lines.items() if name in used}
+        return replace(self, lines=lines, leaves=[leaf for leaf in self.leaves if leaf.name in used])
+
+
+def _words(expression):
+    return set(re.findall(r"\w+", expression))
 
 
 @functools.lru_cache(16)
@@ -140,7 +157,11 @@ def rounding_linear(x, weight):
         return bg.linear(x, weight)
 
 
+steeper = bg.custom_vjp(lambda x: x + 0)
+steeper.defvjp(lambda x: (x + 0, None), lambda _, cotangent: (cotangent * 2,))
+
 NAMES = {
+    "steeper": steeper,
     "bg": bg,
     "quantized": quantized,
     "rounding_linear": rounding_linear,
@@ -159,8 +180,12 @@ def need(condition):
 
 
 def union(*values):
-    bounds, wholes, errors = zip(*(value.known for value in values), strict=True)
+    bounds, wholes, errors, _ = zip(*(value.known for value in values), strict=True)
     return Known(max(bounds), all(wholes), max(errors))
+
+
+def added(first, second):
+    return Known(first.bound + second.bound, first.whole and second.whole, first.error + second.error)
 
 
 def summed(known, count):
@@ -185,34 +210,53 @@ def listed(items):
     return "(" + "".join(f"{item}, " for item in items) + ")"
 
 
-class Writer:
-    """Has the values so far, and makes new ones. The steps below say which."""
+@functools.cache
+def _numbers_below(count):
+    # From 100 on Hypothesis mixes in constants from whichever modules are imported, and a seed would not repeat a run.
+    assert count <= 100
+    return st.integers(0, count - 1)
 
-    def __init__(self, seed):
-        self.random = random.Random(seed)
+
+class Writer:
+    """Has the values so far, and makes new ones. The steps say which. `draw` is that of a Hypothesis strategy."""
+
+    def __init__(self, draw):
+        self.draw = draw
         self.program, self.values, self.names = Program(), [], dict(NAMES)
-        self.is_symbolic, self.has_states, self.has_bad_indices = self.chance(0.35), self.chance(0.4), self.chance(0.1)
+        self.is_symbolic, self.has_states, self.has_bad_indices = self.chance(0.35), self.chance(0.3), self.chance(0.1)
         self.states = {}
 
+    def below(self, count):
+        return self.draw(_numbers_below(count)) if count > 1 else 0
+
     def chance(self, probability):
-        return self.random.random() < probability
+        """Shrinks to False."""
+        return self.below(100) >= 100 - round(100 * probability)
 
     def one_of(self, *choices):
-        return self.random.choice(choices)
+        return choices[self.below(len(choices))]
+
+    def weighted(self, weights):
+        """A key of `weights`, whose values are whole numbers."""
+        return self.one_of(*(choice for choice, weight in weights.items() for _ in range(weight)))
+
+    def shuffled(self, items):
+        rest = list(items)
+        return [rest.pop(self.below(len(rest))) for _ in range(len(rest))]
 
     def length(self):
-        if self.is_symbolic and self.chance(0.35):
+        if self.is_symbolic and self.chance(0.5):
             return self.one_of(*SYMBOLS)
-        return 0 if self.chance(0.015) else self.one_of(*LENGTHS)
+        return self.one_of(*LENGTHS * 2, 0)
 
     def float_dtype(self):
-        return dtypes.as_dtype(self.one_of("float32", self.one_of(*FLOATS)))
+        return dtypes.as_dtype(self.one_of(*["float32"] * 9, *FLOATS))
 
     def axis(self, x):
         need(x.shape)
-        return self.random.randrange(len(x.shape))
+        return self.below(len(x.shape))
 
-    def leaf(self, shape, dtype, between=None, role=None):
+    def leaf(self, shape, dtype, between=None, role=None, is_spoiled=False):
         """A length that no input can have becomes 1."""
         shape = tuple(length if isinstance(length, int) or length in SYMBOLS else 1 for length in shape)
         need(longest(*shape) <= MAX_ELEMENTS)
@@ -220,13 +264,13 @@ class Writer:
         roles = ["input"] * 3
         if all(isinstance(length, int) for length in (*shape, *(between or ()))):
             roles += ["weight"] * 2 + ["state"] * 4 * self.has_states
-        if between is None and (dtype == bg.bool or self.chance(0.8)):
+        if between is None and (dtype == bg.bool or not self.chance(0.35)):
             between = (0, 1) if dtype == bg.bool else (0, 3) if dtype.kind == "u" else (-3, 3)
         role = role or self.one_of(*roles)
         name = f"{role[0]}{len(self.program.leaves)}"
-        self.program.leaves.append(Leaf(name, role, shape, dtype, between))
+        self.program.leaves.append(Leaf(name, role, shape, dtype, between, is_spoiled))
         tensor = bg.Tensor(placeholder(name, shape, dtype))
-        known = Known() if between is None else Known(max(abs(longest(end)) for end in between), True)
+        known = Known() if between is None or is_spoiled else Known(max(abs(longest(end)) for end in between), True)
         self.names[name] = tensor
         value = Value(name, tensor, known)
         if role == "state":
@@ -238,12 +282,28 @@ class Writer:
 
     def pick(self, suits=lambda value: True):
         """Mostly a recent value, so that programs are deep."""
-        found = [value for value in self.values if suits(value)]
+        found = [value for value in self.values if not value.known.relative_error and suits(value)]
         need(found)
-        return found[-1 - min(int(self.random.expovariate(0.6)), len(found) - 1)]
+        return (
+            found[-1 - min(self.one_of(0, 0, 0, 0, 0, 0, 1, 1, 2, 3, 5, 9), len(found) - 1)] if found[1:] else found[0]
+        )
+
+    def new_shape(self, rank=0):
+        return [self.length() for _ in range(max(rank, self.one_of(1, 1, 1, 2, 2, 2, 2, 3, 3, 4, 0)))]
+
+    def pick_or_make(self, suits, dtype, rank=0, between=None):
+        """A new leaf if no value suits, so that a short program may hold any step."""
+        with contextlib.suppress(Unsuitable):
+            return self.pick(lambda x: len(x.shape) >= rank and suits(x))
+        return self.leaf(self.new_shape(rank), dtype(), between)
+
+    def pick_any(self, rank=0):
+        return self.pick_or_make(lambda _: True, lambda: self.one_of(*FLOATS * 2, *DTYPES), rank)
 
     def pick_float(self, rank=0):
-        return self.pick(lambda x: x.dtype in dtypes.FLOATS and x.known.bound < 1e4 and len(x.shape) >= rank)
+        return self.pick_or_make(
+            lambda x: x.dtype in dtypes.FLOATS and x.known.bound < 1e4, self.float_dtype, rank, (-3, 3)
+        )
 
     def operand(self, shape, dtype, tame=False):
         """An old or a new value of this type, perhaps behind a view."""
@@ -272,7 +332,7 @@ class Writer:
         except (TypeError, ValueError, IndexError, OverflowError):
             raise Unsuitable from None
         need(longest(*tensor._node.shape) <= MAX_ELEMENTS and tensor.ndim <= 5)
-        bound, whole, error = known
+        bound, whole, error, relative_error = known
         if tensor.dtype == bg.bool:
             bound, whole = 1, True
         elif tensor.dtype in dtypes.FLOATS:
@@ -285,9 +345,9 @@ class Writer:
             bound, whole = math.inf if wraps else bound, True
         # A margin as wide as the values would prove nothing.
         need(error == 0 or (tensor.dtype in dtypes.FLOATS and error < 0.1 * bound < math.inf))
-        value = Value(f"v{len(self.program.lines)}", tensor, Known(bound, whole, error))
+        value = Value(f"v{len(self.program.lines)}", tensor, Known(bound, whole, error, relative_error))
         self.program.lines[value.text], self.names[value.text] = expression, tensor
-        words = set(re.findall(r"\w+", expression))
+        words = _words(expression)
         self.program.operands[value.text] = [each for each in self.values if each.text in words]
         self.values.append(value)
         return value

@@ -2,10 +2,9 @@
 
 import math
 
-from random_programs import Known, listed, longest, multiplied, need, summed
-
 from brograph.ir import dtypes
 from brograph.ops.quantized import FORMATS
+from fuzz.programs import Known, listed, longest, multiplied, need, summed
 
 CHANNELS = (1, 2, 3, 4, 6, 8, 16, 19, 24, 32, 40, 72)
 SIDES = (1, 2, 3, 4, 5, 7, 8, 9, 14, 17, 23)
@@ -63,7 +62,7 @@ def convolved(w):
     options = f"stride={strides}, padding={pads}, dilation={dilations}, groups={groups}"
     if is_transposed:
         need(rank < 3)
-        options += f", output_padding={[w.random.randrange(stride) for stride in strides]}"
+        options += f", output_padding={[w.below(stride) for stride in strides]}"
     w.let(f"bg.conv{'_transpose' * is_transposed}{rank}d({x}, {filters}, {bias}, {options})", known)
 
 
@@ -93,7 +92,7 @@ def pooled(w):
 
 
 def padded(w):
-    x = _image(w, (3, 4)) if w.chance(0.7) else w.pick()
+    x = _image(w, (3, 4)) if w.chance(0.7) else w.pick_any(rank=1)
     pads = [w.one_of(0, 1, 1, 2, 3) for _ in range(2 * w.one_of(1, 2, 2, 3))]
     options = w.one_of("", "", "value=1", "mode='reflect'", "mode='replicate'", "mode='circular'")
     w.let(f"bg.pad({x}, {pads}, {options})", x.known._replace(bound=max(x.known.bound, 1)))
@@ -115,7 +114,7 @@ def resized(w):
 
 
 def running(w):
-    x = w.pick()
+    x = w.pick_any(rank=1)
     axis = w.axis(x)
     if w.chance(0.5):
         known = summed(x.known, longest(x.shape[axis]))
@@ -135,7 +134,7 @@ def _matrices(w, batch, rows, columns, dtype):
             shape[axis], index[axis] = w.one_of((length + 3, "2:-1"), (2 * length, "::2"), (length, "::-1"))
     axes = list(range(len(shape)))
     if w.chance(0.6):
-        axes[-3:] = w.random.sample(axes[-3:], len(axes[-3:]))
+        axes[-3:] = w.shuffled(axes[-3:])
     x = w.operand([shape[axes.index(axis)] for axis in range(len(shape))], dtype, tame=True)
     return w.let(f"bg.permute_dims({x}, {axes})[{', '.join(index)}]", x.known)
 
@@ -153,7 +152,7 @@ def deep_product(w):
         right = _matrices(w, batch[w.one_of(0, 2) :], depth, w.one_of(columns, columns, 20), dtype)
         y = w.let(f"{left} @ {right}", summed(multiplied(left.known, right.known), longest(depth)))
         if w.chance(0.4):
-            w.let(f"bg.permute_dims({y}, {w.random.sample(range(len(y.shape)), len(y.shape))})", y.known)
+            w.let(f"bg.permute_dims({y}, {w.shuffled(range(len(y.shape)))})", y.known)
 
 
 def quantized_product(w):
@@ -165,11 +164,27 @@ def quantized_product(w):
     need(not (rounds and x.known.error))
     for _ in range(w.one_of(1, 1, 2, 3)):
         columns = w.one_of(columns, columns, 48)
-        matrix = f"quantized('{format}', {columns}, {depth}, {w.random.randrange(3)})"
+        matrix = f"quantized('{format}', {columns}, {depth}, {w.below(3)})"
         known = summed(multiplied(x.known, Known(1.5)), depth)
         w.let(f"{'rounding_linear' if rounds else 'bg.linear'}({x}, {matrix})", known)
     if w.chance(0.2):
         w.let(f"bg.embedding({w.leaf([w.length()], 'int32', (0, columns - 1))}, {matrix})", Known(1.5, False, 1e-6))
+
+
+def dequantized_product(w):
+    """With a weight that is written as `(codes - zero) * scale`, and perhaps a left side that is too."""
+
+    def dequantized(rows, role):
+        dtype = w.one_of("int8", "uint8")
+        codes = w.leaf((rows, depth), dtype, (-128, 127) if dtype == "int8" else (0, 255), role)
+        scale = w.one_of("2", w.leaf((rows, 1), "float32", (1, 2), role))
+        return w.let(f"({codes}.astype('float32') - {w.one_of(0, 3, 127)}) * {scale}", Known(510, True))
+
+    depth, rows = w.one_of(32, 5, 64, 96, 130), _sized(w, 1, 2, 5, 13, 70)
+    weight = dequantized(w.one_of(1, 7, 16, 33, 70), "weight")
+    x = dequantized(rows, "input") if w.chance(0.6) else w.operand((rows, depth), dtypes.float32, tame=True)
+    bound = x.known.bound * 510 * depth
+    w.let(f"bg.linear({x}, {weight}) / 512", Known(bound / 512, False, (x.known.error * depth + bound * 1e-9) * 1.01))
 
 
 def heads(w):
@@ -203,13 +218,14 @@ def heads(w):
 
 
 LAYERS = {
-    convolved: 16,
-    widely_convolved: 3,
-    pooled: 5,
     padded: 4,
+    running: 4,
+    pooled: 4,
     resized: 3,
-    running: 2,
+    convolved: 12,
+    widely_convolved: 3,
     deep_product: 5,
-    quantized_product: 3,
-    heads: 6,
+    quantized_product: 4,
+    dequantized_product: 3,
+    heads: 5,
 }

@@ -3,13 +3,12 @@
 import math
 import re
 
-from random_programs import Known, need
-
 from brograph.ir import dtypes
+from fuzz.programs import Known, need
 
 # At these a gradient jumps, so the last bit of an operand could decide it.
-_KINKS = re.compile(r"abs|relu|clip|max|min|topk|sort")
-_WITHOUT_GRADIENT = re.compile(r"flipped|swapped|rounding_linear")
+_KINKS = re.compile(r"abs|relu|clip|max|min|topk|sort|hypot")
+_WITHOUT_GRADIENT = re.compile(r"flipped|swapped|rounding_linear|while_loop")
 
 
 def _is_tame(value):
