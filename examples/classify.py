@@ -15,25 +15,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from hub import find_model
 
 import brograph as bg
 
 MODEL = "Xenova/resnet-50"
 NETWORKS = ["model.onnx", "onnx/model.onnx"]
 MODEL_FILES = ["config.json", "preprocessor_config.json", *NETWORKS, *(f"{name}_data" for name in NETWORKS)]
-
-
-def find_model(name: str) -> Path:
-    """The folder of that name, or else a download from the Hugging Face hub."""
-    if Path(name).is_dir():
-        return Path(name)
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(name, allow_patterns=MODEL_FILES))
-    except (OSError, ValueError) as error:
-        reason = str(error).partition("\n")[0]
-        raise ValueError(f"{name} is not a folder, and cannot be fetched from the hub: {reason}") from None
 
 
 def read_photo(path: Path, settings: dict[str, Any]) -> np.ndarray:
@@ -85,7 +73,7 @@ def main(argv: list[str] | None = None) -> None:
         if args.top < 1:
             raise ValueError(f"--top must be at least 1, not {args.top}")
         args.photo.open("rb").close()  # Before a download.
-        found = classify(args.photo, find_model(args.model), args.top)
+        found = classify(args.photo, find_model(args.model, MODEL_FILES), args.top)
     except ModuleNotFoundError as error:
         parser.exit(2, f"error: {error.name} is missing: pip install 'brograph[examples]'\n")
     except (OSError, ValueError, TypeError) as error:

@@ -10,6 +10,7 @@ import argparse
 from pathlib import Path
 
 import numpy as np
+from hub import find_model
 from minilm import TOKENS, Bert
 
 import brograph as bg
@@ -77,19 +78,6 @@ def read_documents(path: Path) -> list[str]:
     return documents
 
 
-def find_model(name: str) -> Path:
-    """The folder of that name, or else a download from the Hugging Face hub."""
-    if Path(name).is_dir():
-        return Path(name)
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(name, allow_patterns=MODEL_FILES))
-    except (OSError, ValueError) as error:
-        reason = str(error).partition("\n")[0]
-        raise ValueError(f"{name} is not a folder, and cannot be fetched from the hub: {reason}") from None
-
-
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("query")
@@ -103,7 +91,7 @@ def main(argv: list[str] | None = None) -> None:
         if args.top < 1:
             raise ValueError(f"--top must be at least 1, not {args.top}")
         documents = read_documents(args.file) if args.file else DOCUMENTS
-        encode = Encoder(find_model(args.model))
+        encode = Encoder(find_model(args.model, MODEL_FILES))
     except ModuleNotFoundError as error:
         parser.exit(2, f"error: {error.name} is missing: pip install 'brograph[examples]'\n")
     except (OSError, ValueError) as error:

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from embed import MAX_TOKENS, MODEL, find_model, read_documents
+from embed import MAX_TOKENS, MODEL, MODEL_FILES, read_documents
+from hub import find_model
 from minilm import TOKENS, Bert
 
 import brograph as bg
@@ -133,7 +134,7 @@ def run(args: argparse.Namespace) -> None:
         for position, text in enumerate(texts):
             (examples if position % HELD_OUT_EVERY else held_out).append((text, label))
 
-    folder = find_model(args.model)
+    folder = find_model(args.model, MODEL_FILES)
     bert = Bert.load(folder)
     try:
         tokenizer = load_tokenizer(folder, bert)

@@ -28,7 +28,7 @@ def example():
 
 @pytest.fixture(scope="module")
 def folder(example):
-    return example.find_model(example.MODEL)
+    return example.find_model(example.MODEL, example.MODEL_FILES)
 
 
 @pytest.fixture(scope="module")

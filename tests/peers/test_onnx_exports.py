@@ -1,6 +1,6 @@
 """Models as PyTorch's exporters write them, and the example that labels a photo."""
 
-import runpy
+import importlib
 from pathlib import Path
 
 import numpy as np
@@ -64,7 +64,7 @@ def test_one_program_serves_a_decoder_with_a_cache(dynamo, tmp_path):
     assert bg.stats().eager_ops == eager_ops
 
 
-def test_the_example_labels_a_photo_as_transformers_does(tmp_path, capsys):
+def test_the_example_labels_a_photo_as_transformers_does(tmp_path, capsys, monkeypatch):
     import torch
     from PIL import Image
     from transformers import AutoModelForImageClassification, ConvNextImageProcessorPil
@@ -81,9 +81,10 @@ def test_the_example_labels_a_photo_as_transformers_does(tmp_path, capsys):
     [logits] = expected(processor(photo, return_tensors="np").pixel_values)
     chances, classes = torch.from_numpy(logits[0]).softmax(0).topk(3)
 
-    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "classify.py"))
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
+    example = importlib.import_module("classify")
     capsys.readouterr()
-    example["main"]([str(tmp_path / "photo.png"), "--model", str(tmp_path), "--top", "3"])
+    example.main([str(tmp_path / "photo.png"), "--model", str(tmp_path), "--top", "3"])
     rows = [line.strip().split("%  ") for line in capsys.readouterr().out.splitlines()]
     assert [label for _, label in rows] == [resnet.config.id2label[each] for each in classes.tolist()]
     np.testing.assert_allclose([float(percent) for percent, _ in rows], chances * 100, atol=0.1)
