@@ -1,3 +1,4 @@
+import cProfile
 import weakref
 
 import numpy as np
@@ -92,6 +93,23 @@ def test_a_long_chain_is_dropped():
 
 def test_a_stack_of_many_tensors():
     assert bg.stack([bg.asarray(number) for number in range(10_000)]).tolist() == list(range(10_000))
+
+
+@pytest.mark.parametrize(
+    "build",
+    [lambda count: chain(count).realize(), chain, lambda count: bg.stack([*map(bg.asarray, range(count))]).realize()],
+    ids=["realized", "dropped", "stacked"],
+)
+def test_ten_times_the_ops_take_at_most_twelve_times_the_calls(build):
+    def calls(count):
+        with cProfile.Profile() as profile:
+            build(count)
+        return sum(entry.callcount for entry in profile.getstats())
+
+    # Once both sizes have been seen the kernels are in the cache, so that LLVM's share does not hide the rest.
+    for count in (38, 380):
+        build(count)
+    assert calls(400) <= 12 * calls(40)
 
 
 def test_shared_operands_are_visited_once():

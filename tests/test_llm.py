@@ -207,6 +207,17 @@ def write_folder(folder, **changes):
     return folder
 
 
+def test_a_llama_gguf_gives_the_logits_of_its_safetensors_copy(tmp_path, eager):
+    def interleaved(matrix):
+        """A GGUF file has side by side the two rows of a head that RoPE turns together."""
+        return matrix.reshape(-1, 2, 8, 64).swapaxes(1, 2).reshape(matrix.shape)
+
+    turned = {name: interleaved(value) for name, value in WEIGHTS.items() if "attn_q" in name or "attn_k" in name}
+    assert "output.weight" not in WEIGHTS
+    copy = llm.load(write_folder(tmp_path, model_type="llama", sliding_window=None))
+    assert_close(llm.load(write_model(tmp_path / "m.gguf", WEIGHTS | turned)).logits(IDS), copy.logits(IDS).numpy())
+
+
 def test_a_folder_with_a_sliding_window(tmp_path, model, eager):
     loaded = llm.load(str(write_folder(tmp_path)))
     assert_close(loaded.logits(IDS), reference_logits(WEIGHTS, IDS, interleaved=False, window=5))

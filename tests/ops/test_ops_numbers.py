@@ -50,6 +50,8 @@ def test_padding_takes_part_in_a_maximum(length):
     zeros = bg.zeros((length, 1))
     padded = bg.concat([zeros, rows([-4, -2], length), zeros], axis=1)
     assert_matches(padded.reshape(length, 2, 2).max(-1), rows([0, 0], length), "float32")
+    pooled = bg.max_pool2d(bg.pad(rows([-4, -2], length)[None], (1, 1)), (1, 2))
+    assert_matches(pooled, rows([0, 0], length)[None], "float32")
 
 
 @every_length
@@ -100,6 +102,55 @@ def test_attention_finds_the_only_visible_key(length):
 @pytest.mark.parametrize("length", [1, 17, 100_000, 2**21])
 def test_a_long_sum_stays_accurate(length):
     assert bg.sum(cycled([0.1], length)).item() == pytest.approx(length / 10, rel=1e-6)
+
+
+@every_length
+def test_the_gradient_of_a_saturated_sigmoid_is_zero(length):
+    gradient = bg.grad(lambda x: bg.sigmoid(x).sum())(bg.asarray(cycled([-200], length)))
+    np.testing.assert_array_equal(gradient.numpy(), cycled([0], length))
+
+
+@every_length
+def test_a_state_shifted_into_itself(length):
+    values = np.arange(1, length + 1, dtype="float32")
+    state = bg.State(values)
+
+    @bg.jit
+    def shift():
+        state.value = bg.concat([state.value[:1], state.value[:-1]])
+
+    shift()
+    np.testing.assert_array_equal(state.value.numpy(), np.maximum(values - 1, 1))
+
+
+@every_length
+def test_an_update_in_place_spares_the_value_that_was_read(length):
+    state = bg.State(cycled([1], length))
+
+    @bg.jit
+    def count():
+        state.value += 1
+
+    for value in (1, 2, 3):
+        old = state.value
+        count()
+        np.testing.assert_array_equal([old.numpy(), state.value.numpy()], rows([value, value + 1], length).T)
+
+
+@every_length
+def test_results_outlive_later_calls_that_are_given_them(length):
+    increment = bg.jit(lambda x: x + 1)
+    first, second = increment(cycled([1], length)), increment(cycled([5], length))
+    third = increment(first)
+    np.testing.assert_array_equal([each.numpy() for each in (first, second, third)], rows([2, 6, 3], length).T)
+
+
+@pytest.mark.parametrize("length", [17, 100_000])
+def test_sixty_doublings(length):
+    x = bg.asarray(cycled([1], length))
+    for _ in range(60):
+        x = x + x
+    np.testing.assert_array_equal(x.numpy(), cycled([2**60], length))
 
 
 SPECIAL = np.float32([[1, np.nan, 2], [-np.inf, -np.inf, -np.inf], [0, -np.inf, 1e4], [-1, 3, 3]])
