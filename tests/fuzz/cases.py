@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from brograph.codegen.target import parse_target
 from brograph.ir.requirements import collecting
+from fuzz.complex_numbers import through_complex
 from fuzz.elementwise import ELEMENTWISE
 from fuzz.gradients import differentiate
 from fuzz.layers import LAYERS
@@ -15,6 +16,7 @@ from fuzz.programs import LONGEST, Program, Unsuitable, Writer
 from fuzz.steps import STEPS, state_changed
 
 _MAX_STEPS = 16
+_FAMILIES = [*[ELEMENTWISE] * 10, *[STEPS] * 12, *[LAYERS] * 2, {through_complex: 1}]
 _TARGETS = {
     name: weight
     for name, weight in {"host": 7, "x86-64-v3": 2, "x86-64-v2": 1}.items()
@@ -48,7 +50,7 @@ def _further_step(draw, w, likelihood):
     if not w.chance(likelihood):
         return False
     with contextlib.suppress(Unsuitable):
-        w.weighted(w.one_of(*[ELEMENTWISE] * 5, *[STEPS] * 6, LAYERS))(w)
+        w.weighted(w.one_of(*_FAMILIES))(w)
     return True
 
 

@@ -44,7 +44,7 @@ class _Run:
             self.function = lambda *arrays: function(*(bg.asarray(array, copy=False) for array in arrays))
 
     def __call__(self, arrays, threads=1):
-        """The type of the refusal if there is one, and otherwise the results and then the states."""
+        """The refusal if there is one, and otherwise the results and then the states."""
         for name, state in self.states.items():
             state.value = self.initial[name]
         # What is remembered of sizes would make a case depend on those before it.
@@ -57,7 +57,7 @@ class _Run:
             if self.mode != "lazy":
                 for name, state in self.states.items():
                     assert state.value.numpy().tobytes() == self.initial[name].tobytes(), "a refused call wrote a state"
-            return type(error)
+            return error
 
 
 def _eager(case):
@@ -71,6 +71,9 @@ def graph_of(case):
 
 def _wrong_elements(actual, expected, value, is_gradient):
     """`value` is None for a state that is not assigned."""
+    if actual.dtype == dtypes.complex64:
+        parts = (np.stack([array.real, array.imag]) for array in (actual, expected))
+        return _wrong_elements(*parts, value, is_gradient).any(axis=0)
     if actual.dtype not in dtypes.FLOATS:
         return actual != expected
     smallest = float(ml_dtypes.finfo(actual.dtype).smallest_normal)
@@ -87,8 +90,9 @@ def _wrong_elements(actual, expected, value, is_gradient):
 
 
 def _assert_close(got, wanted, program):
-    if isinstance(got, type) or isinstance(wanted, type):
-        assert got is wanted, f"compiled it gives {got}, and eagerly {wanted}"
+    if isinstance(got, Exception) or isinstance(wanted, Exception):
+        compiled, eager = (repr(each) if isinstance(each, Exception) else "values" for each in (got, wanted))
+        assert type(got) is type(wanted), f"compiled it gives {compiled}, and eagerly {eager}"
         return
     values = [*program.outputs, *(program.assigned.get(leaf.name) for leaf in program.leaves if leaf.role == "state")]
     for number, (actual, expected, value) in enumerate(zip(got, wanted, values, strict=True)):
@@ -103,8 +107,8 @@ def _assert_close(got, wanted, program):
 
 def _bits(outcome):
     """Which NaN an operation gives is LLVM's to choose."""
-    if isinstance(outcome, type):
-        return outcome
+    if isinstance(outcome, Exception):
+        return type(outcome)
     with np.errstate(invalid="ignore"):
         return [np.where(array != array, array.dtype.type(1), array).tobytes() for array in outcome]
 
@@ -118,7 +122,7 @@ def check(case):
             arrays = [guarded(_data(case, leaf, symbols), case.guards_the_end) for leaf in case.program.inputs]
             expected = eager(arrays)
             # Lazy code checks only the indices of what is read, and may have assigned a state by then.
-            if expected is IndexError and case.mode == "lazy":
+            if isinstance(expected, IndexError) and case.mode == "lazy":
                 continue
             with guarded_runtime(case.guards_the_end):
                 alone = first(arrays)
@@ -127,5 +131,5 @@ def check(case):
                     assert _bits(first(arrays, threads=3)) == _bits(alone), "the threads change the bits"
                 for other in others:
                     assert _bits(other(arrays)) == _bits(alone), "jit and compile differ"
-            has_compared |= not isinstance(expected, type)
+            has_compared |= not isinstance(expected, Exception)
     return has_compared

@@ -12,7 +12,7 @@ _WITHOUT_GRADIENT = re.compile(r"flipped|swapped|rounding_linear|while_loop")
 
 
 def _is_tame(value):
-    return value.dtype in dtypes.WIDE_FLOATS and value.known.bound < math.inf
+    return value.dtype in dtypes.INEXACT - dtypes.HALVES and value.known.bound < math.inf
 
 
 def _can_pass(w, value):
@@ -20,7 +20,7 @@ def _can_pass(w, value):
     if not operands or not _is_tame(value) or _WITHOUT_GRADIENT.search(line) or "float('inf')" in line:
         return False
     is_exact = all(each.known.error == 0 for each in operands)
-    return all(_is_tame(each) for each in operands if each.dtype in dtypes.FLOATS) and (
+    return all(_is_tame(each) for each in operands if each.dtype in dtypes.INEXACT) and (
         is_exact or not _KINKS.search(line)
     )
 

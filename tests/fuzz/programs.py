@@ -62,6 +62,8 @@ class Leaf(NamedTuple):
         if self.between is not None:
             low, high = (lengths.evaluate(end, symbols) for end in self.between)
             array = np.asarray(rng.integers(low, max(low, high), shape, endpoint=True)).astype(self.dtype)
+            if self.dtype == dtypes.complex64:
+                array.imag = rng.integers(low, high, shape, endpoint=True)
             if self.is_spoiled and array.size:
                 array.flat[rng.integers(0, array.size, 2)] = rng.choice(NOT_FINITE, 2)
             return array
@@ -94,8 +96,12 @@ class Value:
     @property
     def has_signed_zeros(self):
         """Whether each of its zeros must have the sign that it has eagerly."""
-        floats = (node for node in in_order([self.tensor._node]) if node.dtype in dtypes.FLOATS)
+        floats = (node for node in in_order([self.tensor._node]) if node.dtype in dtypes.INEXACT)
         return all(node.name in _KEEP_SIGNS or node.kind is Kind.VIEW for node in floats)
+
+    @property
+    def suits_any_step(self):
+        return not self.known.relative_error and self.dtype != dtypes.complex64
 
     def lengths(self):
         return [f"{self}.shape[{axis}]" if isinstance(n, lengths.Sym) else str(n) for axis, n in enumerate(self.shape)]
@@ -271,6 +277,8 @@ class Writer:
         self.program.leaves.append(Leaf(name, role, shape, dtype, between, is_spoiled))
         tensor = bg.Tensor(placeholder(name, shape, dtype))
         known = Known() if between is None or is_spoiled else Known(max(abs(longest(end)) for end in between), True)
+        if dtype == dtypes.complex64:
+            known = added(known, known)
         self.names[name] = tensor
         value = Value(name, tensor, known)
         if role == "state":
@@ -282,7 +290,7 @@ class Writer:
 
     def pick(self, suits=lambda value: True):
         """Mostly a recent value, so that programs are deep."""
-        found = [value for value in self.values if not value.known.relative_error and suits(value)]
+        found = [value for value in self.values if value.suits_any_step and suits(value)]
         need(found)
         return (
             found[-1 - min(self.one_of(0, 0, 0, 0, 0, 0, 1, 1, 2, 3, 5, 9), len(found) - 1)] if found[1:] else found[0]
@@ -335,7 +343,7 @@ class Writer:
         bound, whole, error, relative_error = known
         if tensor.dtype == bg.bool:
             bound, whole = 1, True
-        elif tensor.dtype in dtypes.FLOATS:
+        elif tensor.dtype in dtypes.INEXACT:
             if error or not whole:
                 rounding = float(ml_dtypes.finfo(tensor.dtype).eps) * 2 * bound
                 bound, error = bound + rounding, error and error + rounding
@@ -344,7 +352,7 @@ class Writer:
             wraps = tensor.dtype.kind == "u" or bound > min(np.iinfo(tensor.dtype).max, 2**22)
             bound, whole = math.inf if wraps else bound, True
         # A margin as wide as the values would prove nothing.
-        need(error == 0 or (tensor.dtype in dtypes.FLOATS and error < 0.1 * bound < math.inf))
+        need(error == 0 or (tensor.dtype in dtypes.INEXACT and error < 0.1 * bound < math.inf))
         value = Value(f"v{len(self.program.lines)}", tensor, Known(bound, whole, error, relative_error))
         self.program.lines[value.text], self.names[value.text] = expression, tensor
         words = _words(expression)

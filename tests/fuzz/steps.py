@@ -94,8 +94,8 @@ def _computed_indices(w, x, axis):
     return w.let(f"{y}.astype('int64') % {x.lengths()[axis]}", Known(longest(x.shape[axis]), True))
 
 
-def gathered(w):
-    x = w.pick_any(rank=1)
+def gathered(w, x=None):
+    x = x or w.pick_any(rank=1)
     axis = w.axis(x)
     if w.chance(0.3):
         indices = w.indices(with_length(x, axis, w.length()), x.shape[axis])
