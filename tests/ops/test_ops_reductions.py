@@ -101,3 +101,22 @@ def test_topk_ranks_nan_highest():
     x = [1.0, np.nan, np.inf, np.nan]
     assert bg.topk(x, 4)[1].tolist() == [1, 3, 2, 0]
     assert bg.topk(x, 4, largest=False)[1].tolist() == [0, 2, 1, 3]
+
+
+@pytest.mark.parametrize("largest", [True, False])
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int8", "uint16", "int64", "uint64"])
+def test_topk_by_heap_and_by_sorting_agree_with_a_stable_sort(dtype, largest):
+    rng = np.random.default_rng(0)
+    program = bg.compile(
+        lambda x, wanted: bg.topk(x, wanted.shape[0], largest=largest)[1],
+        bg.Spec((3, "length"), dtype),
+        bg.Spec(("k",), "bool"),
+    )
+    for length, k in [(1, 1), (47, 47), (48, 6), (96, 96), (333, 41), (333, 42), (1000, 1), (1000, 1000)]:
+        # Any bits at all, a few values many times over, and values that differ only in their lowest byte.
+        x = rng.integers(0, 256, (3, length * np.dtype(dtype).itemsize), np.uint8).view(dtype)
+        few = [np.nan, -np.inf, np.inf, 0.0, -0.0, 1e-40] if "float" in dtype else [0, 1, np.iinfo(dtype).min]
+        x[1], x[2] = rng.choice(np.array(few, dtype), length), rng.integers(0, 100, length)
+        rising = np.argsort(x[:, ::-1] if largest else x, kind="stable")
+        expected = length - 1 - rising[:, ::-1] if largest else rising
+        np.testing.assert_array_equal(program(x, np.zeros(k, bool)).numpy(), expected[:, :k])

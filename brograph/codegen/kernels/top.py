@@ -9,11 +9,16 @@ from brograph.codegen.units import SCRATCH_HEADER, Kernel, Launch, Pointer, Unit
 from brograph.ir import dtypes
 from brograph.ir.dtypes import DType
 from brograph.ir.groups import Group
-from brograph.ir.lengths import Length, ceil_div, maximum, product
+from brograph.ir.lengths import Length, ceil_div, maximum, minimum, product
 
 _TASK_ELEMENTS = 2048
 # A key and a position.
 _ENTRY_BYTES = 16
+# A whole row is sorted if it is at most this many times as long as what is wanted of it...
+_SORTED_SHARE = 8
+# ...and has this many elements for each byte of a key, since each byte costs a pass over 256 counters.
+_SORTED_PER_BYTE = 12
+_COUNTER_BYTES = 256 * 8
 
 
 @dataclass(frozen=True)
@@ -26,8 +31,18 @@ class Top:
 
     def source(self, kernel: Kernel, target: Target) -> str:
         kind = "float" if self.dtype in dtypes.FLOATS else "signed" if self.dtype in dtypes.SIGNED else "unsigned"
-        values = {"element": Type(self.dtype), "kind": kind, "header": SCRATCH_HEADER}
-        return render("top", kernel=kernel, spec=self, word=kernel.word, **values)
+        return render(
+            "top",
+            kernel=kernel,
+            spec=self,
+            word=kernel.word,
+            element=Type(self.dtype),
+            vector=Type(self.dtype, 16).stored,
+            kind=kind,
+            header=SCRATCH_HEADER,
+            counter_bytes=self.dtype.itemsize * _COUNTER_BYTES,
+            shortest_sorted=self.dtype.itemsize * _SORTED_PER_BYTE,
+        )
 
 
 def lower(group: Group, target: Target) -> Launch:
@@ -37,5 +52,6 @@ def lower(group: Group, target: Target) -> Launch:
     per_task = maximum(_TASK_ELEMENTS // maximum(length, 1), 1)
     arguments: dict[str, Pointer | Length] = {"source": Pointer(source), "positions": Pointer(node)}
     arguments |= {"rows": rows, "rows_per_task": per_task, "length": length, "count": count}
-    spec = Top(source.dtype, node.attributes.largest)
-    return Launch(spec, arguments, set(), ceil_div(rows, per_task), SCRATCH_HEADER + count * _ENTRY_BYTES)
+    arguments["longest_sorted"] = longest = minimum(length, count * _SORTED_SHARE)
+    scratch = SCRATCH_HEADER + source.dtype.itemsize * _COUNTER_BYTES + 2 * longest * _ENTRY_BYTES
+    return Launch(Top(source.dtype, node.attributes.largest), arguments, set(), ceil_div(rows, per_task), scratch)
