@@ -52,6 +52,15 @@ def _shifted(x: Node, slides: Sequence[Slide], offsets: Sequence[int], padding: 
     return x
 
 
+def _is_unrolled(slides: Sequence[Slide]) -> bool:
+    return math.prod(slide.size for slide in slides) <= _UNROLLED_CELLS
+
+
+def _reduced(combine: str, cells: Node, slides: Sequence[Slide]) -> Node:
+    taps = tuple(range(cells.ndim - 2 * len(slides) + 1, cells.ndim, 2))
+    return without_axes(build.reduce(cells, combine, taps), taps)
+
+
 def _over_windows(
     combine: str,
     slides: Sequence[Slide],
@@ -62,12 +71,11 @@ def _over_windows(
     """Combines, over each window, `term` of the cells of `images`, each padded with its value, and of `beside`."""
     x = images[0][0]
     first, counts = x.ndim - len(slides), _counts(x, slides)
-    if math.prod(slide.size for slide in slides) > _UNROLLED_CELLS:
+    if not _is_unrolled(slides):
         cells = [patches(image, first, slides, value) for image, value in images]
         if beside is not None:
             cells.append(build.reshape(beside, (*x.shape[:first], *(each for n in counts for each in (n, 1)))))
-        taps = range(first + 1, cells[0].ndim, 2)
-        return without_axes(build.reduce(term(*cells), combine, taps), tuple(taps))
+        return _reduced(combine, term(*cells), slides)
     terms = []
     for starts in itertools.product(*(range(0, slide.reach, slide.dilation) for slide in slides)):
         cells = [_shifted(image, slides, starts, value) for image, value in images]
@@ -98,6 +106,9 @@ def window_maxima(x: Node, slides: Sequence[Slide]) -> tuple[Node, Node]:
 def window_means(x: Node, slides: Sequence[Slide], counted: Sequence[tuple[Length, Length]]) -> Node:
     """Each window's sum, over the number of its cells that lie in the image or in each axis's `counted` padding."""
     sums = _over_windows("add", slides, lambda cell: cell, (x, 0))
+    if _is_unrolled(slides):
+        # The gradient of a view of windows fuses, where that of each strided slice would be a pass over the image.
+        sums = composites.straight_through(_reduced("add", patches(x, x.ndim - len(slides), slides), slides), sums)
     cells = full(1, (), dtypes.int64)
     for axis, (slide, (before, after)) in enumerate(zip(slides, counted, strict=True), x.ndim - len(slides)):
         if slide.before == before and lengths.at_most(slide.after, after):

@@ -1,22 +1,26 @@
 """The layers of StyleGAN. Results have the dtype of `x`."""
 
 import math
-from collections.abc import Sized
+from collections.abc import Sequence, Sized
+from typing import NamedTuple
 
 from brograph.frontend.tensor import Tensor
 from brograph.ir import build
-from brograph.ir.lengths import Length, product
+from brograph.ir.lengths import at_most, ceil_div, product
 from brograph.ir.node import Node
 from brograph.ir.primitives import composites, products
 from brograph.ir.primitives.elementwise import sqrt
 from brograph.ir.primitives.views import replace_axis
 from brograph.ir.requirements import require_at_most
-from brograph.ir.sliding import Slide
+from brograph.ir.sliding import Slide, span
 from brograph.ops.arguments import as_axis, as_float, as_int, as_sequence, refusing_as, require_choice
 from brograph.ops.broadcasting import shaped_as
-from brograph.ops.convolutions import conv2d, convolved
+from brograph.ops.convolutions import conv2d, convolved, convolved_transposed
 from brograph.ops.images import PerAxis, ints_per_axis, require_images
 from brograph.ops.operands import TensorLike, float_node, require_rank, rounded
+
+# Up to this length, one pass with a 1-d kernel's outer product costs less than a pass along each axis.
+_LONGEST_JOINED_KERNEL = 4
 
 
 def bias_act(
@@ -54,20 +58,41 @@ def bias_act(
     return rounded(y, node.dtype)
 
 
-def _spread(x: Node, axis: int, up: int, before: int, after: int, taps: Length) -> Node:
-    """Puts `up - 1` zeros after each sample of `axis`, then pads or crops it."""
-    length = x.shape[axis] * up
-    total = before + length + after
-    require_at_most(taps, total, f"upfirdn2d: a kernel of {taps} does not fit an axis that is padded to {total}")
-    apart = build.pad(build.reshape(x, (*x.shape[: axis + 1], 1, *x.shape[axis + 1 :])), axis + 1, 0, up - 1)
-    padded = build.pad(build.reshape(apart, replace_axis(x.shape, axis, length)), axis, max(before, 0), max(after, 0))
-    return build.narrow(padded, axis, max(-before, 0), total)
+class _Resampling(NamedTuple):
+    """Along one axis."""
+
+    up: int = 1
+    down: int = 1
+    before: int = 0
+    after: int = 0
 
 
-def _filtered(images: Node, taps: Node, strides: tuple[int, int]) -> Node:
-    channels, sizes = images.shape[1], [as_int("upfirdn2d", "a length of kernel", size) for size in taps.shape]
-    slides = [Slide(size, stride, 1, 0, 0) for size, stride in zip(sizes, strides, strict=True)]
-    return convolved("upfirdn2d", images, build.broadcast(taps, (channels, 1, *sizes)), None, slides, channels)._node
+def _filtered(images: Node, taps: Node, axes: Sequence[_Resampling]) -> Node:
+    """Correlates `(N, C, H, W)` with 2-d `taps`. Neither the zeros between the samples nor the padding are stored."""
+    op, channels, slides = "upfirdn2d", images.shape[1], []
+    sizes = [as_int(op, "a length of kernel", size) for size in taps.shape]
+    for length, size, (up, _, before, after) in zip(images.shape[2:], sizes, axes, strict=True):
+        total = before + length * up + after
+        require_at_most(size, total, f"{op}: a kernel of {size} does not fit an axis that is padded to {total}")
+    if any(axis.up > 1 for axis in axes) and 0 not in images.shape[2:]:
+        for size, (up, _, before, after) in zip(sizes, axes, strict=True):
+            slides.append(Slide(size, up, 1, size - 1 - before, size - up - after))
+        filters = build.broadcast(_reversed(taps), (channels, 1, *sizes))
+        y = convolved_transposed(op, images, filters, None, slides, channels)._node
+        for at, axis in enumerate(axes, 2):
+            y = build.narrow(y, at, 0, ceil_div(y.shape[at], axis.down), axis.down)
+        return y
+    for at, (size, (up, down, before, after)) in enumerate(zip(sizes, axes, strict=True), 2):
+        if min(before, after) < 0 or up > 1:  # Here, an image that is upsampled is empty.
+            images, before, after = span(images, at, -before, before + images.shape[at] * up + after), 0, 0
+        slides.append(Slide(size, down, 1, before, after))
+    return convolved(op, images, build.broadcast(taps, (channels, 1, *sizes)), None, slides, channels)._node
+
+
+def _reversed(taps: Node) -> Node:
+    for axis, size in enumerate(taps.shape):
+        taps = build.narrow(taps, axis, size - 1, size, -1)
+    return taps
 
 
 def upfirdn2d(
@@ -96,19 +121,22 @@ def upfirdn2d(
     if len(widths) != 4:
         raise ValueError(f"{op}: padding must be one int or (left, right, top, bottom), but got {padding!r}")
     left, right, top, bottom = (as_int(op, "padding", width) for width in widths)
-    for axis in range(0 if flip_filter else taps.ndim):
-        taps = build.narrow(taps, axis, taps.shape[axis] - 1, taps.shape[axis], -1)
+    taps = taps if flip_filter else _reversed(taps)
+    down_rows, across_rows = _Resampling(up_y, down_y, top, bottom), _Resampling(up_x, down_x, left, right)
 
     # As the channels of a depthwise convolution, planes share vectors.
     leading = node.shape[:-2]
     has_channels = leading and isinstance(leading[-1], int) and leading[-1] > 0
     planes = (product(leading[:-1]), leading[-1]) if has_channels else (product(leading), 1)
-    y = _spread(build.reshape(build.widen(node), planes + node.shape[-2:]), 3, up_x, left, right, taps.shape[-1])
+    y = build.reshape(build.widen(node), planes + node.shape[-2:])
     if taps.ndim == 1:
-        y = _filtered(y, build.reshape(taps, (1, taps.size)), (1, down_x))
-        taps, down_x = build.reshape(taps, (taps.size, 1)), 1
-    y = _filtered(_spread(y, 2, up_y, top, bottom, taps.shape[0]), taps, (down_y, down_x))
-    return rounded(build.reshape(y * as_float(op, "gain", gain), leading + y.shape[-2:]), node.dtype)
+        column, row = build.reshape(taps, (taps.size, 1)), build.reshape(taps, (1, taps.size))
+        if at_most(taps.size, _LONGEST_JOINED_KERNEL):
+            taps = column * row
+        else:
+            y, taps, across_rows = _filtered(y, row, [_Resampling(), across_rows]), column, _Resampling()
+    y = _filtered(y, taps * as_float(op, "gain", gain), [down_rows, across_rows])
+    return rounded(build.reshape(y, leading + y.shape[-2:]), node.dtype)
 
 
 def modulated_conv2d(

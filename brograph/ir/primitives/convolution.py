@@ -3,20 +3,20 @@
 It is a product whose left side is a view of the padded image, unless its groups are too narrow for one.
 """
 
-import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from brograph.ir import build, dtypes
 from brograph.ir.dtypes import DType
-from brograph.ir.lengths import Length, Shape, estimate, maximum, product
-from brograph.ir.node import Backward, Kind, Node, Primitive
+from brograph.ir.lengths import Length, Shape, at_most, estimate, product
+from brograph.ir.node import Backward, Gradients, Kind, Node, Primitive
 from brograph.ir.primitives.depthwise import GROUP_WIDTHS, depthwise
+from brograph.ir.primitives.phases import by_phases
 from brograph.ir.primitives.products import matmul
 from brograph.ir.primitives.rules import each_operand, expect, expect_dtype
 from brograph.ir.primitives.windows import patches
-from brograph.ir.requirements import require_at_most
-from brograph.ir.sliding import Slide, interleave, merge_axes
+from brograph.ir.requirements import require_at_most, require_equal
+from brograph.ir.sliding import Slide, merge_axes, span
 
 # With this many outputs for each input channel, a product of its own for each channel fills its vectors.
 _WIDE_GROUP = 8
@@ -32,20 +32,43 @@ class Convolution(NamedTuple):
     groups: int
 
     def slides(self, weight: Node) -> list[Slide]:
-        axes: Any = zip(weight.shape[:-2], self.strides, self.dilations, self.pads, strict=True)
-        return [Slide(size, stride, dilation, *pads) for size, stride, dilation, pads in axes]
+        return _slides(self, weight)
 
 
-def _convolution_type(attributes: Convolution, x: Node, weight: Node) -> tuple[Shape, DType]:
-    strides, dilations, pads, groups = attributes
-    expect_dtype("convolution", dtypes.WIDE_FLOATS, x, weight)
+class Transposed(NamedTuple):
+    """Those of the convolution whose adjoint it is, except that a pad may be negative, and the result's lengths."""
+
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    pads: tuple[tuple[Length, Length], ...]
+    groups: int
+    lengths: Shape
+
+
+def _attributes(slides: Sequence[Slide], groups: int) -> Convolution:
+    strides, dilations = tuple(slide.stride for slide in slides), tuple(slide.dilation for slide in slides)
+    return Convolution(strides, dilations, tuple((slide.before, slide.after) for slide in slides), groups)
+
+
+def _slides(attributes: Convolution | Transposed, weight: Node) -> list[Slide]:
+    axes: Any = zip(weight.shape[:-2], attributes.strides, attributes.dilations, attributes.pads, strict=True)
+    return [Slide(size, stride, dilation, *pads) for size, stride, dilation, pads in axes]
+
+
+def _expect_fit(name: str, attributes: Convolution | Transposed, x: Node, weight: Node) -> None:
+    strides, dilations, pads, groups = attributes[:4]
+    expect_dtype(name, dtypes.WIDE_FLOATS, x, weight)
     fits = (
         x.ndim - 2 == weight.ndim - 2 == len(strides) == len(dilations) == len(pads) >= 1
         and all(isinstance(each, int) and each >= 1 for each in (*weight.shape[:-2], *strides, *dilations, groups))
-        and x.shape[-1] == weight.shape[-2] * groups
+        and x.shape[-1] == (weight.shape[-1] if isinstance(attributes, Transposed) else weight.shape[-2] * groups)
         and weight.shape[-1] % groups == 0
     )
-    expect(fits, "convolution", f"shapes must fit {attributes}", x, weight)
+    expect(fits, name, f"shapes must fit {attributes}", x, weight)
+
+
+def _convolution_type(attributes: Convolution, x: Node, weight: Node) -> tuple[Shape, DType]:
+    _expect_fit("convolution", attributes, x, weight)
     counts = []
     for slide, length in zip(attributes.slides(weight), x.shape[1:-1], strict=True):
         message = f"convolution: {slide} does not fit an axis of length {length}"
@@ -118,75 +141,40 @@ def _decompose(attributes: Convolution, x: Node, weight: Node) -> Node:
 
 
 def convolve(x: Node, weight: Node, slides: Sequence[Slide], groups: int) -> Node:
-    return convolution(
-        x,
-        weight,
-        strides=tuple(slide.stride for slide in slides),
-        dilations=tuple(slide.dilation for slide in slides),
-        pads=tuple((slide.before, slide.after) for slide in slides),
-        groups=groups,
-    )
+    return convolution.make((x, weight), _attributes(slides, groups))
 
 
 def convolve_transposed(y: Node, weight: Node, slides: Sequence[Slide], groups: int, lengths: Shape) -> Node:
-    """The adjoint of `convolve` by the same `weight`, for an image whose spatial axes have `lengths`.
-
-    Each phase of the taps is a convolution of stride 1, so no zeros are put between the elements of `y`. Phases with
-    equally many taps run as further output channels of one convolution, and along an axis there are at most two kinds.
-    """
-    kinds = [_kinds_of_phase(slide) for slide in slides]
-    parts = [_phase_sums(y, weight, slides, groups, lengths, chosen) for chosen in itertools.product(*kinds)]
-    for axis, each in reversed(list(enumerate(kinds))):
-        parts = [build.concat(parts[at : at + len(each)], 2 * axis + 2) for at in range(0, len(parts), len(each))]
-    (result,) = parts
-    for axis, (slide, length) in enumerate(zip(slides, lengths, strict=True), 1):
-        result = interleave(result, axis, slide, length)
-    return result
+    """The adjoint of `convolve` by the same `weight`, for an image whose spatial axes have `lengths`."""
+    if all(slide.stride == 1 for slide in slides):
+        # It is a plain convolution, which the passes that look for those should see.
+        return by_phases(y, weight, slides, groups, lengths, convolve)
+    return transposed_convolution.make((y, weight), Transposed(*_attributes(slides, groups), lengths))
 
 
-class _Phases(NamedTuple):
-    """A run of phases that have the same number of taps."""
-
-    first: int
-    number: int
-    taps: int
-
-
-def _kinds_of_phase(slide: Slide) -> list[_Phases]:
-    taps, longer = divmod(slide.size, slide.period)
-    kinds = _Phases(0, longer, taps + 1), _Phases(longer, slide.period - longer, taps)
-    return [kind for kind in kinds if kind.number and kind.taps]
+def _transposed_type(attributes: Transposed, y: Node, weight: Node) -> tuple[Shape, DType]:
+    _expect_fit("transposed_convolution", attributes, y, weight)
+    expect(len(attributes.lengths) == y.ndim - 2, "transposed_convolution", "needs a length for each spatial axis", y)
+    for slide, length, given in zip(_slides(attributes, weight), attributes.lengths, y.shape[1:-1], strict=True):
+        message = f"transposed_convolution: {slide} does not take an axis of {length} to one of {given}"
+        require_at_most(0, length, message)
+        require_equal(slide.windows(length), given, message)
+    return (y.shape[0], *attributes.lengths, weight.shape[-2] * attributes.groups), y.dtype
 
 
-def _phase_sums(
-    y: Node, weight: Node, slides: Sequence[Slide], groups: int, lengths: Shape, chosen: Sequence[_Phases]
-) -> Node:
-    """`(N, turns, phases, turns, phases, ..., C)`, for the chosen phases of each axis."""
-    rank = len(slides)
-    inputs, outputs = weight.shape[-2], weight.shape[-1] // groups
-    for axis, (slide, kind) in reversed(list(enumerate(zip(slides, chosen, strict=True)))):
-        used = build.narrow(weight, axis, kind.first, (kind.taps - 1) * slide.period + kind.number)
-        weight = build.narrow(
-            patches(used, axis, [Slide(kind.number, slide.period)]), axis, kind.taps - 1, kind.taps, -1
-        )
-    weight = build.reshape(weight, (*weight.shape[:-1], groups, outputs))
-    taps, phases = range(0, 2 * rank, 2), range(1, 2 * rank, 2)
-    weight = build.permute(weight, (*taps, 2 * rank + 2, 2 * rank + 1, *phases, 2 * rank))
-    weight = build.reshape(weight, (*weight.shape[: rank + 1], product(weight.shape[rank + 1 :])))
+def _decompose_transposed(attributes: Transposed, y: Node, weight: Node) -> Node:
+    return by_phases(y, weight, _slides(attributes, weight), attributes.groups, attributes.lengths, convolve)
 
-    steps, crops = [], []
-    for slide, kind, length, given in zip(slides, chosen, lengths, y.shape[1:-1], strict=True):
-        first, turns = slide.turns(length)
-        before = (kind.taps - 1) * slide.lag - first
-        steps.append(Slide(kind.taps, 1, slide.lag, maximum(before, 0), maximum(first + turns - given, 0)))
-        crops.append((maximum(-before, 0), turns))
-    sums = convolve(y, weight, steps, groups)
-    for axis, crop in enumerate(crops, 1):
-        sums = build.narrow(sums, axis, *crop)
 
-    sums = build.reshape(sums, (*sums.shape[:-1], groups, *(kind.number for kind in chosen), inputs))
-    pairs = (each for axis in range(1, rank + 1) for each in (axis, axis + rank + 1))
-    return merge_axes(build.permute(sums, (0, *pairs, rank + 1, 2 * rank + 2)), 2 * rank + 1)
+def _transposed_gradient(step: Backward) -> Gradients:
+    (y, weight), g, groups = step.operands, step.cotangent, step.attributes.groups
+    slides = _slides(step.attributes, weight)
+    for axis, slide in enumerate(slides, 1):
+        if not (at_most(0, slide.before) and at_most(0, slide.after)):  # A convolution pads, but does not crop.
+            g = span(g, axis, -slide.before, slide.before + g.shape[axis] + slide.after)
+            slides[axis - 1] = slide._replace(before=0, after=0)
+    by_image = build.reshape(convolve(g, weight, slides, groups), y.shape) if step.wanted[0] else None
+    return by_image, _weight_sums(g, weight, y, slides, groups) if step.wanted[1] else None
 
 
 def _image_gradient(step: Backward) -> Node:
@@ -195,8 +183,13 @@ def _image_gradient(step: Backward) -> Node:
 
 
 def _weight_gradient(step: Backward) -> Node:
-    (x, weight), g, groups = step.operands, step.cotangent, step.attributes.groups
-    slides, row_axes = step.attributes.slides(weight), x.ndim - 1
+    x, weight = step.operands
+    return _weight_sums(x, weight, step.cotangent, step.attributes.slides(weight), step.attributes.groups)
+
+
+def _weight_sums(x: Node, weight: Node, g: Node, slides: Sequence[Slide], groups: int) -> Node:
+    """For each element of `weight`, the sum of the products of the image `x` and the result `g` that it joins."""
+    row_axes = x.ndim - 1
     if _is_depthwise(groups, weight):
         taps = _taps(_repeat_channels(x, weight.shape[-1] // groups), slides)
         factors = build.reshape(g, (*g.shape[:-1], *(1,) * len(slides), g.shape[-1]))
@@ -223,4 +216,18 @@ convolution: Primitive = Primitive(
     _samples,
     _decompose,
     gradient=each_operand(_image_gradient, _weight_gradient),
+)
+# Of y (N, *counts, outputs) and the same weight, giving (N, *spatial, C).
+transposed_convolution: Primitive = Primitive(
+    "transposed_convolution",
+    Kind.COMPOSITE,
+    _transposed_type,
+    None,
+    Transposed,
+    lambda draw: [
+        convolve_transposed(draw((2, 3, 4, 5)), draw((3, 2, 7, 5)), [Slide(3, 2, 1, 1, 0), Slide(2, 3)], 1, (6, 12)),
+        convolve_transposed(draw((1, 5, 19)), draw((4, 1, 19)), [Slide(4, 2, 1, -1, 2)], 19, (11,)),
+    ],
+    _decompose_transposed,
+    gradient=_transposed_gradient,
 )
