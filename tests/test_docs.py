@@ -1,28 +1,72 @@
-"""The manual's examples run, and the ops that it lists exist."""
+"""The manual's examples run, the ops that it names exist, and the op reference is current."""
 
+import ast
+import functools
+import inspect
 import re
+import runpy
 from pathlib import Path
+from unittest import mock
 
+import jinja2
 import pytest
 
 import brograph as bg
+from brograph.codegen import render
+from brograph.codegen.lower import _LOWERINGS
+from brograph.ir.node import PRIMITIVES
 
 DOCS = Path(__file__).parent.parent / "docs"
+OP_REFERENCE = runpy.run_path(str(DOCS.parent / "tools" / "op_reference.py"))
 
 
-@pytest.mark.parametrize("page", ["guide.md", "training.md"])
+@pytest.mark.parametrize(
+    "page", ["guide.md", "training.md", "quantization.md", pytest.param("language-models.md", marks=pytest.mark.peers)]
+)
 def test_the_examples_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    text, names = (DOCS / page).read_text("utf-8"), {}
+    run_examples(DOCS / page)
+
+
+def test_the_examples_for_contributors_run():
+    page, environment = DOCS.parent / "CONTRIBUTING.md", render._environment()
+    (template,) = re.findall(r"^```jinja\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
+    loader = jinja2.ChoiceLoader([jinja2.DictLoader({"count_positive.ll.j2": template}), environment.loader])
+    with mock.patch.object(environment, "loader", loader), mock.patch.dict(PRIMITIVES), mock.patch.dict(_LOWERINGS):
+        run_examples(page)
+
+
+def run_examples(page):
+    text, names = page.read_text("utf-8"), {}
     blocks = list(re.finditer(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL))
     assert blocks
     for block in blocks:
         # Blank lines in front make a traceback point at the page's own line.
         padding = "\n" * text.count("\n", 0, block.start(1))
-        exec(compile(padding + block[1], str(DOCS / page), "exec"), names)
+        exec(compile(padding + block[1], str(page), "exec"), names)
 
 
-def test_the_ops_in_the_guide_are_public():
-    section = (DOCS / "guide.md").read_text("utf-8").partition("\n## Ops\n")[2].partition("\n## ")[0]
-    names = set(re.findall(r"`([a-z]\w*[a-z0-9])`", section.partition("| Family |")[2]))
-    assert names and names <= set(bg.__all__)
+def test_every_public_op_has_a_docstring():
+    ops = OP_REFERENCE["public_ops"]()
+    assert {"add", "random.uniform"} <= set(ops)
+    assert [name for name, op in ops.items() if not op.__doc__] == []
+
+
+def test_the_op_reference_is_current():
+    is_current = (DOCS / "ops.md").read_text("utf-8") == OP_REFERENCE["page"]()
+    assert is_current, "run: python tools/op_reference.py"
+
+
+def test_the_names_and_calls_for_brotensors_users_exist():
+    snippets = re.findall(r"`([^`]*\bbg\.[^`]*)`", (DOCS / "brotensor.md").read_text("utf-8"))
+    assert len(snippets) > 100
+
+    def public(node):
+        first, *names = ast.unparse(node).split(".")
+        return functools.reduce(getattr, names, bg) if first == "bg" and all(map(str.isidentifier, names)) else None
+
+    for node in (node for snippet in snippets for node in ast.walk(ast.parse(snippet))):
+        if isinstance(node, ast.Attribute):
+            public(node)
+        elif isinstance(node, ast.Call) and (op := public(node.func)):
+            inspect.signature(op).bind(*node.args, **{each.arg: each.value for each in node.keywords})

@@ -1,0 +1,96 @@
+"""Writes docs/ops.md from the docstrings of the public ops: python tools/op_reference.py"""
+
+import inspect
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import brograph as bg
+
+PAGE = Path(__file__).parents[1] / "docs" / "ops.md"
+PACKAGE = "brograph.ops."
+INTRODUCTION = """\
+# Ops
+
+<!-- Written by tools/op_reference.py from the docstrings. Edit those, and run it. -->
+
+A tensor argument may also be a NumPy array or a nested list. The [guide](guide.md#ops) says how ops are named, and
+[brotensor.md](brotensor.md) finds them by their names in brotensor."""
+
+# The modules of each family. A star marks one whose docstring states rules that its ops do not repeat.
+FAMILIES = {
+    "Creation": "creation",
+    "Elementwise": "elementwise* functions",
+    "Complex numbers": "complex",
+    "Activations": "activations*",
+    "Shapes": "shapes arranging",
+    "Indexing": "gather*",
+    "Reductions": "reductions* cumulative",
+    "Sorting and sets": "sorting*",
+    "Products": "products contractions",
+    "Norms": "norms*",
+    "Softmax and losses": "losses*",
+    "Attention": "attention multi_head attention_maps kv_cache rope",
+    "Sampling": "sampling masked_diffusion*",
+    "Recurrent layers": "recurrent*",
+    "Convolutions": "convolutions",
+    "Images": "spatial pooling interpolation",
+    "Audio": "fourier spectrograms codebooks",
+    "Diffusion": "diffusion*",
+    "StyleGAN": "stylegan*",
+    "Quantised weights": "quantized",
+    "Random numbers": "random",
+    "Optimiser steps": "optim",
+    "Questions about dtypes": "namespace",
+}
+NAMESPACES = {"": bg, "fft.": bg.fft, "random.": bg.random}
+
+Ops = dict[str, Callable[..., Any]]
+
+
+def public_ops() -> Ops:
+    """By their names after `bg.`."""
+    public = {prefix + name: getattr(space, name) for prefix, space in NAMESPACES.items() for name in space.__all__}
+    return {name: op for name, op in sorted(public.items()) if inspect.isfunction(op) and PACKAGE in op.__module__}
+
+
+def by_family(ops: Ops) -> dict[str, Ops]:
+    titles = {PACKAGE + module.rstrip("*"): title for title, modules in FAMILIES.items() for module in modules.split()}
+    families: dict[str, Ops] = {title: {} for title in FAMILIES}
+    for name, op in ops.items():
+        if op.__module__ not in titles:
+            raise ValueError(f"{name} is in {op.__module__}, which FAMILIES in tools/op_reference.py lacks")
+        families[titles[op.__module__]][name] = op
+    return families
+
+
+def rules(title: str, ops: Ops) -> list[str]:
+    modules = [sys.modules[PACKAGE + name[:-1]] for name in FAMILIES[title].split() if name.endswith("*")]
+    modules += [
+        space for prefix, space in NAMESPACES.items() if prefix and any(name.startswith(prefix) for name in ops)
+    ]
+    return [str(inspect.getdoc(module)) for module in modules]
+
+
+def entry(name: str, op: Callable[..., Any]) -> str:
+    parameters = [each.replace(annotation=each.empty) for each in inspect.signature(op).parameters.values()]
+    return f"### {name}\n\n`bg.{name}{inspect.Signature(parameters)}`\n\n{inspect.getdoc(op)}"
+
+
+def index_row(title: str, ops: Ops) -> str:
+    links = ", ".join(f"[{name}](#{name.replace('.', '')})" for name in ops)
+    return f"| {title} | {links} |"
+
+
+def page() -> str:
+    families = by_family(public_ops())
+    index = ["| Family | Ops |", "|---|---|", *(index_row(title, ops) for title, ops in families.items())]
+    parts = [INTRODUCTION, "\n".join(index)]
+    for title, ops in families.items():
+        parts += [f"## {title}", *rules(title, ops), *(entry(name, op) for name, op in ops.items())]
+    return "\n\n".join(parts) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), "utf-8")
