@@ -12,6 +12,8 @@ import brograph as bg
 
 CASES = [*size_cases.CASES, *model_size_cases.CASES]
 TRACEABLE = [case for case in CASES if not case.realizes]
+# The modules of the audio ops, and of the questions about dtypes, which have no sizes.
+TESTED_APART = {"codebooks", "complex", "fourier", "spectrograms", "namespace"}
 SIZES = [{"n": 3, "m": 5}, {"n": 5, "m": 19}, {"n": 0, "m": 5}, {"n": 3, "m": 0}, {"n": 0, "m": 0}]
 
 
@@ -42,6 +44,14 @@ def check_every_size(case, function):
             assert got.shape == wanted.shape, size
             assert got.dtype == (np.float32 if wanted.dtype.kind == "f" else wanted.dtype), size
             np.testing.assert_allclose(got, wanted, 1e-5, 1e-5, err_msg=str(size))
+
+
+def test_no_op_is_left_out():
+    ops = {name: getattr(bg, name) for name in bg.__all__}
+    ops |= {f"random.{name}": getattr(bg.random, name) for name in bg.random.__all__}
+    modules = {name: getattr(op, "__module__", "").partition("brograph.ops.")[2] for name, op in ops.items()}
+    wanted = {name for name, module in modules.items() if module and module not in TESTED_APART}
+    assert "add" in wanted and not wanted - {case.name for case in CASES}
 
 
 @each_of(CASES)
