@@ -68,7 +68,7 @@ def _write(w):
     assume(ends)
     w.program.outputs = ends[-w.one_of(1, 2, 4) :]
     if w.chance(0.15):
-        w.program.outputs.append(w.pick())
+        w.program.outputs.append(w.one_of(*w.values[-20:]))
     for name, old in list(w.states.items()):
         with contextlib.suppress(Unsuitable):
             if not w.chance(0.85):

@@ -145,6 +145,11 @@ def search(count, seed, judge=verdict, shrink=True, reached=()):
             last_failure[:] = case, verdicts[text]
             raise Stop
 
-    each_case(visit, count, seed, shrink)
-    findings.failures = [_report(*last_failure)] if last_failure else []
+    try:
+        each_case(visit, count, seed, shrink)
+    except Exception:
+        # An op raised something other than a refusal, or a step has a fault.
+        findings.failures.append(f"no program could be drawn:\n{traceback.format_exc()}")
+    if last_failure:
+        findings.failures.append(_report(*last_failure))
     return findings
