@@ -53,12 +53,16 @@ class Encoder:
         return bg.concat([self._embed(texts[start : start + BATCH_SIZE]) for start in range(0, len(texts), BATCH_SIZE)])
 
     def _embed(self, texts: list[str]) -> bg.Tensor:
+        return self.program(**self.tokenize(texts))
+
+    def tokenize(self, texts: list[str]) -> dict[str, np.ndarray]:
+        """The program's inputs for one batch."""
         batch = self.tokenizer.encode_batch(texts)
-        return self.program(
-            ids=np.array([text.ids for text in batch], np.int64),
-            mask=np.array([text.attention_mask for text in batch], np.int64),
-            token_types=np.array([text.type_ids for text in batch], np.int64),
-        )
+        return {
+            "ids": np.array([text.ids for text in batch], np.int64),
+            "mask": np.array([text.attention_mask for text in batch], np.int64),
+            "token_types": np.array([text.type_ids for text in batch], np.int64),
+        }
 
 
 def nearest(query: bg.Tensor, documents: bg.Tensor, count: int) -> list[tuple[float, int]]:
