@@ -8,6 +8,7 @@ from typing import Annotated
 import numpy as np
 import typer
 
+from brograph import limits
 from brograph.cli.output import UserError
 from brograph.codegen.target import Target, parse_target
 from brograph.frontend.spec import Spec
@@ -78,7 +79,13 @@ def symbols_in(specs: Iterable[Spec]) -> set[str]:
 
 def bind_dims(specs: Mapping[str, Spec], dims: Mapping[str, int]) -> dict[str, Spec]:
     require_known_dims(dims, symbols_in(specs.values()))
-    return {name: Spec([dims.get(each, each) for each in spec.shape], spec.dtype, name) for name, spec in specs.items()}
+    bound = {name: Spec([dims.get(n, n) for n in spec.shape], spec.dtype, name) for name, spec in specs.items()}
+    for name, spec in bound.items():
+        try:
+            limits.require_shape(spec.shape, f"the input {name}")
+        except ValueError as error:
+            raise UserError(str(error)) from None
+    return bound
 
 
 def listed(names: Iterable[str]) -> str:
@@ -115,7 +122,9 @@ def _spec_of_type(name: str, text: str) -> Spec:
     for length in lengths:
         if not _LENGTH.fullmatch(length) and not length.isidentifier():
             raise ValueError(f"a length must be a whole number or a name, but got {length!r}")
-    return Spec([length if length.isidentifier() else int(length) for length in lengths], match[1], name)
+    shape = [length if length.isidentifier() else int(length) for length in lengths]
+    limits.require_shape(shape, "it")
+    return Spec(shape, match[1], name)
 
 
 def _mapped_array(path: str) -> Array:

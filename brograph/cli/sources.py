@@ -5,14 +5,15 @@ import functools
 import importlib.util
 import inspect
 import os
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import brograph
+from brograph import limits
 from brograph.cli.arguments import (
     bind_dims,
     listed,
@@ -32,7 +33,7 @@ from brograph.frontend.program import Program, draft
 from brograph.frontend.spec import Spec, spec_of
 from brograph.frontend.tensor import Tensor, asarray
 from brograph.frontend.tracing import Traced
-from brograph.ir import lengths, requirements
+from brograph.ir import lengths
 from brograph.ir.errors import CompilerError, FormatError
 from brograph.ir.graph import Graph
 from brograph.ir.node import Array, Node, type_text
@@ -278,18 +279,15 @@ def _read_text(path: str, dims: Mapping[str, int]) -> Graph:
     if ":" in path and path.rpartition(":")[2].isidentifier() and not os.path.exists(path):
         raise UserError(f"{path}: there is no such file, and a function is named as in model.py:model")
     try:
-        with open(path, encoding="utf-8-sig") as file:
-            text = file.read()
+        text = limits.text_bytes(Path(path)).decode("utf-8-sig")
     except UnicodeDecodeError:
         raise FormatError(f"{path}: not a file of text IR, which is UTF-8") from None
-    graph = parse_graph(text, path)
+    except ValueError as error:
+        raise FormatError(f"{path}: not a file of text IR: {error}") from None
+    text = re.sub(r"\r\n?", "\n", text)
+    graph = parse_graph(text, path, closed=True)
     if dims:
         symbols = {name for node in graph.inputs for length in node.shape for name in lengths.symbols_of(length)}
         require_known_dims(dims, symbols)
-        graph = parse_graph(text, path, dims)
-    # Text written by hand need not list what keeps its slices inside their buffers.
-    with requirements.collecting() as implied:
-        for node in graph.nodes:
-            node.primitive.infer(node.attributes, *node.operands)
-    known = {requirement[:2] for requirement in graph.requirements}
-    return replace(graph, requirements=(*graph.requirements, *(each for each in implied if each[:2] not in known)))
+        graph = parse_graph(text, path, dims, closed=True)
+    return graph

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from brograph import limits
 from brograph.frontend.quantized import QuantizedTensor, from_block_bytes
 from brograph.frontend.tensor import Tensor, asarray, constant_node
 from brograph.ir import dtypes
@@ -28,7 +29,7 @@ PLAIN_TYPES = {
 # The `struct` code of each type of metadata but these two.
 _STRING, _ARRAY = 8, 9
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
-_MAX_NESTING = 8
+# The format's own limit.
 _MAX_AXES = 4
 
 
@@ -92,7 +93,7 @@ class _Header:
         version = self._number("I")
         if version not in (2, 3):
             raise ValueError("is big-endian" if version > 0xFFFF else f"has GGUF version {version}, not 2 or 3")
-        tensor_count, key_count = self._number("Q"), self._number("Q")
+        tensor_count, key_count = self._count("tensors"), self._count("keys")
         metadata = {self._string(): self._value(self._number("I")) for _ in range(key_count)}
         listed = [(self._string(), self._shape(), self._number("I"), self._number("Q")) for _ in range(tensor_count)]
         alignment = metadata.get("general.alignment", 32)
@@ -113,10 +114,17 @@ class _Header:
         if self._position > len(self._mapped):
             needs = f"its header needs {self._position} bytes or more, but the file has {len(self._mapped)}"
             raise ValueError(f"is cut short or damaged: {needs}")
+        limits.require_count(size, limits.MAX_TEXT_BYTES, "bytes in one value")
         return self._mapped[start : self._position]
 
     def _number(self, code: str) -> Any:
         return struct.unpack(f"<{code}", self._take(struct.calcsize(code)))[0]
+
+    def _count(self, label: str) -> int:
+        count = self._number("Q")
+        if count > limits.MAX_ITEMS:
+            raise ValueError(f"is damaged: it claims {count} {label}, but the limit is {limits.MAX_ITEMS:,}")
+        return count
 
     def _string(self) -> str:
         return self._take(int.from_bytes(self._take(8), "little")).decode(errors="replace")
@@ -132,9 +140,9 @@ class _Header:
             return self._string()
         if kind in _NUMBERS:
             return self._number(_NUMBERS[kind])
-        if kind != _ARRAY or nesting == _MAX_NESTING:
+        if kind != _ARRAY or nesting == limits.MAX_NESTING:
             raise ValueError(f"is damaged: metadata of type {kind} before byte {self._position}")
-        inner, count = self._number("I"), self._number("Q")
+        inner, count = self._number("I"), self._count("items in an array")
         if inner in _NUMBERS:
             return np.frombuffer(self._take(count * struct.calcsize(_NUMBERS[inner])), f"<{_NUMBERS[inner]}")
         return [self._value(inner, nesting + 1) for _ in range(count)]
@@ -150,6 +158,6 @@ def _entry(name: str, shape: tuple[int, ...], number: int, start: int) -> Entry:
     kind = GGMLQuantizationType(number)
     values, size = GGML_QUANT_SIZES[kind]
     # An empty tensor has no bytes to bound its other lengths.
-    if (shape[-1] if shape else 1) % values or math.prod(max(length, 1) for length in shape) >= 2**48:
+    if (shape[-1] if shape else 1) % values or math.prod(max(length, 1) for length in shape) > limits.MAX_ELEMENTS:
         raise ValueError(f"{name!r} has the shape {shape}, which its type {kind.name} cannot hold")
     return Entry(kind.name.lower(), shape, start, math.prod(shape) // values * size)

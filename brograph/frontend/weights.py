@@ -13,6 +13,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from brograph import limits
 from brograph.frontend.arrays import to_array
 from brograph.frontend.gguf_file import GGUFFile, is_gguf
 from brograph.frontend.tensor import Tensor, asarray, constant_node, realize
@@ -119,7 +120,7 @@ def _require_all_shards(folder: Path, names: Iterable[str]) -> None:
 
 def _read_index(index: Path) -> dict[str, Array]:
     try:
-        content = json.loads(index.read_bytes())
+        content = json.loads(limits.text_bytes(index))
     except (ValueError, RecursionError) as error:
         raise FormatError(f"{index}: not valid JSON: {error}") from None
     placed = content.get("weight_map") if isinstance(content, dict) else None
@@ -173,6 +174,7 @@ def _map_safetensors(path: Path, file: IO[bytes]) -> dict[str, Array]:
             dtype = _SAFETENSORS_DTYPES.get(entry["dtype"])
             if dtype is None:
                 raise ValueError(f"its dtype, {entry['dtype']}, is not supported")
+            limits.require_shape(entry["shape"], "it")
             # Kernels claim no alignment, so the offset may be odd. Unlike `ndarray`, `frombuffer` pins the mapping.
             flat = np.frombuffer(mapped, dtype, math.prod(entry["shape"]), data_start + entry["data_offsets"][0])
             arrays[name] = flat.reshape(entry["shape"])

@@ -37,11 +37,16 @@ class Panels(NamedTuple):
     width: int
     transposed: bool
 
+    def packed_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        if len(shape) < 2 or self.width < 1:
+            raise ValueError(f"{self} cannot hold the shape {list(shape)}")
+        columns, depth = shape[-2:] if self.transposed else (shape[-1], shape[-2])
+        return (*shape[:-2], -(-columns // self.width), depth, self.width)
+
     def pack(self, matrix: Array) -> Array:
         source = matrix.mT if self.transposed else matrix
-        *batch, depth, columns = source.shape
-        packed = aligned_empty((*batch, -(-columns // self.width), depth, self.width), matrix.dtype)
-        for panel, start in zip(np.moveaxis(packed, -3, 0), range(0, columns, self.width), strict=True):
+        packed = aligned_empty(self.packed_shape(matrix.shape), matrix.dtype)
+        for panel, start in zip(np.moveaxis(packed, -3, 0), range(0, source.shape[-1], self.width), strict=True):
             part = source[..., start : start + self.width]
             panel[..., : part.shape[-1]] = part
             panel[..., part.shape[-1] :] = 0
@@ -56,7 +61,7 @@ class Panels(NamedTuple):
         return matrix
 
 
-# A layout is a NamedTuple with `pack` and `unpack`. Artifacts name it and its fields, so its meaning can never change.
+# A layout is a NamedTuple with these three methods. Artifacts name it and its fields, so its meaning can never change.
 Layout: TypeAlias = Panels
 
 

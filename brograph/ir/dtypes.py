@@ -43,7 +43,8 @@ def as_dtype(value: Any) -> DType:
     """The supported dtype that a name, a NumPy type or a dtype stands for, in native byte order."""
     try:
         return BY_NAME[np.dtype(value).name if value is not None else ""]
-    except (KeyError, TypeError):
+    # NumPy evaluates a string that starts with a number.
+    except (KeyError, TypeError, ValueError, SyntaxError):
         raise TypeError(f"unsupported dtype {value!r}: use one of {', '.join(BY_NAME)}") from None
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import brograph as bg
+from brograph import limits
 from brograph.llm.text import Text
 
 _REQUIRED: Any = object()
@@ -23,12 +24,18 @@ class Settings:
         value = self._values.get(self._prefix + key)
         if value is None and default is _REQUIRED:
             raise ValueError(f"lacks the setting {self._prefix}{key}")
-        if value is not None and not isinstance(value, kind):
+        # JSON's integers have no limit, and one that has too many digits is not even a float.
+        if value is not None and (not isinstance(value, kind) or (isinstance(value, int) and abs(value) >= 2**63)):
             raise ValueError(f"the setting {self._prefix}{key} cannot be {value!r:.60}")
         return default if value is None else value
 
-    def count(self, key: str, default: Any = _REQUIRED) -> Any:
-        return self._positive(key, self.get(key, int, default))
+    def count(self, key: str, default: Any = _REQUIRED, most: int = limits.MAX_ELEMENTS) -> Any:
+        count = self._positive(key, self.get(key, int, default))
+        if count is None:
+            return None
+        if count > most:
+            raise ValueError(f"the setting {self._prefix}{key} is {count}, but the limit is {most:,}")
+        return int(count)
 
     def number(self, key: str, default: Any = _REQUIRED) -> Any:
         return self._positive(key, self.get(key, int | float, default))
@@ -76,6 +83,8 @@ class Checkpoint:
         config, unused = self.config, dict(self.weights)
         if config.heads % config.kv_heads:
             raise ValueError(f"its {config.heads} heads cannot share {config.kv_heads} key and value heads")
+        if not np.all(np.abs([*config.rope.frequencies, config.rope.magnitude]) <= np.finfo(np.float32).max):
+            raise ValueError("its RoPE settings give frequencies that are not finite")
 
         def take(name: str, *shape: int, required: bool = True) -> None:
             weight = unused.pop(name, None)

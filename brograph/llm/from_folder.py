@@ -9,6 +9,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 import brograph as bg
+from brograph import limits
 from brograph.llm.checkpoint import Checkpoint, Config, Settings
 from brograph.llm.rope import scaled_rope
 from brograph.llm.text import Text
@@ -56,7 +57,7 @@ def read_config(folder: Path) -> Config:
     # Before version 5, transformers had the base among the other settings, and two names for the kind of scaling.
     scaling = settings.get("rope_scaling", dict, None) or settings.get("rope_parameters", dict, {})
     rope = Settings({"rope_theta": values.get("rope_theta"), "rope_type": scaling.get("type"), **scaling})
-    layers = settings.count("num_hidden_layers")
+    layers = settings.count("num_hidden_layers", most=limits.MAX_LAYERS)
     return Config(
         layers=layers,
         width=width,
@@ -81,7 +82,7 @@ def _windows(settings: Settings, architecture: str, layers: int) -> dict[int, in
     elif kinds := settings.get("layer_types", list, None):
         sliding = [layer for layer, kind in enumerate(kinds) if kind == "sliding_attention"]
     else:
-        sliding = list(range(settings.get("max_window_layers", int), layers))
+        sliding = list(range(max(settings.get("max_window_layers", int), 0), layers))
     window = settings.count("sliding_window", None)
     return dict.fromkeys(sliding, window) if window else {}
 
@@ -96,7 +97,7 @@ def _gguf_name(name: str) -> str:
 def _json(file: Path) -> dict[str, Any]:
     """Empty if there is no such file."""
     try:
-        content = json.loads(file.read_bytes()) if file.exists() else {}
+        content = json.loads(limits.text_bytes(file)) if file.exists() else {}
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{file.name} is not valid JSON: {error}") from None
     if not isinstance(content, dict):

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 import brograph as bg
+from brograph import limits
 from brograph.frontend.gguf_file import GGUFFile
 from brograph.llm.checkpoint import Checkpoint, Config, Settings
 from brograph.llm.rope import scaled_rope
@@ -55,7 +56,7 @@ def _config(metadata: dict[str, Any], architecture: str) -> Config:
     rope["factor"] = rope["factor"] or 1
     rope["rope_type"] = settings.get("rope.scaling.type", str, "linear")
     return Config(
-        layers=settings.count("block_count"),
+        layers=settings.count("block_count", most=limits.MAX_LAYERS),
         width=width,
         hidden=settings.count("feed_forward_length"),
         heads=heads,

@@ -4,11 +4,13 @@ import math
 
 import numpy as np
 
+from brograph import limits
 from brograph.llm.checkpoint import Rope, Settings
 
 
 def scaled_rope(settings: Settings, head_size: int, features: int, context: int) -> Rope:
     """`settings` has the names of Hugging Face's `rope_parameters`. Only the first `features` of a head turn."""
+    limits.require_count(head_size, limits.MAX_HEAD_SIZE, "features in a head")
     if features % 2 or not 0 < features <= head_size:
         raise ValueError(f"RoPE cannot turn {features} features of a head that has {head_size}")
     base, kind = settings.number("rope_theta", 10000.0), settings.get("rope_type", str, "default")
@@ -38,7 +40,7 @@ def _yarn_share(settings: Settings, features: int, base: float, original: int) -
     if base <= 1:
         raise ValueError(f"YaRN needs a RoPE base above 1, but it is {base}")
     low, high = (
-        features / 2 * math.log(original / (2 * math.pi * turns), base)
+        features / 2 * (math.log(original / (2 * math.pi)) - math.log(turns)) / math.log(base)
         for turns in (settings.number("beta_fast", 32), settings.number("beta_slow", 1))
     )
     if settings.get("truncate", bool, True):
@@ -48,7 +50,7 @@ def _yarn_share(settings: Settings, features: int, base: float, original: int) -
 
 def _yarn_magnitude(settings: Settings, factor: float) -> float:
     growth = 0.1 * math.log(max(factor, 1))
-    own, common = (settings.get(key, int | float, 0) for key in ("mscale", "mscale_all_dim"))
+    own, common = (settings.get(key, int | float, 0) and settings.number(key) for key in ("mscale", "mscale_all_dim"))
     return settings.number(
         "attention_factor", (1 + own * growth) / (1 + common * growth) if own and common else 1 + growth
     )

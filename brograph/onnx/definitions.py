@@ -38,6 +38,17 @@ def is_function(schema: Any) -> bool:
     return schema is not None and bool(schema.has_function or schema.has_context_dependent_function)
 
 
+def may_take(node: Node, position: int, value: list[Value] | None) -> bool:
+    """Whether that input may be a sequence, or may be absent."""
+    schema = schema_of(node)
+    if schema is None:
+        return value is None
+    formal = schema.inputs[min(position, len(schema.inputs) - 1)]
+    if value is None and formal.option == defs.OpSchema.FormalParameterOption.Optional:
+        return True
+    return not all(each.startswith("tensor") for each in formal.types)
+
+
 def standalone_proto(node: Node) -> NodeProto:
     """The node, with a name of its own for each input and output, which is how ONNX's tools tell them apart."""
     proto = NodeProto.FromString(node.proto)

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 import brograph as bg
+from brograph import limits
 from brograph.onnx import fallback
-from brograph.onnx.definitions import function_body
+from brograph.onnx.definitions import function_body, may_take
 from brograph.onnx.graph import Graph, Node
 from brograph.onnx.registry import (
     FOLDERS,
@@ -46,9 +47,12 @@ def run_node(graph: Graph, node: Node, values: ChainMap[str, Value], warned: set
         results = _Call(node, values, warned).results()
         if lacking := [name for name in node.outputs[len(results) :] if name]:
             raise ValueError(f"the output {lacking[0]!r} is not supported")
-    except (ValueError, TypeError, IndexError) as error:
-        kinds = ValueNeededError, IndexError, TypeError, ValueError
-        raise next(kind for kind in kinds if isinstance(error, kind))(f"{node}: {error}") from error
+        for result in _tensors(results):
+            limits.require_shape(result.shape, "its result")
+    # A converter computes with its node's numbers, so a stride of 0 or a scale of infinity is an arithmetic error.
+    except (ValueError, TypeError, IndexError, ArithmeticError) as error:
+        kinds = ValueNeededError, IndexError, TypeError
+        raise next((kind for kind in kinds if isinstance(error, kind)), ValueError)(f"{node}: {error}") from error
     values.update((name, result) for name, result in zip(node.outputs, results, strict=False) if name)
     for name in graph.last_reads[node]:
         values.maps[0].pop(name, None)
@@ -67,6 +71,8 @@ class _Call:
         return run(graph, inputs, self._values, self._warned)
 
     def read(self, value: Value) -> Array:
+        if value is None or isinstance(value, list):
+            raise TypeError("an input whose value it needs is left out, or is a sequence")
         if isinstance(value, Known):
             return objects(map(_as_number, value.array.flat), value.shape) if value.is_symbolic else value.array
         # All that later nodes read is computed along with it, so that what they share is not computed again.
@@ -83,6 +89,9 @@ class _Call:
         inputs = [self._values[name] if name else None for name in node.inputs]
         if node.function is not None:
             return self.run(node.function, *inputs)
+        for position, (name, value) in enumerate(zip(node.inputs, inputs, strict=True)):
+            if name and (value is None or isinstance(value, list)) and not may_take(node, position, value):
+                raise TypeError(f"its input {name!r} must be a tensor, not a sequence or an absent value")
         reason = "no converter"
         if (converter := converter_for(node)) is not None:
             try:

@@ -20,6 +20,7 @@ from brograph.onnx.registry import ValueNeededError
 from brograph.onnx.stages import Stages
 from brograph.onnx.support import unsupported_ops
 from brograph.onnx.tensors import DTYPES, TensorReader, type_name
+from brograph.onnx.validation import validate
 from brograph.onnx.values import as_tensor
 
 # The shape in the spec of an input or output whose rank the file does not give.
@@ -43,7 +44,7 @@ class Model:
         """As the file declares them. Where it leaves a type out, that is worked out from the inputs if it can be."""
         specs = [each or bg.Spec(ANY_SHAPE, "float32") for each in self._declared_outputs]
         if any(spec.shape == ANY_SHAPE for spec in specs):
-            with contextlib.suppress(ValueError, TypeError), bg.options(eager=True):
+            with contextlib.suppress(ValueError, TypeError, IndexError), bg.options(eager=True):
                 specs = list(self.compile().outputs)
         return tuple(
             bg.Spec(spec.shape, spec.dtype, name) for spec, name in zip(specs, self._graph.outputs, strict=True)
@@ -166,6 +167,10 @@ def _model(proto: onnx.ModelProto, path: Path | None) -> Model:
     newest = onnx.defs.onnx_opset_version()
     if opsets.get("", newest) > newest:
         raise bg.FormatError(f"its opset is {opsets['']}, but the onnx package knows only {newest}: upgrade that")
+    try:
+        validate(proto)
+    except ValueError as error:
+        raise bg.FormatError(str(error)) from None
     reader = Reader(TensorReader(path), proto.functions)
     graph = reader.graph(proto.graph, opsets)
     require_closed(graph)

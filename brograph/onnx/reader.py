@@ -4,15 +4,31 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetIdProto, TensorProto, helper
+from onnx import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    NodeProto,
+    OperatorSetIdProto,
+    SparseTensorProto,
+    TensorProto,
+    helper,
+)
 
 import brograph as bg
+from brograph import limits
 from brograph.onnx.graph import Graph, Node
 from brograph.onnx.tensors import DTYPES, TensorReader, type_name, wider_dtype
 from brograph.onnx.values import Value, constant
 
 _LITERALS = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
-_DEEPEST_CALL = 64
+_CONSTANT_TYPES = {
+    "value": AttributeProto.TENSOR,
+    "sparse_value": AttributeProto.SPARSE_TENSOR,
+    **{name: AttributeProto.AttributeType.Value(name.removeprefix("value_").upper()) for name in _LITERALS},
+    "value_string": AttributeProto.STRING,
+    "value_strings": AttributeProto.STRINGS,
+}
 
 
 def _domain(name: str) -> str:
@@ -20,20 +36,24 @@ def _domain(name: str) -> str:
 
 
 def opsets_of(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
-    return {_domain(each.domain): each.version for each in imports}
+    opsets = {_domain(each.domain): each.version for each in imports}
+    for domain, version in opsets.items():
+        if not 0 <= version < 2**31:
+            raise bg.FormatError(f"is damaged: the opset of the domain {domain!r} is {version}")
+    return opsets
 
 
 class Reader:
     def __init__(self, tensors: TensorReader, functions: Iterable[FunctionProto] = ()) -> None:
         self._tensors = tensors
         self._functions = {(_domain(each.domain), each.name, each.overload): each for each in functions}
-        self._calls: list[tuple[str, str, str]] = []
+        self._depth = self._nodes = 0
         # Constants of a type that has no dtype, with the type's code. Those that have a wider one are held in that.
         self.foreign: dict[str, int] = {}
 
     def graph(self, proto: GraphProto, opsets: Mapping[str, int]) -> Graph:
         constants = {each.name: self._constant(each.name, each) for each in proto.initializer}
-        constants |= {each.values.name: constant(self._tensors.sparse(each)) for each in proto.sparse_initializer}
+        constants |= {each.values.name: self._sparse(each) for each in proto.sparse_initializer}
         inputs = [each.name for each in proto.input if each.name not in constants]
         return self._graph(inputs, [each.name for each in proto.output], constants, proto.node, opsets)
 
@@ -52,14 +72,22 @@ class Reader:
         protos: Iterable[NodeProto],
         opsets: Mapping[str, int],
     ) -> Graph:
+        if self._depth > limits.MAX_NESTING:
+            raise bg.FormatError(f"its functions and subgraphs are nested more than {limits.MAX_NESTING} deep")
+        self._depth += 1
         nodes = []
         for proto in protos:
+            # Counted beforehand too, but a graph that is passed to a function multiplies only here.
+            self._nodes += 1
+            if self._nodes > limits.MAX_ITEMS:
+                raise bg.FormatError(f"its functions come to more than the limit of {limits.MAX_ITEMS:,} nodes")
             if (_domain(proto.domain), proto.op_type) != ("", "Constant"):
                 nodes.append(self._node(proto, opsets))
             elif len(proto.output) == len(proto.attribute) == 1 and proto.output[0] not in constants:
                 constants[proto.output[0]] = self._literal(proto.output[0], proto.attribute[0])
             else:
                 raise bg.FormatError(f"the Constant node for {list(proto.output)} needs one value and one new name")
+        self._depth -= 1
         return Graph(list(inputs), list(outputs), constants, nodes)
 
     def _constant(self, name: str, proto: TensorProto) -> Value:
@@ -69,11 +97,19 @@ class Reader:
                 return None
         return constant(self._tensors.dense(proto), copy=proto.data_location != TensorProto.EXTERNAL)
 
+    def _sparse(self, proto: SparseTensorProto) -> Value:
+        # Its zeros take no memory until they are copied.
+        return constant(self._tensors.sparse(proto), copy=False)
+
     def _literal(self, name: str, attribute: AttributeProto) -> Value:
+        if _CONSTANT_TYPES.get(attribute.name) != attribute.type or attribute.ref_attr_name:
+            raise bg.FormatError(
+                f"the Constant node for {name!r} has no value of the type that {attribute.name!r} says"
+            )
         if attribute.name == "value":
             return self._constant(name, attribute.t)
         if attribute.name == "sparse_value":
-            return constant(self._tensors.sparse(attribute.sparse_tensor))
+            return self._sparse(attribute.sparse_tensor)
         if attribute.name in _LITERALS:
             return constant(np.array(helper.get_attribute_value(attribute), _LITERALS[attribute.name]))
         return self._constant(name, TensorProto(data_type=TensorProto.STRING))
@@ -83,11 +119,7 @@ class Reader:
         node = Node(domain, proto.op_type, proto.name, opsets.get(domain, 0), list(proto.input), list(proto.output), {})
         key = domain, proto.op_type, proto.overload
         if key in self._functions:
-            if key in self._calls or len(self._calls) > _DEEPEST_CALL:
-                raise bg.FormatError(f"the function {node.op} calls itself, or lies {_DEEPEST_CALL} calls deep")
-            self._calls.append(key)
             node.function = self.function(self._functions[key], proto.attribute, opsets)
-            self._calls.pop()
             require_closed(node.function)
             return node
         node.attributes = {each.name: self._attribute(node, each, opsets) for each in proto.attribute}
@@ -97,6 +129,8 @@ class Reader:
         return node
 
     def _attribute(self, node: Node, proto: AttributeProto, opsets: Mapping[str, int]) -> Any:
+        if proto.ref_attr_name:
+            raise bg.FormatError(f"the attribute {proto.name!r} of the {node} refers to a function's, but is in none")
         match proto.type:
             case AttributeProto.GRAPH:
                 return self.graph(proto.g, opsets)

@@ -52,6 +52,11 @@ class Converter:
         parameters = self._signature.parameters
         self.takes_call = "call" in parameters
         self._inputs = [each for each in parameters.values() if each.kind is not each.KEYWORD_ONLY]
+        self.attribute_types = {
+            name: each.annotation
+            for name, each in parameters.items()
+            if each.kind is each.KEYWORD_ONLY and name != "call" and each.annotation is not each.empty
+        }
 
     def kind(self, position: int) -> Any:
         """The annotation of the parameter that takes an input."""

@@ -1,7 +1,10 @@
 """Decides, when a model is loaded, whether each of its nodes can run."""
 
+import types
+import typing
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 from onnx import defs
@@ -20,6 +23,16 @@ NEWEST_OPSET = 29
 
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 _NODES_NAMED = 3
+_OPTIONS = defs.OpSchema.FormalParameterOption
+# A tensor of a type that has no dtype is read as the type's name.
+_ATTRIBUTE_TYPES: dict[str, Any] = {
+    "INT": int,
+    "FLOAT": float,
+    "STRING": str,
+    "GRAPH": Graph,
+    "TENSOR": np.ndarray | str,
+}
+_ATTRIBUTE_TYPES |= {"INTS": list[int], "FLOATS": list[float], "STRINGS": list[str]}
 
 
 def converter_for(node: Node) -> Converter | None:
@@ -71,6 +84,7 @@ def _op_problem(node: Node) -> str | None:
     schema = schema_of(node)
     if schema is not None:
         _require_complete(node, schema)
+    _require_attribute_types(node, schema)
     if converter_for(node) is not None or is_function(schema):
         return None
     if node.proto and schema is not None and not node.subgraphs:
@@ -85,10 +99,29 @@ def _op_problem(node: Node) -> str | None:
 def _require_complete(node: Node, schema: defs.OpSchema) -> None:
     for position, formal in enumerate(schema.inputs):
         is_given = position < len(node.inputs) and node.inputs[position]
-        if not is_given and formal.option == defs.OpSchema.FormalParameterOption.Single:
+        has_gap = formal.option == _OPTIONS.Variadic and "" in node.inputs[position:]
+        if has_gap or (not is_given and formal.option == _OPTIONS.Single):
             raise bg.FormatError(f"the input {formal.name!r} of the {node} is missing")
     if not schema.min_input <= len(node.inputs) <= schema.max_input:
         raise bg.FormatError(f"the {node} cannot take {len(node.inputs)} inputs")
     for name, attribute in schema.attributes.items():
         if attribute.required and name not in node.attributes:
             raise bg.FormatError(f"the attribute {name!r} of the {node} is missing")
+
+
+def _require_attribute_types(node: Node, schema: defs.OpSchema | None) -> None:
+    """Those in ONNX's schema or, where that has none, those that the converter's parameters are annotated with."""
+    wanted = dict(CONVERTERS[node.op].attribute_types) if node.op in CONVERTERS else {}
+    if schema is not None and node.attributes:
+        wanted |= {name: _ATTRIBUTE_TYPES.get(each.type.name, Any) for name, each in schema.attributes.items()}
+    for name, value in node.attributes.items():
+        if not _is_of_type(value, wanted.get(name, Any)):
+            raise bg.FormatError(f"the attribute {name!r} of the {node} cannot be {value!r:.60}")
+
+
+def _is_of_type(value: Any, kind: Any) -> bool:
+    if isinstance(kind, types.UnionType):
+        return value is not None and any(_is_of_type(value, each) for each in typing.get_args(kind))
+    if typing.get_origin(kind) is list:
+        return isinstance(value, list) and all(_is_of_type(each, *typing.get_args(kind)) for each in value)
+    return kind is Any or isinstance(value, int | float if kind is float else typing.get_origin(kind) or kind)

@@ -10,6 +10,7 @@ import numpy as np
 from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
 import brograph as bg
+from brograph import limits
 from brograph.onnx.values import Array
 
 _NAMES = "BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64 FLOAT16 BFLOAT16 FLOAT DOUBLE"
@@ -43,8 +44,8 @@ class TensorReader:
     def dense(self, proto: TensorProto) -> Array:
         """The tensor's values. External data is mapped, not read."""
         try:
-            if min(proto.dims, default=0) < 0:
-                raise ValueError(f"its shape is {list(proto.dims)}")
+            if proto.data_type not in DTYPES and wider_dtype(proto.data_type) is None:
+                raise ValueError(f"its type, {type_name(proto.data_type)}, is not supported")
             is_external = proto.data_location == TensorProto.EXTERNAL
             array = self._external(proto) if is_external else numpy_helper.to_array(proto)
         except (ValueError, TypeError, OSError, OverflowError) as error:
@@ -57,6 +58,7 @@ class TensorReader:
     def sparse(self, proto: SparseTensorProto) -> Array:
         values, indices = self.dense(proto.values), self.dense(proto.indices)
         try:
+            limits.require_count(math.prod(proto.dims), limits.MAX_SPARSE_ELEMENTS, "elements")
             array = np.zeros(tuple(proto.dims), values.dtype)
             array.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), array.shape)] = values
         except (ValueError, IndexError, TypeError) as error:

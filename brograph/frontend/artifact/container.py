@@ -11,6 +11,8 @@ from typing import IO, Any
 
 import numpy as np
 
+from brograph import limits
+from brograph.frontend.artifact.checks import check_graph, check_manifest
 from brograph.frontend.artifact.manifest import Form, Manifest, Section, Value, manifest_codec
 from brograph.ir.buffer import ALIGNMENT, bytes_of
 from brograph.ir.errors import FormatError
@@ -65,11 +67,16 @@ class Artifact:
         self.origin, self.size = origin, len(content)
         self.content = content
         self.version, offset, digest = self._read_header()
+        if self.size - offset > limits.MAX_TEXT_BYTES:
+            raise self.error(
+                f"the header is damaged: it puts the manifest past the limit of {limits.MAX_TEXT_BYTES:,} bytes"
+            )
         text = content[offset:]
         if hashlib.sha256(text).digest() != digest:
             raise self.error("the manifest is damaged: its checksum does not match")
         try:
             self.manifest = manifest_codec().read(text)
+            check_manifest(self.manifest, offset)
         except ValueError as error:
             raise self.error(f"cannot read the manifest: {error}") from None
 
@@ -89,13 +96,18 @@ class Artifact:
         return self.content[section.offset : section.offset + section.size]
 
     def graph(self) -> Graph:
-        return parse_graph(self.read(self.manifest.graph).decode(), f"{self.origin}: the graph")
+        try:
+            graph = parse_graph(self.read(self.manifest.graph).decode(), "the graph", closed=True)
+            check_graph(self.manifest, graph)
+        except FormatError as error:
+            raise self.error(str(error)) from None
+        except ValueError as error:
+            raise self.error(f"the graph is not the one that the manifest describes: {error}") from None
+        return graph
 
     def array(self, form: Form) -> Array:
         """The bytes where they lie, read-only."""
         count = math.prod(form.shape)
-        if count * form.dtype.itemsize != form.section.size or form.section.offset + form.section.size > self.size:
-            raise self.error(f"{form.dtype}{list(form.shape)} does not fit the bytes that the manifest gives it")
         # Unlike `ndarray`, `frombuffer` pins the mapping.
         return np.frombuffer(self.content, form.dtype, count, form.section.offset).reshape(form.shape)
 

@@ -1,9 +1,11 @@
 """What an artifact says of itself. Saved files hold these names, so a record may only gain fields, with defaults."""
 
 import functools
+import keyword
 from collections import OrderedDict, namedtuple
 from typing import Any, Literal, NamedTuple
 
+from brograph import limits
 from brograph.frontend import trees
 from brograph.frontend.artifact.records import Codec
 from brograph.frontend.spec import Spec
@@ -102,11 +104,13 @@ def manifest_codec() -> Codec[Manifest]:
     return Codec(Manifest)
 
 
-def describe_tree(tree: Tree) -> Any:
+def describe_tree(tree: Tree, depth: int = 0) -> Any:
     """A tree of specs, as records."""
     if not isinstance(tree, trees.BRANCHES):
         return tree and Leaf(tree.name, tree.shape, tree.dtype)
-    children = tuple(describe_tree(child) for _, child in trees.children(tree))
+    if depth >= limits.MAX_NESTING:
+        raise NotSavable(f"to be saved, inputs and results may be nested at most {limits.MAX_NESTING} deep")
+    children = tuple(describe_tree(child, depth + 1) for _, child in trees.children(tree))
     if isinstance(tree, dict):
         keys = tuple(map(_checked_key, tree))
         return Branch("OrderedDict" if isinstance(tree, OrderedDict) else "dict", children, keys)
@@ -123,7 +127,8 @@ def restore_tree(record: Branch | Leaf | None) -> Tree:
         return (dict if record.kind == "dict" else OrderedDict)(zip(record.keys, children, strict=True))
     if record.kind == "namedtuple":
         # A class of the same name and fields, since importing the original would run code that the file names.
-        return namedtuple(record.type_name, record.keys, rename=True)(*children)
+        is_name = record.type_name.isidentifier() and not keyword.iskeyword(record.type_name)
+        return namedtuple(record.type_name if is_name else "Result", record.keys, rename=True)(*children)
     return children if record.kind == "list" else tuple(children)
 
 

@@ -27,6 +27,7 @@ class Codec(Generic[Root]):
         self._root = root
         self._types: dict[str, type] = {}
         self._fields: dict[type, dict[str, Any]] = {}
+        self._holds_lengths = False
         pending: list[Any] = [root]
         while pending:
             annotation = pending.pop()
@@ -39,6 +40,8 @@ class Codec(Generic[Root]):
                 names = {"Sym": Sym, "Length": lengths.Length}
                 self._fields[annotation] = typing.get_type_hints(annotation, localns=names)
                 pending += self._fields[annotation].values()
+            # Lengths refer to earlier ones, so a short text can stand for a vast one.
+            self._holds_lengths |= annotation is Sym
 
     @property
     def schema(self) -> str:
@@ -88,7 +91,7 @@ class Codec(Generic[Root]):
 
     def _restored(self, seen: list[Sym], entries: dict[str, Any]) -> Any:
         tag = entries[_TAG]
-        if tag == "length":
+        if tag == "length" and self._holds_lengths:
             if "number" in entries:
                 return seen[entries["number"]]
             terms = _frozen(entries["terms"])

@@ -12,6 +12,7 @@ from brograph.ir.dtypes import DType
 from brograph.ir.lengths import Length, Shape, ceil_div
 from brograph.ir.node import Array, Float, Kind, Node, Primitive
 from brograph.ir.primitives.rules import expect, expect_dtype
+from brograph.ir.requirements import require_at_most
 
 Matrix = tuple[tuple[Float, ...], ...]
 
@@ -34,17 +35,29 @@ class FromTiles(NamedTuple):
         return ceil_div(self.shape[1], len(self.matrix)), ceil_div(self.shape[2], len(self.matrix))
 
 
+def _expect_matrix(name: str, matrix: Matrix, operand: Node) -> None:
+    widths = set(map(len, matrix))
+    expect(len(widths) == 1 and 0 not in widths, name, "needs a matrix with rows of one length", operand)
+
+
 def _to_tiles_type(attributes: ToTiles, image: Node) -> tuple[Shape, DType]:
     expect_dtype("to_tiles", dtypes.WIDE_FLOATS, image)
     expect(image.ndim == 4, "to_tiles", "needs (batch, height, width, channels)", image)
+    _expect_matrix("to_tiles", attributes.matrix, image)
+    size = len(attributes.matrix[0])
+    touches = 1 <= attributes.step <= size and min(attributes.margins) >= 0
+    expect(touches, "to_tiles", f"needs a step from 1 to {size}, and no negative margin", image)
     down, across = attributes.grid
+    require_at_most(0, down, "to_tiles: the grid cannot be negative")
+    require_at_most(0, across, "to_tiles: the grid cannot be negative")
     return (len(attributes.matrix) ** 2, image.shape[0] * down * across, image.shape[3]), image.dtype
 
 
 def _to_tiles(attributes: Any, image: Array) -> Array:
     matrix = np.array(attributes.matrix)
     size, step = matrix.shape[1], attributes.step
-    pads = [(margin, count * step + size) for margin, count in zip(attributes.margins, attributes.grid, strict=True)]
+    spans = [count * step + size for count in attributes.grid]
+    pads = [(min(margin, span), span) for margin, span in zip(attributes.margins, spans, strict=True)]
     every = np.lib.stride_tricks.sliding_window_view(np.pad(image, [(0, 0), *pads, (0, 0)]), (size, size), (1, 2))
     tiles = every[:, ::step, ::step][:, : attributes.grid[0], : attributes.grid[1]]
     result = np.moveaxis(matrix @ tiles @ matrix.T, (4, 5), (0, 1))
@@ -54,6 +67,7 @@ def _to_tiles(attributes: Any, image: Array) -> Array:
 def _from_tiles_type(attributes: FromTiles, tiles: Node) -> tuple[Shape, DType]:
     expect_dtype("from_tiles", dtypes.WIDE_FLOATS, tiles)
     expect(len(attributes.shape) == 4, "from_tiles", "gives (batch, height, width, channels)", tiles)
+    _expect_matrix("from_tiles", attributes.matrix, tiles)
     (batch, *_, channels), (down, across) = attributes.shape, attributes.grid
     wanted = (len(attributes.matrix[0]) ** 2, batch * down * across, channels)
     expect(tiles.shape == wanted, "from_tiles", f"needs {wanted}", tiles)

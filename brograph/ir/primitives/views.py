@@ -43,6 +43,7 @@ class Window(NamedTuple):
 
     def require_inside(self, name: str, whole: Node) -> None:
         expect(len(self.starts) == len(self.steps) == len(self.shape) == whole.ndim, name, "ranks must agree", whole)
+        expect(0 not in self.steps, name, "a step cannot be 0", whole)
         for start, step, count, length in zip(self.starts, self.steps, self.shape, whole.shape, strict=True):
             message = f"{name}: {count} elements from {start} in steps of {step} do not fit an axis of length {length}"
             require_at_most(0, count, message)

@@ -2,19 +2,21 @@
 
 import inspect
 import re
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from brograph.ir.bodies import Body
+from brograph import limits
+from brograph.ir.bodies import Body, types_of
 from brograph.ir.dtypes import DType
 from brograph.ir.errors import FormatError
 from brograph.ir.graph import Graph
-from brograph.ir.lengths import Shape, Sym
-from brograph.ir.node import PRIMITIVES, Node, Primitive, Source
-from brograph.ir.primitives import custom, leaves
-from brograph.ir.requirements import Requirement, collecting
+from brograph.ir.lengths import Shape, Sym, symbols_of
+from brograph.ir.node import PRIMITIVES, Kind, NoAttributes, Node, Primitive, Source
+from brograph.ir.primitives import composites, custom, leaves, views
+from brograph.ir.requirements import Requirement, collecting, require_at_most
 from brograph.ir.text.attributes import body_fields, make_attributes
-from brograph.ir.text.values import Reader, print_type
+from brograph.ir.text.values import Reader, Symbols, print_type, require_small_product
 
 _NAME = re.compile(r"%[\w.]+", re.ASCII)
 _NAMES = rf"{_NAME.pattern}(?:\s*,\s*{_NAME.pattern})*"
@@ -26,23 +28,28 @@ _RETURN = re.compile(rf"return(?:\s+({_NAMES}))?\s*(?:#.*)?", re.ASCII)
 _LABEL = re.compile(r'\s*label=("(?:[^"\\]|\\.)*")')
 _OPENING = re.compile(r'((?:[^"#{]|"(?:[^"\\]|\\.)*")*)\{\s*(?:#.*)?')
 _CLOSING = re.compile(r"\}\s*(\{)?\s*(?:#.*)?")
-# Far beyond any real graph. It keeps a damaged one from exhausting the stack.
-_MAX_NESTING = 32
 
 _UNREADABLE = {
     custom.custom: "a custom op is a Python function, which text cannot hold",
     leaves.constant: "a constant is a buffer, which text cannot hold: make it an input",
 }
+# The attributes of the composites whose rule gives them their first operand's type, and leaves the rest to the ops.
+_TYPED_BY_FIRST_OPERAND = (NoAttributes, views.Axis, composites.Standardize)
 
 
-def parse_graph(text: str, origin: str = "<text>", bound: Mapping[str, int] | None = None) -> Graph:
+def parse_graph(
+    text: str, origin: str = "<text>", bound: Mapping[str, int] | None = None, closed: bool = False
+) -> Graph:
     """The graph that `text` describes, or a `FormatError` that names `origin`, the line and the cause.
 
     The symbolic lengths named in `bound` are replaced by their values. The graph has exactly the requirements listed.
+
+    One that is to run must be `closed`: each symbolic length has to occur in an input's shape, and the graph also gets
+    the requirements that keep its nodes inside their buffers, which text that was edited may lack.
     """
-    parser = _Parser(bound or {}, 0)
-    # Those that the type rules raise again are listed already, or follow from the ones that are.
-    with collecting():
+    symbols = Symbols(bound or {})
+    parser = _Parser(symbols, 0)
+    with collecting() as implied:
         for number, line in enumerate(text.split("\n"), 1):
             try:
                 parser.read(line.strip())
@@ -52,7 +59,14 @@ def parse_graph(text: str, origin: str = "<text>", bound: Mapping[str, int] | No
                 raise FormatError(f"{origin}, line {number}: a length is nested too deeply") from None
     if parser.graph is None:
         raise FormatError(f"{origin}, line {number}: the text ends without a 'return' line")
-    return parser.graph
+    graph = parser.graph
+    if not closed:
+        return graph
+    given = {name for node in graph.inputs for length in node.shape for name in symbols_of(length)}
+    if free := symbols.keys() - given - set(bound or ()):
+        raise FormatError(f"{origin}: no input has the length {min(free)!r}, so nothing gives it a value")
+    listed = {requirement[:2] for requirement in graph.requirements}
+    return replace(graph, requirements=(*graph.requirements, *(each for each in implied if each[:2] not in listed)))
 
 
 class _Details(NamedTuple):
@@ -74,11 +88,11 @@ class _Unfinished(NamedTuple):
 
 
 class _Parser:
-    def __init__(self, bound: Mapping[str, int], depth: int) -> None:
-        if depth > _MAX_NESTING:
-            raise ValueError(f"bodies are nested more than {_MAX_NESTING} deep")
+    def __init__(self, symbols: Symbols, depth: int) -> None:
+        if depth > limits.MAX_NESTING:
+            raise ValueError(f"bodies are nested more than {limits.MAX_NESTING} deep")
         self.graph: Graph | None = None
-        self._bound, self._depth = bound, depth
+        self._symbols, self._depth = symbols, depth
         self._unfinished: _Unfinished | None = None
         self._nodes: dict[str, Node] = {}
         self._inputs: dict[Node, int] = {}
@@ -87,6 +101,8 @@ class _Parser:
         self._kept: list[Node] = []
         # The layers of a model repeat, so most lines end as an earlier one did.
         self._details: dict[tuple[Primitive, str], _Details] = {}
+        self._shapes: set[Shape] = set()
+        self._decomposable: set[Hashable] = set()
 
     def read(self, line: str) -> None:
         if not line or line[0] == "#":
@@ -98,7 +114,7 @@ class _Parser:
         elif match := _DEFINITION.fullmatch(line):
             self._define(*match.groups(""))
         elif match := _REQUIRE.fullmatch(line):
-            self._require(Reader(match[1], self._bound))
+            self._require(Reader(match[1], self._symbols))
         elif match := _UPDATE.fullmatch(line):
             self._update(match[1], int(match[2]))
         elif match := _KEEP.fullmatch(line):
@@ -118,11 +134,11 @@ class _Parser:
         if closing is None or bool(closing[1]) != has_more:
             raise ValueError(f"expected {'} {' if has_more else '}'!r} after a body of {name}, not {line[:40]!r}")
         if has_more:
-            parsers.append(_Parser(self._bound, self._depth + 1))
+            parsers.append(_Parser(self._symbols, self._depth + 1))
             return
         self._unfinished = None
         bodies = dict(zip(fields, (Body(each.graph) for each in parsers if each.graph), strict=True))
-        self._add(name, primitive, operands, _read_details(primitive, Reader(rest, self._bound), **bodies))
+        self._add(name, primitive, operands, _read_details(primitive, Reader(rest, self._symbols), **bodies))
 
     def _look_up(self, names: str) -> tuple[Node, ...]:
         try:
@@ -145,24 +161,32 @@ class _Parser:
             if opening is None:
                 raise ValueError(f"{primitive} has a body, so its line must end with '{{'")
             self._unfinished = _Unfinished(
-                name, primitive, operands, opening[1], [_Parser(self._bound, self._depth + 1)]
+                name, primitive, operands, opening[1], [_Parser(self._symbols, self._depth + 1)]
             )
             return
         if primitive is leaves.input_:
-            details = _read_details(primitive, Reader(rest, self._bound), name=name[1:])
+            details = _read_details(primitive, Reader(rest, self._symbols), name=name[1:])
         elif (primitive, rest) in self._details:
             details = self._details[primitive, rest]
         else:
-            details = self._details[primitive, rest] = _read_details(primitive, Reader(rest, self._bound))
+            details = self._details[primitive, rest] = _read_details(primitive, Reader(rest, self._symbols))
         self._add(name, primitive, operands, details)
 
     def _add(self, name: str, primitive: Primitive, operands: tuple[Node, ...], details: _Details) -> None:
         shape, dtype = _infer(primitive, details.attributes, operands)
         if details.type is not None and details.type != (shape, dtype):
             raise ValueError(f"{name} is {print_type(shape, dtype)}, not {print_type(*details.type)}")
-        if any(isinstance(length, int) and length < 0 for length in shape):
-            raise ValueError(f"{name} has a negative length: {print_type(shape, dtype)}")
+        if shape not in self._shapes:
+            _require_within_limits(shape, name)
+            for length in shape:
+                require_at_most(0, length, f"{name} has a negative length: {print_type(shape, dtype)}")
+            self._shapes.add(shape)
         node = self._nodes[name] = Node(primitive, operands, details.attributes, shape, dtype, details.source)
+        if primitive.kind is Kind.COMPOSITE and primitive.attributes in _TYPED_BY_FIRST_OPERAND:
+            key = primitive, details.attributes, types_of(operands)
+            if key not in self._decomposable:
+                _require_decomposable(node)
+                self._decomposable.add(key)
         if primitive is leaves.input_:
             self._inputs[node] = len(self._inputs)
 
@@ -224,13 +248,32 @@ def _read_details(primitive: Primitive, reader: Reader, **implied: Any) -> _Deta
         reader.expect(":")
         source = file, reader.integer()
     reader.expect("")
-    return _Details(make_attributes(primitive, given, implied), declared, source)
+    attributes = make_attributes(primitive, given, implied)
+    # A type rule may multiply it out.
+    _require_within_limits(getattr(attributes, "shape", ()), f"the result of {primitive}")
+    return _Details(attributes, declared, source)
+
+
+def _require_within_limits(shape: Shape, label: str) -> None:
+    limits.require_shape(shape, label)
+    require_small_product(shape)
+
+
+def _require_decomposable(node: Node) -> None:
+    assert node.primitive.decompose is not None
+    cause = f"{node.name}: does not take ({', '.join(map(repr, [*node.operands, *node.attributes]))})"
+    try:
+        result = node.primitive.decompose(node.attributes, *node.operands)
+    except (TypeError, ValueError, LookupError) as error:
+        raise ValueError(f"{cause}: {error}") from None
+    if (result.shape, result.dtype) != (node.shape, node.dtype):
+        raise ValueError(f"{cause}, which would give {result}")
 
 
 def _infer(primitive: Primitive, attributes: Any, operands: tuple[Node, ...]) -> tuple[Shape, DType]:
     try:
         return primitive.infer(attributes, *operands)
-    except (TypeError, ValueError, LookupError) as error:
+    except (TypeError, ValueError, LookupError, ZeroDivisionError) as error:
         # A rule explains itself under its primitive's name. Anything else is a case that ops never let reach it.
         if str(error).startswith(f"{primitive}:"):
             raise

@@ -4,11 +4,12 @@ import json
 import math
 import re
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
 
+from brograph import limits
 from brograph.ir import dtypes, lengths
 from brograph.ir.dtypes import DType
 from brograph.ir.lengths import Atom, Length, Shape, Sym
@@ -23,10 +24,7 @@ _WORD = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _FLOAT = re.compile(r"\d+(\.\d*(e[-+]?\d+)?|e[-+]?\d+)", re.ASCII)
 _TOKEN = re.compile(rf'"(?:[^"\\]|\\.)*"?|#.*|0x[0-9a-f]+|\d+(?:\.\d*)?(?:e[-+]?\d+)?|{_WORD.pattern}|//|<=|\S', re.A)
 _NAN_BITS = "7ff8000000000000"
-
-# Far beyond any real graph. They keep a damaged one from exhausting the stack, or memory as products multiply out.
-_MAX_DEPTH = 64
-_MAX_TERMS = 1024
+_LARGEST_INTEGER = 2**64 - 1
 
 
 def print_type(shape: Shape, dtype: DType) -> str:
@@ -78,13 +76,21 @@ def _print_atom(atom: Atom) -> str:
     return f"({first} {atom.kind} {second})"
 
 
-class Reader:
-    """Reads values from part of a line, and raises `ValueError` where it cannot. Lengths in `bound` become numbers."""
+class Symbols(dict[str, Length]):
+    """The value of each named length. One that has not been bound to a number is entered when it is first met."""
 
-    def __init__(self, text: str, bound: Mapping[str, int]) -> None:
+    def __missing__(self, name: str) -> Length:
+        self[name] = lengths.symbol(name)
+        return self[name]
+
+
+class Reader:
+    """Reads values from part of a line, and raises `ValueError` where it cannot."""
+
+    def __init__(self, text: str, symbols: Symbols) -> None:
         # Reversed, so that the next token is the last. The empty token stands for the end of the line.
         self._tokens = ["", *(token for token in reversed(_TOKEN.findall(text)) if token[0] != "#")]
-        self._bound = bound
+        self._symbols = symbols
         self._depth = 0
 
     def peek(self) -> str:
@@ -108,7 +114,10 @@ class Reader:
     def integer(self) -> int:
         if not (self.peek().isascii() and self.peek().isdigit()):
             raise self._expected("a whole number")
-        return int(self._tokens.pop())
+        digits = self._tokens.pop()
+        if len(digits) > len(str(_LARGEST_INTEGER)) or int(digits) > _LARGEST_INTEGER:
+            raise ValueError(f"the number {digits:.40} does not fit 64 bits")
+        return int(digits)
 
     def string(self) -> str:
         if not self.peek().startswith('"'):
@@ -139,8 +148,8 @@ class Reader:
 
     def value(self) -> Any:
         self._depth += 1
-        if self._depth > _MAX_DEPTH:
-            raise ValueError(f"brackets are nested more than {_MAX_DEPTH} deep")
+        if self._depth > limits.MAX_BRACKETS:
+            raise ValueError(f"brackets are nested more than {limits.MAX_BRACKETS} deep")
         terms = [self._term()]
         while self.peek() in ("+", "-"):
             sign = 1 if self._tokens.pop() == "+" else -1
@@ -149,13 +158,15 @@ class Reader:
         return terms[0] if len(terms) == 1 else lengths.total(map(_as_length, terms))
 
     def _term(self) -> Any:
-        value = self._signed()
+        value, operators = self._signed(), 0
         while self.peek() in ("*", "//", "%"):
             operator = self._tokens.pop()
             left, right = _as_length(value), _as_length(self._signed())
-            if len(lengths.terms_of(left)) * len(lengths.terms_of(right)) > _MAX_TERMS:
-                raise ValueError(f"a length has more than {_MAX_TERMS} terms")
+            limits.require_count(operators := operators + 1, limits.MAX_BRACKETS, "operators in a row")
+            require_small_product((left, right))
             value = left * right if operator == "*" else lengths.APPLY[operator](left, right)
+            if _nesting(value) > limits.MAX_BRACKETS:
+                raise ValueError("a length is nested too deeply")
         return value
 
     def _signed(self) -> Any:
@@ -217,10 +228,25 @@ class Reader:
             self.expect("(")
             name = self.string()
             self.expect(")")
-        return self._bound[name] if name in self._bound else lengths.symbol(name)
+        return self._symbols[name]
 
     def _expected(self, what: str) -> ValueError:
         return ValueError(f"expected {what}, but found {repr(self.peek()[:40]) if self.peek() else 'nothing more'}")
+
+
+def require_small_product(factors: Shape) -> None:
+    """Says beforehand whether multiplying them out would pass the limits, since each factor may double the work."""
+    symbolic = [each for each in factors if isinstance(each, Sym)]
+    terms = math.prod(len(each.terms) for each in symbolic)
+    if terms > limits.MAX_TERMS:
+        raise ValueError(f"a length has more than {limits.MAX_TERMS} terms")
+    characters = sum(len(each.text) * terms // len(each.terms) for each in symbolic)
+    limits.require_count(characters, limits.MAX_LENGTH_CHARACTERS, "characters in a length")
+
+
+def _nesting(length: Length) -> int:
+    operands = (each for term in lengths.terms_of(length) for atom in term for each in atom.operands)
+    return max((1 + _nesting(each) for each in operands), default=0)
 
 
 def _as_length(value: Any) -> Length:

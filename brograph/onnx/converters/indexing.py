@@ -33,10 +33,16 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     return bg.take_along_axis(covered, indices, axis=axis)
 
 
+def _coordinates(indices: Tensor, x: Tensor) -> list[Tensor]:
+    if indices.shape[-1] > x.ndim:
+        raise ValueError(f"indices of {indices.shape[-1]} coordinates cannot point into {x.ndim} axes")
+    return [indices[..., axis] for axis in range(indices.shape[-1])]
+
+
 @converts("GatherND")
 def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     batch = [positions_along(indices.shape[:-1], axis) for axis in range(batch_dims)]
-    return x[(*batch, *(indices[..., axis] for axis in range(indices.shape[-1])))]
+    return x[(*batch, *_coordinates(indices, x))]
 
 
 def _scatter(x: Tensor, positions: Sequence[Tensor], shape: Sequence[int], updates: Tensor, reduction: str) -> Tensor:
@@ -61,7 +67,7 @@ def scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int =
 
 @converts("ScatterND")
 def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
-    positions = [_checked(indices[..., axis], x.shape[axis]) for axis in range(indices.shape[-1])]
+    positions = list(map(_checked, _coordinates(indices, x), x.shape))
     return _scatter(x, positions, indices.shape[:-1], updates, reduction)
 
 

@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 import brograph as bg
-from brograph import Tensor
+from brograph import Tensor, limits
 from brograph.onnx.converters.shapes import pad_last_axes
 from brograph.onnx.registry import Call, DeclinedError, converts
 from brograph.onnx.values import checked_axis, widened
@@ -99,6 +99,7 @@ def lp_norm(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
 
 @converts("LRN")
 def local_response_norm(x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Tensor:
+    limits.require_count(size, limits.MAX_TAPS, "channels in a window")
     others = [0] * (x.ndim - 2)
     squares = pad_last_axes(bg.square(widened(x)), [(size - 1) // 2, *others], [size // 2, *others])
     total = functools.reduce(bg.add, (squares[:, first : first + x.shape[1]] for first in range(size)))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import brograph as bg
-from brograph import Tensor
+from brograph import Tensor, limits
 from brograph.onnx.converters.convolution import Ints
 from brograph.onnx.converters.indexing import positions_along
 from brograph.onnx.converters.reductions import extreme_value
@@ -32,6 +32,7 @@ def _pool2d(pool: Callable[..., Any], x: Tensor, found: Windows, **options: Any)
 
 def _combined(combine: Callable[..., Tensor], padded: Tensor, found: Windows, counts: Sequence[Any]) -> Tensor:
     for axis, (size, count) in enumerate(zip(found.kernel, counts, strict=True)):
+        limits.require_count(size, limits.MAX_TAPS, "taps in a window")
         padded = functools.reduce(combine, (found.tap(padded, axis, number, count) for number in range(size)))
     return padded
 

@@ -5,7 +5,7 @@ import itertools
 from typing import Any
 
 import brograph as bg
-from brograph import Tensor
+from brograph import Tensor, limits
 from brograph.onnx.registry import Call, converts
 from brograph.onnx.values import widened
 
@@ -77,6 +77,7 @@ def roi_align(
         return functools.reduce(combine, corners)
 
     if sampling_ratio > 0:
+        limits.require_count(sampling_ratio**2, limits.MAX_TAPS, "samples in a bin")
         pooled = functools.reduce(
             combine, itertools.starmap(sample, itertools.product(range(sampling_ratio), repeat=2))
         )

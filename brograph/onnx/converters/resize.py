@@ -12,10 +12,12 @@ from typing import Any
 import numpy as np
 
 import brograph as bg
-from brograph import Tensor
+from brograph import Tensor, limits
 from brograph.onnx.registry import Call, Numbers, Raw, converts
 from brograph.onnx.values import checked_axis, is_float, is_int, laid_along, widened
 
+# Positions along a longer axis are left to the graph, which takes no memory until it runs.
+_MOST_TABULATED = 2**16
 _ROUNDINGS = {
     "round_prefer_floor": lambda xp, position: xp.ceil(position - 0.5),
     "round_prefer_ceil": lambda xp, position: xp.floor(position + 0.5),
@@ -77,10 +79,11 @@ class _Method:
 
         if self.mode == "nearest":
             return read(_ROUNDINGS[self.rounding](xp, positions))
-        if self.antialias and scale is None and xp is bg:
+        if self.antialias and scale is None and not (isinstance(length, int) and isinstance(positions.size, int)):
             raise ValueError("the width of an antialiasing filter cannot depend on a symbolic length: give it a value")
         stretch = min(scale or positions.size / length, 1.0) if self.antialias else 1.0
         radius = math.ceil((1 if self.mode == "linear" else 2) / stretch)
+        limits.require_count(2 * radius, limits.MAX_TAPS, "taps in a filter")
         taps = [xp.floor(positions) + offset for offset in range(1 - radius, radius + 1)]
         distances = [abs(tap - positions) * stretch for tap in taps]
         weights = [
@@ -132,7 +135,7 @@ def _resized(x: Tensor, method: _Method, targets: dict[int, tuple[Any, Any, Any]
         if scale and method.repeats(scale) and is_int(count - length * int(scale), 0):
             y = bg.repeat(y, int(scale), axis=axis)
             continue
-        xp: Any = np if isinstance(length, int) and isinstance(count, int) else bg
+        xp: Any = np if isinstance(length, int) and isinstance(count, int) and count <= _MOST_TABULATED else bg
         positions = method.positions(xp, length, count, scale, region)
         y = method.sampled(xp, y, axis, positions, scale)
         if method.coordinates == "tf_crop_and_resize":

@@ -71,7 +71,9 @@ def split(x: Any, split: Numbers = None, *, call: Call, axis: int = 0, num_outpu
     axis = checked_axis(axis, x.ndim)
     length = x.shape[axis]
     if not split:
-        count = num_outputs or len(call.node.outputs)
+        count = len(call.node.outputs)
+        if num_outputs not in (0, count):
+            raise ValueError(f"num_outputs is {num_outputs}, but it has {count} outputs")
         size = (length + count - 1) // count
         split = [*[size] * (count - 1), length - size * (count - 1)]
     if isinstance(x, Tensor):
