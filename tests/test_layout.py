@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import brograph as bg
+from brograph.debug.profile import profile
 from brograph.frontend.stages import kernel_summaries
 
 RNG = np.random.default_rng(0)
@@ -81,3 +82,22 @@ def test_a_reduction_that_ends_on_a_short_axis_is_done_in_two_steps(reduce):
         centre(x).numpy(), x.numpy() - getattr(np, reduce.__name__)(x.numpy(), (1, 3, 4), keepdims=True), atol=1e-6
     )
     assert bg.dump(centre(x), "short_runs").count("reduce(") == 2
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda x: bg.max_pool2d(x, 3, stride=2, padding=1),
+        lambda x: bg.avg_pool2d(x, 2),
+        lambda x: bg.interpolate(x, scale_factor=2, mode="bilinear"),
+        lambda x: bg.upfirdn2d(x, np.float32([1, 3, 3, 1]) / 8, up=2, padding=(2, 1, 2, 1)),
+    ],
+)
+def test_an_image_that_comes_and_goes_with_its_channels_last_keeps_them_there_both_ways(layer):
+    def loss(x):
+        return bg.sum(bg.sin(bg.moveaxis(layer(bg.moveaxis(x, -1, 1)), 1, -1)))
+
+    assert kernels(bg.grad(loss), shape := (2, 10, 12, 19))
+    program = bg.compile(bg.grad(loss), bg.Spec(shape, "float32"))
+    for kernel in profile(program, np.ones(shape, np.float32), seconds=0).kernels:
+        assert kernel.bytes < 1024 or all(output.endswith(" 19]") for output in kernel.outputs)

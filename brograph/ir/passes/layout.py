@@ -1,6 +1,7 @@
 """Leaves values in the order that products give them, which makes a convolutional network channels-last throughout.
 
-A permutation that follows a product is moved after whatever comes next, until it meets its inverse and cancels.
+A permutation that follows a product is moved after whatever comes next, until it meets its inverse and cancels. So is
+any other that is sure to meet one, as that of an image which arrives with its channels last.
 """
 
 from collections.abc import Sequence
@@ -15,21 +16,26 @@ from brograph.ir.primitives import views
 
 Axes = tuple[int, ...]
 
-_MOVABLE = frozenset({"reduce", "slice", "broadcast", "concat", "gather", "windows", "reshape"})
+_MOVABLE = frozenset(
+    {"reduce", "slice", "broadcast", "concat", "gather", "windows", "reshape", "scatter", "update_slice"}
+)
 
 
 def choose_layouts(graph: Graph) -> Graph:
-    if not any(node.name == "permute" and node.attributes.axes[-1] != node.ndim - 1 for node in graph.nodes):
+    if not any(map(_moves_last_axis, graph.nodes)):
         return graph
     # Values whose order is that of a product's result.
     settled: set[Node] = set()
+    undone = _undone_later(graph)
     # Values that no product leads to, such as an optimiser's moments. They are read and written in the user's order.
     given: set[Node] = set()
 
     def rule(node: Node) -> Node:
         if node.name == "permute" and node.operands[0].name == "permute":
             return _unpermuted(node.operands[0], _inverse(node.attributes.axes))
-        orders = [each.attributes.axes for each in node.operands if _is_movable(each, settled)]
+        turned = list(filter(_moves_last_axis, node.operands))
+        orders = [each.attributes.axes for each in turned if each.operands[0] in settled]
+        orders += [each.attributes.axes for each in turned if each in undone]
         is_held = node.kind is Kind.ELEMENTWISE and any(
             each in given and each.name not in ("broadcast", "full", "permute") for each in node.operands
         )
@@ -46,14 +52,31 @@ def choose_layouts(graph: Graph) -> Graph:
     return graph.rewritten(rule)
 
 
-def _is_movable(node: Node, settled: set[Node]) -> bool:
-    """A permutation that keeps the last axis costs nothing where it is."""
-    return node.name == "permute" and node.attributes.axes[-1] != node.ndim - 1 and node.operands[0] in settled
+def _moves_last_axis(node: Node) -> bool:
+    """Whether it is a permutation that is worth moving: one that keeps the last axis costs nothing where it is."""
+    return node.name == "permute" and node.attributes.axes[-1] != node.ndim - 1
+
+
+def _can_move(node: Node) -> bool:
+    return node.kind is Kind.ELEMENTWISE or node.name in _MOVABLE
+
+
+def _undone_later(graph: Graph) -> set[Node]:
+    """The nodes from which a permutation can be moved, on every path, into another or into a reduction."""
+    found: set[Node] = set()
+    results = set(graph.results)
+    for node in reversed(graph.nodes):
+        if node not in results and all(
+            _moves_last_axis(user) or user.name == "reduce" or (user in found and _can_move(user))
+            for user in graph.users[node]
+        ):
+            found.add(node)
+    return found
 
 
 def _moved(node: Node, axes: Axes) -> tuple[Node, Axes] | None:
     """`node` as a permutation of the same work done on its operands before their permutation by `axes`."""
-    if node.kind is not Kind.ELEMENTWISE and node.name not in _MOVABLE:
+    if not _can_move(node) or (node.kind is Kind.UPDATE and not _can_update_unpermuted(node, axes)):
         return None
     attributes: Any = node.attributes
     if node.name == "reshape":
@@ -61,13 +84,20 @@ def _moved(node: Node, axes: Axes) -> tuple[Node, Axes] | None:
     operands = tuple(_unpermuted(operand, axes) for operand in node.operands)
     if node.name == "reduce":
         attributes = attributes._replace(axes=tuple(sorted(axes[axis] for axis in attributes.axes)))
-    elif node.name in ("slice", "broadcast"):
+    elif node.name in ("slice", "broadcast", "update_slice"):
         attributes = type(attributes)(*(_in_order(field, axes) for field in attributes))
     elif node.kind is not Kind.ELEMENTWISE:
         attributes = attributes._replace(axis=axes[attributes.axis])
     if node.name == "windows":
         axes = _with_axes_split(axes, [1 + (axis == node.attributes.axis) for axis in range(len(axes))])
     return node.primitive.make(operands, attributes), axes
+
+
+def _can_update_unpermuted(update: Node, axes: Axes) -> bool:
+    """What is updated must not need a copy for it, and a scatter along the last axis has no vectors."""
+    whole = update.operands[0]
+    is_in_order = whole.name == "full" or (whole.name == "permute" and whole.attributes.axes == axes)
+    return is_in_order and (update.name != "scatter" or axes[update.attributes.axis] != update.ndim - 1)
 
 
 def _split_before(reshape: Node, axes: Axes) -> tuple[Node, Axes] | None:
@@ -107,6 +137,8 @@ def _parts(coarse: Shape, fine: Shape) -> list[list[int]] | None:
             size = size * fine[parts[-1][-1]]
         if size != length:
             return None
+    if parts and all(fine[axis] == 1 for axis in remaining):
+        return [*parts[:-1], parts[-1] + remaining]
     return None if remaining else parts
 
 
