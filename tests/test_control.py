@@ -330,3 +330,23 @@ def test_the_debugger_takes_a_loop_as_one_step(program):
     assert loop.seconds > 0
     assert "matmul" in graph_page(program._runnable.traced.graph, "scan")
     assert "    # 0: " in bg.dump(recurrent(*map(bg.asarray, (H, xs, W)))[0], "kernels")
+
+
+def test_a_recurrent_weights_gradient_is_one_product_after_the_scan(mode):
+    def step(weight, h, x):
+        return (h := bg.tanh(bg.linear(h, weight) + x)), h
+
+    def scanned(weight, xs):
+        return bg.sum(bg.scan(lambda h, x: step(weight, h, x), bg.ones((2, 12)), xs)[1] ** 2)
+
+    def unrolled(weight, xs):
+        h, total = bg.ones((2, 12)), 0
+        for row in range(xs.shape[0]):
+            h, y = step(weight, h, xs[row])
+            total = total + bg.sum(y**2)
+        return total
+
+    weight, xs = bg.asarray(draw(12, 12)), bg.asarray(draw(5, 2, 12))
+    assert "float32[10, 12]" in bg.dump(bg.grad(scanned)(weight, xs))
+    assert_close(bg.grad(scanned)(weight, xs), bg.grad(unrolled)(weight, xs))
+    assert_array_equal(bg.grad(scanned)(weight, xs[:0]), np.zeros((12, 12)))

@@ -1,11 +1,55 @@
 """The gradient rules of `scan` and `cond`. Each is another node of its kind, which computes the body's values again."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
 
 from brograph.ir import autodiff, build, cotangents, dtypes
 from brograph.ir.bodies import replay
 from brograph.ir.graph import Graph
+from brograph.ir.lengths import estimate
 from brograph.ir.node import PRIMITIVES, Backward, Gradients, Node, full
+from brograph.ir.primitives.products import matmul
+from brograph.ir.sliding import merge_axes
+
+
+class _Postponed(NamedTuple):
+    """A sum over the steps of `views(left.T @ right)`, as one product of the stacks at those places of the results."""
+
+    left: int
+    right: int
+    views: list[Node]
+
+    def total(self, results: Sequence[Node]) -> Node:
+        left, right = (merge_axes(results[place], 0) for place in (self.left, self.right))
+        total = matmul(build.transpose(left), right)
+        for view in reversed(self.views):
+            total = view.primitive.make((total,), view.attributes)
+        return total
+
+
+def _postponed(share: Node, results: list[Node], carries: int) -> _Postponed | None:
+    """Adds the two sides to `results` if `share` is a product of few rows, such as a recurrent weight's gradient.
+
+    Adding that to a total would pass over the whole weight at each step, for little arithmetic.
+    """
+    views = []
+    while share.name in ("reshape", "permute"):
+        views.append(share)
+        share = share.operands[0]
+    if share.name != "matmul" or share.ndim != 2:
+        return None
+    left, right = share.operands
+    if estimate(left.size + right.size) >= estimate(share.size):
+        return None
+    places = []
+    for side in (
+        left.operands[0] if left.name == "permute" and left.attributes.axes == (1, 0) else build.transpose(left),
+        right,
+    ):
+        if side not in results[carries:]:
+            results.append(side)
+        places.append(results.index(side, carries))
+    return _Postponed(places[0], places[1], views)
 
 
 def of_scan(step: Backward, make_scan: Callable[..., list[Node]]) -> Gradients:
@@ -20,6 +64,8 @@ def of_scan(step: Backward, make_scan: Callable[..., list[Node]]) -> Gradients:
     stacked = [position for position in active if carries <= position < first_captured]
     given = {position: each for position, each in enumerate(step.cotangents) if each and position >= carries}
 
+    postponed: dict[int, _Postponed] = {}
+
     def back(state: list[Node], rows: list[Node]) -> list[Node]:
         incoming = dict(zip(carried, state, strict=False)) | dict(zip(given, rows[first_captured:], strict=True))
         found = _pulled_back(graph, [*rows[:first_captured], *operands[first_captured:]], active, incoming)
@@ -27,7 +73,11 @@ def of_scan(step: Backward, make_scan: Callable[..., list[Node]]) -> Gradients:
             cotangents.add_up([total, build.widen(found[position])])
             for position, total in zip(summed, state[len(carried) :], strict=True)
         ]
-        return [*(found[position] for position in carried), *totals, *(found[position] for position in stacked)]
+        results = [*(found[position] for position in carried), *totals, *(found[position] for position in stacked)]
+        for position in summed:
+            if later := _postponed(found[position], results, len(state)):
+                postponed[position] = later
+        return results
 
     initial = [step.cotangents[position] or build.full_like(operands[position], 0) for position in carried]
     initial += [full(0, operands[position].shape, dtypes.computed_in(operands[position].dtype)) for position in summed]
@@ -35,7 +85,9 @@ def of_scan(step: Backward, make_scan: Callable[..., list[Node]]) -> Gradients:
     outputs = make_scan(
         back, initial, [*saved, *operands[carries:first_captured], *given.values()], length, not reverse
     )
-    found = dict(zip(carried + summed + stacked, outputs, strict=True))
+    found = dict(zip(carried + summed + stacked, outputs, strict=False))
+    # The totals that these replace are then dead carries.
+    found |= {position: later.total(outputs) for position, later in postponed.items()}
     return [build.convert(found[n], operand.dtype) if n in found else None for n, operand in enumerate(operands)]
 
 
