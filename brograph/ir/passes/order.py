@@ -1,5 +1,6 @@
 """Puts the groups in order, so that states are updated in place and only after every check that can come first."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import networkx as nx
@@ -53,14 +54,19 @@ def put_in_order(fusion: Fusion) -> Order:
     ranks: dict[Node | Group, int] = {}
     for rank, group in enumerate(dependencies):
         ranks[group] = ranks.setdefault(_left_side(group) or group, rank)
+    # The last step's groups, and those with no kernel that wait for them: an order may also pass through one of these.
+    unfinished: set[Group] = set()
     for group in nx.lexicographical_topological_sort(dependencies, key=ranks.__getitem__):
+        waits = not unfinished.isdisjoint(dependencies.predecessors(group))
         if group.kind == "empty" or group in spared:
-            continue
-        last = order.steps[-1] if order.steps else []
-        if _can_join(last, group, dependencies):
-            last.append(group)
+            if waits:
+                unfinished.add(group)
+        elif order.steps and not waits and _can_join(order.steps[-1], group):
+            order.steps[-1].append(group)
+            unfinished.add(group)
         else:
             order.steps.append([group])
+            unfinished = {group}
     return order
 
 
@@ -68,17 +74,22 @@ def _left_side(group: Group) -> Node | None:
     return strided_view(group.products[0].operands[0])[0] if group.kind == "matmul" else None
 
 
-def _can_join(step: list[Group], group: Group, dependencies: nx.DiGraph) -> bool:
-    if group.kind != "matmul" or not 0 < len(step) < _MAX_JOINED or _left_side(step[0]) is not _left_side(group):
-        return False
-    # An order may also pass through a group that has no kernel.
-    return not any(nx.has_path(dependencies, other, group) for other in step)
+def _can_join(step: list[Group], group: Group) -> bool:
+    return group.kind == "matmul" and len(step) < _MAX_JOINED and _left_side(step[0]) is _left_side(group)
 
 
 def _can_fail(group: Group) -> bool:
     if group.kind == "loop":
         return any(node.name == "check" for node in nested_nodes(group.roots[0].attributes.body.graph))
     return group.kind == "eager" or bool(group.named("check"))
+
+
+def _add_with_ancestors(found: set[Group], groups: Iterable[Group], dependencies: nx.DiGraph) -> None:
+    pending = list(groups)
+    while pending:
+        if (group := pending.pop()) not in found:
+            found.add(group)
+            pending += dependencies.predecessors(group)
 
 
 def _update_states(order: Order, dependencies: nx.DiGraph, group_of: dict[Node, Group]) -> set[Group]:
@@ -89,13 +100,16 @@ def _update_states(order: Order, dependencies: nx.DiGraph, group_of: dict[Node, 
         for node in group.reads:
             readers.setdefault(node, set()).add(group)
     spared = set()
+    before_checks: set[Group] = set()
+    _add_with_ancestors(before_checks, fallible, dependencies)
     taken_over: dict[Node, Node] = {}
     for output, source in order.graph.updates.items():
         state, final = order.graph.inputs[source], order.outputs[output]
         first = order.owner(final)
         writer = group_of[first]
         others = readers.get(state, set()) - {writer}
-        after = nx.descendants(dependencies, writer)
+        # Only readers and checks are looked for in it. Most of a model comes after a layer's cache, but neither does.
+        after = nx.descendants(dependencies, writer) if others or writer in before_checks else set()
         is_cheap = estimate(state.size) * state.dtype.itemsize <= _CHEAP_COPY_BYTES
         overwrites_safely = (
             writer.kind != "eager" and writer.reads.get(state, {SAME}) == {SAME} and first not in writer.reordered
@@ -109,6 +123,8 @@ def _update_states(order: Order, dependencies: nx.DiGraph, group_of: dict[Node, 
         elif is_plain_copy(writer) and state in writer.reads:
             spared.add(writer)
         dependencies.add_edges_from((group, writer) for group in others | (fallible - after - {writer}))
+        if writer in before_checks:
+            _add_with_ancestors(before_checks, others, dependencies)
         taken_over[first] = state
     order.owners = {node: taken_over.get(owner, owner) for node, owner in order.owners.items()} | taken_over
     return spared
