@@ -3,6 +3,7 @@
 import importlib
 import json
 import shutil
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -20,20 +21,42 @@ def example():
         return importlib.import_module("diffusion")
 
 
-@pytest.fixture(scope="module")
-def folder(example):
-    return example.find_model(example.MODEL, example.MODEL_FILES)
-
-
-@pytest.fixture(scope="module")
-def small_folder(folder, tmp_path_factory):
-    """A random model with the other value of each setting: several heads, even padding, one oblong channel."""
+def random_model(path, **settings):
     import torch
-    from diffusers import UNet2DModel
+    from diffusers import DDPMScheduler, UNet2DModel
 
-    path = tmp_path_factory.mktemp("small")
     torch.manual_seed(0)
-    UNet2DModel(
+    UNet2DModel(**settings).save_pretrained(path)
+    DDPMScheduler().save_pretrained(path)
+    return path
+
+
+@pytest.fixture(scope="module")
+def folder(example, tmp_path_factory):
+    """The real model, or where the hub does not serve it, a random one of its shape."""
+    try:
+        return example.find_model(example.MODEL, example.MODEL_FILES)
+    except ValueError as error:
+        warnings.warn(f"testing random weights, since {error}", stacklevel=1)
+    return random_model(
+        tmp_path_factory.mktemp("cifar"),
+        sample_size=32,
+        block_out_channels=(128, 256, 256, 256),
+        down_block_types=("DownBlock2D", "AttnDownBlock2D", "DownBlock2D", "DownBlock2D"),
+        up_block_types=("UpBlock2D", "UpBlock2D", "AttnUpBlock2D", "UpBlock2D"),
+        attention_head_dim=None,
+        downsample_padding=0,
+        flip_sin_to_cos=False,
+        freq_shift=1,
+        norm_eps=1e-6,
+    )
+
+
+@pytest.fixture(scope="module")
+def small_folder(tmp_path_factory):
+    """The other value of each setting: several heads, even padding, one oblong channel."""
+    return random_model(
+        tmp_path_factory.mktemp("small"),
         sample_size=(8, 12),
         in_channels=1,
         out_channels=1,
@@ -42,9 +65,7 @@ def small_folder(folder, tmp_path_factory):
         norm_num_groups=4,
         down_block_types=("DownBlock2D", "AttnDownBlock2D"),
         up_block_types=("AttnUpBlock2D", "UpBlock2D"),
-    ).save_pretrained(path)
-    shutil.copyfile(folder / "scheduler_config.json", path / "scheduler_config.json")
-    return path
+    )
 
 
 def diffusers_steps(folder, noise, steps):
