@@ -58,7 +58,7 @@ def _check_agreement(results: dict[str, np.ndarray], tolerance: float) -> None:
             raise SideError(f"{OURS} gives {ours.dtype}{ours.shape}, but {name} gives {theirs.dtype}{theirs.shape}")
         if not np.isfinite(theirs).all():
             raise SideError(f"the result of {name} is not finite")
-        difference = np.abs(ours.astype(np.float64) - theirs).max()
+        difference = np.abs(ours.astype(np.result_type(ours, np.float64)) - theirs).max()
         allowed = tolerance * np.abs(theirs).max()
         if difference > allowed:
             raise SideError(f"{OURS} and {name} differ by {difference:.3g}, where {allowed:.3g} is allowed")

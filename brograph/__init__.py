@@ -316,7 +316,6 @@ __all__ = [
     "expand_dims",
     "expm1",
     "eye",
-    "fft",
     "finfo",
     "finite_scalar_quantize",
     "flatten",

@@ -119,6 +119,15 @@ def test_loops_and_branches_run_natively(tmp_path):
     looping.library.m_close(looping.handle)
 
 
+def test_a_complex_element_is_two_floats_that_count_once(tmp_path):
+    spectra = Model(bg.compile(lambda z: bg.fft.fft(z * 1j), bg.Spec(("n", 6), "complex64")), tmp_path)
+    z, result = np.arange(36, dtype=np.float32).view(np.complex64).reshape(3, 6), np.empty((3, 6), np.complex64)
+    assert spectra.run([3], [z], [result]) == ("OK", "")
+    np.testing.assert_allclose(result, np.fft.fft(z * 1j), atol=1e-4)
+    assert "const float *data; int64_t count; } z; // complex64[n, 6]" in (tmp_path / "m.h").read_text()
+    spectra.library.m_close(spectra.handle)
+
+
 def test_bad_arguments_are_refused_and_change_nothing(model):
     lengths, (ids, x), (y, *rest) = call_for(5, 4)
     states = words([0, 0])

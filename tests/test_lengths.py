@@ -201,3 +201,10 @@ def test_a_requirement_is_settled_at_once_or_kept_for_the_call():
         Requirement(a, 8, "too long").check({"a": 9})
     with pytest.raises(ValueError, match="after its function was compiled"):
         require_at_most(a, 8, "outside a trace")
+
+
+def test_whole_windows_are_known_to_fit():
+    samples = lengths.symbol("samples")
+    assert lengths.at_most((samples + 80) // 160 * 160, samples + 80)
+    assert not lengths.at_most((samples + 80) // 160 * 160, samples + 79)
+    assert not lengths.at_most(samples // 160 * 320, samples)

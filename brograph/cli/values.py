@@ -47,6 +47,8 @@ def array_for(spec: Spec, given: Mapping[str, Array], lengths: Mapping[str, int]
     try:
         # Integers are 0 or 1, which is valid as nearly any index or mask.
         values = random.standard_normal(shape) if spec.dtype in dtypes.FLOATS else random.integers(0, 2, shape)
+        if spec.dtype == dtypes.complex64:
+            values = random.standard_normal(shape) + 1j * random.standard_normal(shape)
         return to_array(np.asarray(values), spec.dtype)
     except (MemoryError, ValueError):
         raise UserError(f"there is not enough memory for {name}, which is {type_text(shape, spec.dtype)}") from None

@@ -1,5 +1,6 @@
 """How much arithmetic and memory traffic a kernel stands for, going by shapes alone."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -18,11 +19,18 @@ def _attention_flops(node: Node, by_keys: int, by_values: int) -> Length:
     return 2 * product(queries.shape[:-1]) * keys.shape[-2] * depth
 
 
+def _fourier_flops(node: Node) -> Length:
+    """The customary `5 n log2(n)` for each complex transform, whatever its factors are."""
+    points = node.attributes.points
+    return round(5 * points * math.log2(points)) * (node.size // node.attributes.gives[0])
+
+
 # Any other primitive counts as one operation for each element of its result or its last operand, whichever has more.
 _FLOPS: dict[str, Callable[[Node], Length]] = {
     **dict.fromkeys(PRODUCTS, lambda node: 2 * node.size * node.operands[0].shape[-1]),
     "attention": lambda node: _attention_flops(node, 1, 1),
     "attention_gradient": lambda node: _attention_flops(node, 3, 2),
+    "fourier": _fourier_flops,
     "convert": lambda _: 0,
     "update_slice": lambda _: 0,
 }

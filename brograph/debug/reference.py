@@ -100,6 +100,12 @@ class Reference:
         return spreads
 
     def _moved(self, direction: Callable[[Any], Any], node: Node, operands: list[Any], value: Any) -> Any:
+        if node.name == "fourier":
+            # Each bin takes a share of the error of the largest, however small it is itself.
+            step = np.abs(value).max(node.attributes.result_axis, keepdims=True) * np.finfo(node.dtype).eps
+            with np.errstate(all="ignore"):
+                moves = step * direction(value.shape) * (1 + 1j if node.dtype == dtypes.complex64 else 1)
+                return np.asarray(value + moves, node.dtype)
         if node.dtype not in dtypes.WIDE_FLOATS or not _is_inexact(node):
             return value
         magnitude = np.abs(value)
@@ -148,7 +154,7 @@ def has_nan(value: Any) -> bool:
     """`value` is an array, or the tuple of them that a node with several results stands for."""
     if isinstance(value, tuple):
         return any(map(has_nan, value))
-    return value.dtype in dtypes.FLOATS and bool(np.isnan(value).any())
+    return value.dtype in dtypes.INEXACT and bool(np.isnan(value).any())
 
 
 def largest_difference(got: Array, expected: Array) -> float:
@@ -170,6 +176,8 @@ def _without_signs(value: Any) -> Any:
 
 def _distance(got: Array, expected: Array) -> Array:
     """0 between equal infinities and between NaNs, and infinite between a NaN and a number."""
+    if expected.dtype == dtypes.complex64:
+        return np.maximum(_distance(got.real, expected.real), _distance(got.imag, expected.imag))
     with np.errstate(all="ignore"):
         first, second = got.astype(np.float64), expected.astype(np.float64)
         distance = np.abs(first - second)
@@ -181,6 +189,8 @@ def _distance(got: Array, expected: Array) -> Array:
 
 
 def _tolerance(expected: Array) -> Array | float:
+    if expected.dtype == dtypes.complex64:
+        return _tolerance(np.abs(expected))
     if expected.dtype not in dtypes.FLOATS or not expected.size:
         return 0
     magnitude = np.abs(np.nan_to_num(expected.astype(np.float64), posinf=0, neginf=0))

@@ -251,7 +251,17 @@ def at_most(small: Length, large: Length) -> bool:
     if isinstance(small, int) and isinstance(large, int):
         return small <= large
     lowest = _bound(large - small, upper=False)
-    return lowest is not None and _plainly_nonnegative(lowest)
+    return lowest is not None and (_plainly_nonnegative(lowest) or _plainly_nonnegative(_unrounded(lowest)))
+
+
+def _unrounded(value: Length) -> Length:
+    """A lower bound that subtracts `x` where `value` subtracts `x // n * n`. It shows that the last window fits."""
+    for term, factor in terms_of(value).items():
+        if factor < 0 and len(term) == 1 and term[0].kind == "//":
+            dividend, divisor = term[0].operands
+            if isinstance(divisor, int) and divisor > 0 and factor % divisor == 0:
+                value = value + factor // divisor * dividend - factor * of_atom(term[0])
+    return value
 
 
 def _plainly_nonnegative(value: Length) -> bool:

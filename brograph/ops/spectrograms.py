@@ -40,9 +40,10 @@ def _framing(op: str, n_fft: int, hop_length: int | None, win_length: int | None
     hop = size // 4 if hop_length is None else as_int(op, "hop_length", hop_length)
     require_at_most(1, hop, f"{op}: hop_length, by default n_fft // 4, must be at least 1, but got {hop}")
     weights = None if window is None else as_node(op, window)
-    if weights is not None and (weights.ndim != 1 or weights.dtype == dtypes.complex64):
-        kind = TypeError if weights.dtype == dtypes.complex64 else ValueError
-        raise kind(f"{op}: window must be real and 1-d, but got {weights.dtype} of shape {weights.shape}")
+    if weights is not None and weights.dtype == dtypes.complex64:
+        raise TypeError(f"{op}: window must be real, but got complex64")
+    if weights is not None and weights.ndim != 1:
+        raise ValueError(f"{op}: window must be 1-d, but got shape {weights.shape}")
     default = size if weights is None else weights.size
     width = default if win_length is None else as_length(op, "win_length", win_length)
     for small, large in ((1, width), (width, size)):

@@ -183,3 +183,10 @@ def test_a_custom_op_that_is_not_pure_is_refused():
     drifting = bg.custom_op(lambda value: value + np.float32(next(calls)), lambda value: value)
     with pytest.raises(ValueError, match="a custom op is not pure"):
         check(bg.compile(drifting, X), X)
+
+
+def test_complex_values_are_compared_in_both_parts(monkeypatch, scratch_cache):
+    tone = np.sin(np.arange(512, dtype=np.float32) * np.float32(np.pi / 8))
+    assert check(bg.compile(bg.fft.rfft, tone), tone).first_difference is None
+    plant_in_kernels(monkeypatch, "sin", "cos")
+    assert check(bg.compile(lambda x: bg.complex(x, bg.sin(x)), X), X).first_difference.place == "kernel"

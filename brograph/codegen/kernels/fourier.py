@@ -141,7 +141,7 @@ def lower(group: Group, target: Target) -> Launch:
 
     vector = Type(dtypes.float32, target.lanes(dtypes.float32))
     lines, worked = rows if transform.axis == ALONG else span, _worked_points(transform.points)
-    groups = lengths.maximum(ceil_div(lines, vector.lanes), 1)
+    groups = ceil_div(lines, vector.lanes)
     per_task = max(_TASK_POINTS // (worked * vector.lanes), 1)
     # The transposition fills whole squares, and so may run past the last point.
     work_bytes = (worked + vector.lanes) * 2 * target.vector_bytes

@@ -144,6 +144,9 @@ class _Inliner:
             return f"{node.name} needs a loop of its own"
         if node.name == "reshape" or node.kind is Kind.GENERATED:
             return None
+        if node.name == "bitcast" and node.operands[0].dtype == dtypes.complex64:
+            # Both parts of a complex number come from these bits, and storing them would only copy it.
+            return None
         paths = [path for _, path in uses]
         if any(len(path.steps) >= _MAX_VIEWS or path.tangles >= _MAX_TANGLES for path in paths):
             return "it is read through too many views"

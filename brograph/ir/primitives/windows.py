@@ -9,14 +9,17 @@ from brograph.ir import build
 from brograph.ir.dtypes import DType
 from brograph.ir.lengths import Length, Shape
 from brograph.ir.node import Array, Backward, Kind, Node, Primitive, full
+from brograph.ir.primitives.leaves import empty
 from brograph.ir.primitives.rules import each_operand, expect
-from brograph.ir.primitives.updates import scatter
+from brograph.ir.primitives.updates import scatter, update_slice
 from brograph.ir.primitives.views import replace_axis
 from brograph.ir.requirements import require_at_most
 from brograph.ir.sliding import Slide, interleave, merge_axes, padded, span
 
 # The gradient is a sum of shifted slices if at most this many windows share an element, and otherwise a scatter.
 _MAX_OVERLAP = 8
+# Windows of the last axis that lie this far apart, as the frames of a sound do, fill whole vectors.
+_LONG_HOP = 16
 
 
 class Windows(NamedTuple):
@@ -49,11 +52,16 @@ def _windows(attributes: Windows, x: Array) -> Array:
 def _shifted_sum(cells: Node, axis: int, slide: Slide, length: Length) -> Node:
     first, turns = slide.turns(length)
     phases = min(slide.size, slide.period)
-    terms = [
-        span(span(cells, axis + 1, tap, phases), axis, first - earlier * slide.lag, turns)
-        for earlier, tap in enumerate(range(0, slide.size, slide.period))
-    ]
-    return interleave(sum(terms[1:], terms[0]), axis, slide, length)
+    terms = []
+    for earlier, tap in enumerate(range(0, slide.size, slide.period)):
+        taps = build.narrow(cells, axis + 1, tap, min(phases, slide.size - tap))
+        terms.append(span(span(taps, axis + 1, 0, phases), axis, first - earlier * slide.lag, turns))
+    total = sum(terms[1:], terms[0])
+    if len(terms) > 1 and phases >= _LONG_HOP and axis + 2 == cells.ndim:
+        # Written out a hop at a time. Computed under a later slice, it would divide each position by the hop.
+        room = empty(shape=total.shape, dtype=total.dtype)
+        total = update_slice.make((room, total), build.axis_window(room, axis, 0, turns))
+    return interleave(total, axis, slide, length)
 
 
 def _scattered_sum(cells: Node, axis: int, slide: Slide, length: Length) -> Node:
@@ -86,6 +94,7 @@ windows: Primitive = Primitive(
     lambda draw: [
         windows(draw((9, 19)), axis=0, size=3, stride=2, dilation=1),
         windows(draw((2, 40)), axis=1, size=4, stride=3, dilation=2),
+        windows(draw((2, 90)), axis=1, size=40, stride=16, dilation=1),
         windows(draw((2, 19)), axis=1, size=9, stride=1, dilation=1),
     ],
     cost=0,

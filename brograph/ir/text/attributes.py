@@ -82,9 +82,11 @@ def _canonical_fill(fill: leaves.Full) -> leaves.Full:
     value, shape, dtype = fill
     if isinstance(value, lengths.Sym):
         fits = dtype == dtypes.int64
+    elif dtype in dtypes.INEXACT:
+        fits = True
     else:
         lowest, highest = dtypes.extremes(dtype)
-        fits = dtype in dtypes.FLOATS or (lowest <= value <= highest and not value % 1)
+        fits = lowest <= value <= highest and not value % 1
     if not fits:
         raise ValueError(f"{dtype} cannot hold {print_value(value)}")
     return full(value, shape, dtype).attributes
