@@ -54,6 +54,8 @@ class Reader:
     def graph(self, proto: GraphProto, opsets: Mapping[str, int]) -> Graph:
         constants = {each.name: self._constant(each.name, each) for each in proto.initializer}
         constants |= {each.values.name: self._sparse(each) for each in proto.sparse_initializer}
+        if not all(each.name for each in proto.output):
+            raise bg.FormatError(f"an output of the graph {proto.name!r} has no name")
         inputs = [each.name for each in proto.input if each.name not in constants]
         return self._graph(inputs, [each.name for each in proto.output], constants, proto.node, opsets)
 

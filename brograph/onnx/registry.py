@@ -53,9 +53,9 @@ class Converter:
         self.takes_call = "call" in parameters
         self._inputs = [each for each in parameters.values() if each.kind is not each.KEYWORD_ONLY]
         self.attribute_types = {
-            name: each.annotation
+            name: type(each.default) if each.annotation is each.empty else each.annotation
             for name, each in parameters.items()
-            if each.kind is each.KEYWORD_ONLY and name != "call" and each.annotation is not each.empty
+            if each.kind is each.KEYWORD_ONLY and name != "call" and not each.annotation is each.default is each.empty
         }
 
     def kind(self, position: int) -> Any:

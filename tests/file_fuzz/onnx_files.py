@@ -46,6 +46,16 @@ NODES = [
     ("Cast", [MATRIX], {"to": 6}),
     ("Celu", [MATRIX], {"alpha": 2.0}),
     ("Det", [MATRIX], {}),
+    ("LpPool", [IMAGE], {"p": 2, **WINDOWS, "dilations": [2, 1]}),
+    ("MaxUnpool", [normal(1, 1, 2), np.int64([[[0, 3]]])], {"kernel_shape": [2], "strides": [2]}),
+    ("Col2Im", [normal(1, 4, 4), [3, 3], [2, 2]], {"strides": [1, 1], "pads": [0, 0, 0, 0]}),
+    ("GridSample", [IMAGE, normal(1, 2, 2, 2)], {"mode": "linear", "padding_mode": "border"}),
+    ("Resize", [IMAGE, None, np.float32([1, 1, 0.5, 1])], {"mode": "cubic", "antialias": 1, "cubic_coeff_a": -0.5}),
+    ("RoiAlign", [IMAGE, np.float32([[0, 0, 2, 2]]), [0]], {"output_height": 2, "sampling_ratio": 1}),
+    ("ScatterND", [MATRIX, [[1]], normal(1, 4)], {}),
+    ("STFT", [normal(1, 8, 1), 2, None, 4], {"onesided": 1}),
+    ("DFT", [normal(1, 4, 1), 4, 1], {"inverse": 0, "onesided": 1}),
+    ("RotaryEmbedding", [WORDS, normal(1, 3, 1), normal(1, 3, 1)], {"num_heads": 2, "opset": 23}),
     ("com.microsoft.MultiHeadAttention", [WORDS] * 3, {"num_heads": 2, "scale": 0.5}),
     (
         "com.microsoft.MatMulNBits",
@@ -62,9 +72,17 @@ SHAPES = """g (float[n, 4] x) => (float[n, 2, 2] y, int64[3] z, float[2, 3] w) {
     ones = ConstantOfShape <value = float[1] {1}> (sizes)
     w = Expand(ones, sizes)
 }"""
-BODIES = """g (float[2] x, bool c) => (float[2] y, float[2] z) {
+BODIES = """g (float[2] x, bool c) => (float[2] y, float[2] z, float[3] sums) {
     y = If (c) <then_branch = a () => (float[2] t) { t = local.Scaled <by = 2.0> (x) },
                 else_branch = b () => (float[2] e) { e = Neg(x) }>
+    parts = SplitToSequence <axis = 0, keepdims = 0> (x)
+    more = SequenceInsert(parts, first)
+    first = SequenceAt(parts, zero)
+    joined = ConcatFromSequence <axis = 0, new_axis = 1> (more)
+    total, sums = Scan <num_scan_inputs = 1, scan_input_directions = [1], body = s (float a, float b) => (p, q) {
+        p = Add(a, b)
+        q = Identity(p)
+    }> (first, joined)
     z = Loop (three, c, x) <body = l (int64 i, bool go, float[2] v) => (bool on, float[2] u) {
         on = Identity(go)
         u = Add(v, x)
@@ -80,7 +98,7 @@ def _models(folder):
     values, indices = onnx.numpy_helper.from_array(normal(2), "s"), onnx.numpy_helper.from_array(np.int64([0, 3]))
     stored.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(values, indices, [4]))
     onnx.save(stored, folder / "model.onnx", save_as_external_data=True, location="data", size_threshold=0)
-    return models + [stored, parse(SHAPES, zero=0, one=1, three=3, sizes=[2, 3]), parse(BODIES, three=3)] * 3
+    return models + [stored, parse(SHAPES, zero=0, one=1, three=3, sizes=[2, 3]), parse(BODIES, zero=0, three=3)] * 3
 
 
 class OnnxFiles:

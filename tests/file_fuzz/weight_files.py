@@ -182,14 +182,14 @@ class ModelFolders:
         scaling = {"factor": 2.0, "original_max_position_embeddings": 8}
         yarn = scaling | {"rope_type": "yarn", "mscale": 1.0, "mscale_all_dim": 1.0, "beta_slow": 2}
         llama3 = scaling | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-        self._configs = [
+        self.configs = [
             common | {"model_type": "mistral"},
             common | {"model_type": "llama", "rope_scaling": llama3},
             common | {"model_type": "qwen2", "rope_scaling": yarn, "use_sliding_window": True, "max_window_layers": 0},
         ]
 
     def damaged(self, random):
-        config = random.choice(self._configs)
+        config = random.choice(self.configs)
         content = json.dumps(damaged_json(random, config)).encode()
         return rewritten(
             self._folder / "config.json", damaged_bytes(random, content) if random.random() < 0.1 else content

@@ -262,6 +262,10 @@ def _require_within_limits(shape: Shape, label: str) -> None:
 def _require_decomposable(node: Node) -> None:
     assert node.primitive.decompose is not None
     cause = f"{node.name}: does not take ({', '.join(map(repr, [*node.operands, *node.attributes]))})"
+    attributes = node.attributes
+    axes = [attributes.axis] if hasattr(attributes, "axis") else getattr(attributes, "axes", ())
+    if not all(0 <= axis < node.ndim for axis in axes):
+        raise ValueError(f"{cause}: it has no such axis")
     try:
         result = node.primitive.decompose(node.attributes, *node.operands)
     except (TypeError, ValueError, LookupError) as error:

@@ -51,7 +51,7 @@ def _shaped_like(values: Sequence[Value], others: Sequence[Tensor]) -> list[Tens
 
 
 def _flag(value: Value) -> Tensor:
-    return as_tensor(value).reshape(())
+    return _tensors([value])[0].reshape(())
 
 
 @converts("If")
@@ -99,7 +99,7 @@ def loop(limit: Raw = None, condition: Raw = None, *initial: Raw, call: Call, bo
 
         def advance(carry: Any) -> Any:
             goes_on, state, _ = step(carry[0], carry[1], carry[2])
-            return carry[0] + 1, as_tensor(goes_on).reshape(first.shape), _shaped_like(state, carry[2])
+            return carry[0] + 1, _flag(goes_on).reshape(first.shape), _shaped_like(state, carry[2])
 
         return bg.while_loop(holds, advance, (bg.zeros((), dtype=bg.int64), as_tensor(first), _tensors(initial)))[2]
 

@@ -49,6 +49,7 @@ def _winners(x: Tensor, found: Windows, counts: Sequence[Any], peaks: Tensor, co
         flat = flat * x.shape[axis] + positions_along(x.shape, axis)
     padded = [pad_last_axes(each, found.before, found.reach(counts), value=fill) for each, fill in ((x, 0), (flat, -1))]
     winners = bg.full(peaks.shape, -1)
+    limits.require_count(math.prod(found.kernel), limits.MAX_TAPS, "taps in a window")
     for numbers in reversed(list(itertools.product(*map(range, found.kernel)))):
         value, index = padded
         for axis, (number, count) in enumerate(zip(numbers, counts, strict=True)):
