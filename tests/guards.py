@@ -8,6 +8,7 @@ from unittest import mock
 
 import numpy as np
 
+from brograph.frontend import lazy, store
 from brograph.runtime import compiled, runner
 
 _mprotect = ctypes.CDLL(None).mprotect
@@ -36,6 +37,7 @@ def guarded(array, at_end=True):
 def guarded_runtime(at_end=True):
     """Poisons and guards the arena and the scratch memory, and the outputs of what is first called inside the block."""
     with (
+        mock.patch.object(lazy, "_shortcuts", store.Recent(0)),
         mock.patch.object(runner, "_idle", []),
         mock.patch.object(runner, "_aligned", lambda size: poisoned((size,), np.uint8, at_end)),
         mock.patch.object(compiled, "_ALIGNED_BYTES", 0),

@@ -117,3 +117,26 @@ def test_shared_operands_are_visited_once():
     for _ in range(60):
         x = x + x
     assert x.item() == 2**60
+
+
+def test_a_small_expression_is_captured_once_and_told_from_its_near_twins(monkeypatch):
+    first, second = np.float32([1, -2, 3]), np.float32([5, 7, -11])
+    x, y = bg.asarray(first), bg.asarray(second)
+    twins = [
+        lambda x, y: x - y * x,
+        lambda x, y: x - y * y,
+        lambda x, y: y - x * y,
+        lambda x, y: y * x - x,
+        lambda x, y: 1 / (x * 0.0),
+        lambda x, y: 1 / (x * -0.0),
+    ]
+
+    def check():
+        for function in twins:
+            for operands, arrays in [((x, y), (first, second)), ((y, x), (second, first)), ((x, x), (first, first))]:
+                with np.errstate(divide="ignore"):
+                    np.testing.assert_array_equal(function(*operands).numpy(), function(*arrays))
+
+    check()
+    monkeypatch.setattr("brograph.frontend.lazy.capture", None)
+    check()

@@ -1,4 +1,7 @@
-"""The cost of a call: `relu(x * 2 + 1)` on so few floats that the arithmetic is free, NumPy in and out."""
+"""The cost of a call, and of a lazy expression, on so few floats that the arithmetic is free."""
+
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -29,4 +32,25 @@ def _onnxruntime(threads: int) -> Run:
     return peers.onnxruntime_run(onnx.parser.parse_model(ONNX_TEXT).SerializeToString(), {"x": X}, threads)
 
 
-ROWS = [Row("call/relu-64", lambda: {OURS: _brograph, "onnxruntime": _onnxruntime})]
+def _ten_ops(ops: Any, x: Any, y: Any) -> Any:
+    gated = ops.relu(x * 2 + 1) * ops.sigmoid(y)
+    return ops.tanh(gated - y) / (ops.exp(x) + 0.5)
+
+
+def _lazy(threads: int) -> Run:
+    import brograph as bg
+
+    x, y = bg.asarray(X), bg.asarray(X[::-1])
+    return lambda: _ten_ops(bg, x, y).realize()
+
+
+def _eager_torch(threads: int) -> Run:
+    torch = peers.torch_for_inference(threads)
+    return partial(_ten_ops, torch, torch.tensor(X), torch.tensor(X[::-1].copy()))
+
+
+ROWS = [
+    # `relu(x * 2 + 1)`, NumPy in and out.
+    Row("call/relu-64", lambda: {OURS: _brograph, "onnxruntime": _onnxruntime}, goal=1.5),
+    Row("call/lazy-ten-ops", lambda: {OURS: _lazy, "torch": _eager_torch}, goal=1 / 3),
+]

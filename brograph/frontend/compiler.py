@@ -3,7 +3,7 @@
 What only compiling needs (the passes, networkx, Jinja) is imported when the caches miss.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from brograph.codegen.target import Target, parse_target
@@ -58,6 +58,11 @@ def build(graph: Graph, weights: Sequence[Buffer], specialise: bool = False) -> 
     return with_weights(_code_for(graph, target, specialise, counters), weights)
 
 
+def destination() -> Hashable:
+    """The options that decide which code `build` finds for a graph."""
+    return parse_target(options.TARGET.get()), options.CACHE_DIR.get()
+
+
 def with_weights(code: Code, weights: Sequence[Buffer]) -> Compiled:
     return Compiled(code, [], folded, counters).with_weights(weights)
 
@@ -75,7 +80,7 @@ def link(plan: Plan, objects: Sequence[bytes], runner_object: bytes | None = Non
         runner = Runner(runner_object or runner_code(store_for(options.CACHE_DIR.get(), parse_target("host"))))
         # Another thread may have been first, and two pools would compete for the cores.
         _process_runner = _process_runner or runner
-    return Code(plan, load(objects, _launched(plan)), _process_runner)
+    return Code(plan, load(objects, launched(plan)), _process_runner)
 
 
 @progress.shown()
@@ -152,7 +157,7 @@ def _code_for(graph: Graph, target: Target, specialise: bool, counted: Counters)
         code = link(*_plan_and_objects(graph, store, specialise, counted))
         _loaded.put(key, code)
     else:
-        counted.cache_hits += len(_launched(code.plan))
+        counted.cache_hits += len(launched(code.plan))
     return code
 
 
@@ -172,11 +177,11 @@ def _plan_and_objects(graph: Graph, store: Store, specialise: bool, counted: Cou
         if is_storable:
             store.keep_plan(description, plan)
     else:
-        counted.cache_hits += len(_launched(plan))
+        counted.cache_hits += len(launched(plan))
     return plan, [each for each in objects if each is not None]
 
 
-def _launched(plan: Plan) -> list[str]:
+def launched(plan: Plan) -> list[str]:
     return list({step.symbol for step in plan.steps if isinstance(step, KernelStep)})
 
 

@@ -1,18 +1,44 @@
 """Computes pending nodes, and turns them into constants."""
 
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 from brograph.frontend import compiler
 from brograph.frontend.capture import capture, nodes_lock, product_weights
-from brograph.frontend.options import THREADS
+from brograph.frontend.options import EAGER, THREADS
+from brograph.frontend.store import Recent
 from brograph.frontend.tape import note_realized
 from brograph.ir.buffer import Buffer
 from brograph.ir.graph import Graph, in_order
+from brograph.ir.lengths import estimate
 from brograph.ir.node import Node
 from brograph.ir.primitives.leaves import Constant, constant
+from brograph.runtime.compiled import Compiled
+from brograph.runtime.counters import counters
+from brograph.runtime.executable import Bound
 
 _kept: weakref.WeakValueDictionary[Node, object] = weakref.WeakValueDictionary()
+
+_MAX_SHORTCUT_NODES = 256
+_MAX_SHORTCUT_ELEMENTS = 2**16
+
+
+class _Outline(NamedTuple):
+    form: Hashable
+    buffers: list[Buffer]
+
+
+class _Shortcut(NamedTuple):
+    """A small graph that has been realized before. Capturing and binding it again would take longer than running it."""
+
+    bound: Bound
+    # The places of its inputs among the outline's buffers.
+    inputs: list[int]
+    kernels: int
+
+
+_shortcuts: Recent[_Shortcut] = Recent(64)
 
 
 def keep_when_computed(node: Node, owner: object) -> None:
@@ -38,11 +64,8 @@ def settle(nodes: Iterable[Node]) -> None:
     roots = [node for node in nodes if node.primitive is not constant]
     if not roots:
         return
-    graph, buffers, targets = pending_graph(roots)
-    pairs = list(zip(graph.inputs, buffers, strict=True))
-    executable = compiler.build(graph, [buffer for node, buffer in pairs if node.attributes.weight])
-    arrays = [buffer.array for node, buffer in pairs if not node.attributes.weight]
-    results = executable.bind({}).run(arrays, THREADS.get())
+    bound, buffers, targets = _prepared(roots)
+    results = bound.run([buffer.array for buffer in buffers], THREADS.get())
     with nodes_lock:
         for node, result in zip(targets, results, strict=True):
             # Another thread may have been first.
@@ -51,4 +74,51 @@ def settle(nodes: Iterable[Node]) -> None:
                 # The primitive goes last, because a node is seen to be constant without the lock.
                 node.attributes, node.operands = Constant(Buffer(result)), ()
                 node.primitive = constant
-                _kept.pop(node, None)
+                if _kept:
+                    _kept.pop(node, None)
+
+
+def _prepared(roots: list[Node]) -> tuple[Bound, list[Buffer], list[Node]]:
+    """What computes `roots`, the buffers that it reads, and the node for each of its outputs."""
+    with nodes_lock:
+        outline = None if EAGER.get() else _outline(roots)
+        key = outline and (outline.form, compiler.destination())
+        if outline and (known := _shortcuts.get(key)):
+            counters.cache_hits += known.kernels
+            return known.bound, [outline.buffers[number] for number in known.inputs], roots
+        graph, buffers, targets = pending_graph(roots)
+    pairs = list(zip(graph.inputs, buffers, strict=True))
+    weights = [buffer for node, buffer in pairs if node.attributes.weight]
+    executable = compiler.build(graph, weights)
+    bound = executable.bind({})
+    # A shortcut must keep nothing large alive: neither weights nor an arena.
+    is_small = outline and all(estimate(node.size) <= _MAX_SHORTCUT_ELEMENTS for node in graph.nodes)
+    if outline and is_small and not weights and isinstance(executable, Compiled):
+        inputs = list(map(outline.buffers.index, buffers))
+        _shortcuts.put(key, _Shortcut(bound, inputs, len(compiler.launched(executable.code.plan))))
+    return bound, [buffer for node, buffer in pairs if not node.attributes.weight], targets
+
+
+def _outline(roots: list[Node]) -> _Outline | None:
+    """In one quick walk, enough to know a graph again. None if it is large, or has more to settle than `roots`."""
+    nodes = list(dict.fromkeys(roots))
+    numbers = {node: number for number, node in enumerate(nodes)}
+    form: list[Any] = [len(nodes)]
+    buffers: dict[Buffer, int] = {}
+    for node in nodes:
+        if node.primitive is constant:
+            buffer = node.attributes.buffer
+            form += constant, node.shape, node.dtype, buffer.reusable, buffers.setdefault(buffer, len(buffers))
+            continue
+        form += node.primitive, node.attributes
+        for operand in node.operands:
+            number = numbers.get(operand)
+            if number is None:
+                number = numbers[operand] = len(nodes)
+                nodes.append(operand)
+            form.append(number)
+        if len(nodes) > _MAX_SHORTCUT_NODES:
+            return None
+    if form[0] != len(roots) or (_kept and any(node in _kept for node in nodes[len(roots) :])):
+        return None
+    return _Outline(tuple(form), list(buffers))

@@ -11,7 +11,7 @@ from brograph.frontend.tensor import Tensor
 from brograph.ir import build, dtypes, lengths
 from brograph.ir.dtypes import DType
 from brograph.ir.lengths import Length, Sym
-from brograph.ir.node import Node, Operand
+from brograph.ir.node import Node, Operand, full
 from brograph.ir.primitives import composites
 from brograph.ir.primitives import elementwise as pointwise
 from brograph.ops import complex_arithmetic
@@ -45,6 +45,7 @@ NUMBERS = _Takes("integer or float", dtypes.INTEGERS | dtypes.INEXACT)
 _INTEGERS = _Takes("integer", dtypes.INTEGERS)
 _BITS = _Takes("integer or bool", pointwise.BITS)
 _BOOLS = _Takes("bool", [dtypes.bool_])
+_UNROUNDED = (dtypes.float32, dtypes.bool_)
 
 
 def prepared(op: str, takes: _Takes, values: Sequence[TensorLike]) -> tuple[list[Node], DType]:
@@ -64,8 +65,33 @@ def prepared(op: str, takes: _Takes, values: Sequence[TensorLike]) -> tuple[list
     return list(map(ready, operands)), dtype
 
 
+def _already_prepared(takes: _Takes, values: Sequence[TensorLike]) -> list[Node] | None:
+    """A shortcut for the usual case: `float32` tensors of one shape, and small Python numbers."""
+    like = values[0] if type(values[0]) is Tensor else values[-1]
+    if type(like) is not Tensor or dtypes.float32 not in takes.allowed:
+        return None
+    nodes, shape = [], like._value.shape
+    for value in values:
+        kind = type(value)
+        if kind is Tensor:
+            node = value._value
+            if type(node) is not Node:
+                node = value._node
+            if node.dtype is not dtypes.float32 or node.shape != shape:
+                return None
+        elif kind is float or (kind is int and value.bit_length() <= 53):
+            node = full(value, shape, dtypes.float32)
+        else:
+            return None
+        nodes.append(node)
+    return nodes
+
+
 def apply(op: str, takes: _Takes, function: Callable[..., Node], *values: TensorLike) -> Tensor:
     """`function` of the promoted and broadcast operands, rounded once."""
+    if nodes := _already_prepared(takes, values):
+        result = function(*nodes)
+        return Tensor(result) if result.dtype in _UNROUNDED else rounded(result, dtypes.float32)
     nodes, dtype = prepared(op, takes, values)
     if dtype == dtypes.complex64:
         return Tensor(complex_arithmetic.RULES[op](*nodes))
