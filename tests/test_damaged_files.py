@@ -80,6 +80,7 @@ def test_an_artifacts_graph_gets_the_requirements_that_it_lacks(tmp_path):
         ("softmax(%x, axis=3)", "softmax: does not take"),
         ("straight_through(%x, %image)", "which would give"),
         ("slice(%x, starts=(0,), steps=(0,)) : float32[2]", "a step cannot be 0"),
+        ("depthwise(%image, %filter, down=(1, 1, 1, -1, 0), across=(1, 1, 1, 0, 0))", "does not fit an axis"),
         ("to_tiles(%image, matrix=((1, 2), (3,)), step=1, margins=(0, 0), grid=(1, 1))", "rows of one length"),
         ("to_tiles(%image, matrix=((1, 2),), step=1, margins=(-1, 0), grid=(1, 1))", "no negative margin"),
         ("to_tiles(%image, matrix=((1, 2),), step=1, margins=(0, 0), grid=(-1, -1))", "grid cannot be negative"),
@@ -87,7 +88,9 @@ def test_an_artifacts_graph_gets_the_requirements_that_it_lacks(tmp_path):
 )
 def test_text_that_could_not_run_is_refused(tmp_path, line, cause):
     path = tmp_path / "graph.txt"
-    path.write_text(f"%x = input() : float32[4]\n%image = input() : float32[1, m, 4, 3]\n%y = {line}\nreturn %y")
+    shapes = {"x": "4", "image": "1, m, 4, 3", "filter": "1, 1, 1, 3"}
+    inputs = "".join(f"%{name} = input() : float32[{shape}]\n" for name, shape in shapes.items())
+    path.write_text(f"{inputs}%y = {line}\nreturn %y")
     with pytest.raises(bg.FormatError, match=f"graph.txt.*{cause}"):
         load_graph(str(path), [], [])
 

@@ -8,6 +8,7 @@ from brograph.ir import build
 from brograph.ir.lengths import Length, ceil_div, maximum
 from brograph.ir.node import Node, full
 from brograph.ir.primitives.views import replace_axis
+from brograph.ir.requirements import require_at_most
 
 
 class Slide(NamedTuple):
@@ -26,6 +27,12 @@ class Slide(NamedTuple):
     def windows(self, length: Length) -> Length:
         """How many windows fit an axis, once it is padded."""
         return (length + self.before + self.after - self.reach) // self.stride + 1
+
+    def require_fits(self, name: str, length: Length) -> None:
+        message = f"{name}: {self} does not fit an axis of length {length}"
+        require_at_most(0, self.before, message)
+        require_at_most(0, self.after, message)
+        require_at_most(self.reach, self.before + length + self.after, message)
 
     @property
     def period(self) -> int:

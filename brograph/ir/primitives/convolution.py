@@ -71,10 +71,7 @@ def _convolution_type(attributes: Convolution, x: Node, weight: Node) -> tuple[S
     _expect_fit("convolution", attributes, x, weight)
     counts = []
     for slide, length in zip(attributes.slides(weight), x.shape[1:-1], strict=True):
-        message = f"convolution: {slide} does not fit an axis of length {length}"
-        require_at_most(0, slide.before, message)
-        require_at_most(0, slide.after, message)
-        require_at_most(slide.reach, slide.before + length + slide.after, message)
+        slide.require_fits("convolution", length)
         counts.append(slide.windows(length))
     return (x.shape[0], *counts, weight.shape[-1]), x.dtype
 

@@ -34,6 +34,8 @@ def _depthwise_type(attributes: Depthwise, x: Node, weight: Node) -> tuple[Shape
         and min(*down[:3], *across[:3]) >= 1
     )
     expect(fits, "depthwise", f"shapes must fit {attributes}", x, weight)
+    for slide, length in zip(attributes, x.shape[1:3], strict=True):
+        slide.require_fits("depthwise", length)
     return (x.shape[0], down.windows(x.shape[1]), across.windows(x.shape[2]), x.shape[3]), x.dtype
 
 
