@@ -6,6 +6,7 @@ import numpy as np
 from graphs import Draw
 
 from brograph.cli.sources import load_graph
+from brograph.frontend.stages import stage_text
 from brograph.ir import dtypes, lengths
 from brograph.ir.graph import Graph, in_order, verify
 from brograph.ir.interpret import bind_lengths, prepared, run_reference
@@ -67,6 +68,7 @@ class TextFiles:
         text = print_graph(graph)
         assert print_graph(parse_graph(text)) == text
         assert_computes_its_types(graph)
+        assert isinstance(stage_text(graph, "kernels"), str)
 
 
 def _graph_of(output):
