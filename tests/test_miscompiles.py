@@ -62,3 +62,9 @@ def test_a_narrow_transposed_left_side_is_not_copied_into_far_more_memory():
     with mock.patch.object(runner, "_idle", []), spy as asked, bg.options(threads=1):
         assert bg.compile(lambda x: x.mT @ x, x)(x).tolist() == [[100_000] * 3] * 3
     assert max(call.args[0] for call in asked.call_args_list) < x.nbytes
+
+
+def test_a_complex_weight_that_is_padded_when_folded():
+    weight = np.complex64([[1 + 2j, 3j], [-1, 2 - 1j]])
+    program = bg.compile(lambda: bg.fft.fft(weight, n=8))
+    np.testing.assert_allclose(program().numpy(), np.fft.fft(weight, n=8), atol=1e-5)
