@@ -13,6 +13,8 @@ MAX_AXES = 64
 MAX_ELEMENTS = 2**48
 # Of a sparse tensor, which takes memory that its file does not.
 MAX_SPARSE_ELEMENTS = 2**28
+# Of a table that is computed while an ONNX node is imported: the length of a Fourier transform, or mel filters.
+MAX_TABLE_ELEMENTS = 2**24
 # Of a manifest, a graph as text, a JSON file or a string in a header.
 MAX_TEXT_BYTES = 2**28
 # Of the keys, tensors or strings in a GGUF header, and of an ONNX model's nodes once its functions are written out.

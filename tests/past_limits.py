@@ -149,6 +149,7 @@ CASES = {
         "limit of 4,096",
         lambda: traced("MaxPool", [IMAGE], kernel_shape=[2**30, 1], auto_pad="SAME_UPPER", dilations=[2, 1]),
     ),
+    "onnx transform": (ValueError, "points are more", lambda: traced("DFT", [random(1, 4, 1), 2**31 - 1, 1])),
     "onnx outputs": (ValueError, "num_outputs is", lambda: traced("Split", [IMAGE], num_outputs=2**40)),
     "gguf keys": (bg.FormatError, "keys, but the limit", lambda: gguf(struct.pack("<QQ", 0, 2**40))),
     "gguf tensors": (bg.FormatError, "tensors, but the limit", lambda: gguf(struct.pack("<QQ", 2**40, 0))),

@@ -135,6 +135,7 @@ def test_an_ill_formed_onnx_model_is_refused_at_load(model, cause):
     [
         (one_node("Resize", [IMAGE, None, np.float32([1, 1, np.inf, 1])])[0], "Resize node .*infinity"),
         (one_node("Resize", [IMAGE, None, None, [1, 2, 8, 8]], opset=9)[0], "Resize node .*left out"),
+        (one_node("Unsqueeze", [IMAGE, [0.5]])[0], "Unsqueeze node .*must be an integer"),
         (one_node("GatherND", [IMAGE, [0]], batch_dims=7)[0], "GatherND node"),
         (parse(f"g (float[2] x, int64[{2**40}] i) => (y) {{ y = GatherND(x, i) }}"), "cannot point into 1 axes"),
         (parse("g (float[2] x) => (y) { s = SequenceConstruct(x) y = Shape(s) }"), "Shape node .*must be a tensor"),

@@ -113,7 +113,8 @@ def _require_attribute_types(node: Node, schema: defs.OpSchema | None) -> None:
     """Those in ONNX's schema or, where that has none, those that the converter's parameters are annotated with."""
     wanted = dict(CONVERTERS[node.op].attribute_types) if node.op in CONVERTERS else {}
     if schema is not None and node.attributes:
-        wanted |= {name: _ATTRIBUTE_TYPES.get(each.type.name, Any) for name, each in schema.attributes.items()}
+        declared: Mapping[str, Any] = schema.attributes
+        wanted |= {name: _ATTRIBUTE_TYPES.get(each.type.name, Any) for name, each in declared.items()}
     for name, value in node.attributes.items():
         if not _is_of_type(value, wanted.get(name, Any)):
             raise bg.FormatError(f"the attribute {name!r} of the {node} cannot be {value!r:.60}")

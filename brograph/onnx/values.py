@@ -164,6 +164,8 @@ def namespace(x: Any) -> Any:
 
 
 def checked_axis(axis: int, ndim: int) -> int:
+    if isinstance(axis, float):
+        raise TypeError(f"an axis must be an integer, but got {axis}")
     if not -ndim <= axis < ndim:
         raise ValueError(f"axis {axis} is out of range for {ndim} axes")
     return axis % ndim

@@ -42,6 +42,7 @@ def dft(
         length = 2 * (x.shape[axis] - 1) if inverse and onesided else x.shape[axis]
     if isinstance(length, bg.Dim):
         raise DeclinedError("a symbolic length")
+    limits.require_count(length, limits.MAX_TABLE_ELEMENTS, "points")
     if inverse:
         return _parts((bg.fft.irfft if onesided else bg.fft.ifft)(x, n=length, axis=axis), signal)
     return _parts(_forward(x, length, axis, onesided), signal)
@@ -55,6 +56,7 @@ def stft(
     length = length or (x.shape[1] if window is None else window.size)
     if isinstance(length, bg.Dim) or isinstance(step, bg.Dim):
         raise DeclinedError("frames of a symbolic length or step")
+    limits.require_count(length, limits.MAX_TABLE_ELEMENTS, "points")
     if onesided and x.dtype != bg.complex64:
         return _parts(bg.stft(x, length, hop_length=step, window=window, center=False).mT, signal)
     starts = bg.arange((x.shape[1] - length) // step + 1) * step
@@ -70,7 +72,7 @@ def mel_weight_matrix(
     bins = length // 2 + 1
     if min(bands, length, rate) < 1 or not 0 <= lowest <= highest <= rate / 2:
         raise ValueError(f"cannot fit {bands} bands from {lowest} to {highest} Hz to {bins} bins at {rate} Hz")
-    limits.require_shape((bins, bands), "its result")
+    limits.require_count(bins * bands, limits.MAX_TABLE_ELEMENTS, "weights")
     # Mels are a multiple of log(1 + hertz / 700). As in ONNX, the last corner is one step short of the top.
     pitches = np.linspace(np.log1p(lowest / 700), np.log1p(highest / 700), bands + 2, endpoint=False)
     corners = (length + 1) * 700 * np.expm1(pitches) // rate
