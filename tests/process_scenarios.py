@@ -316,14 +316,31 @@ def sizes_beyond_any_memory_are_refused():
 
 
 def exit_with_daemon_threads_in_calls():
-    program, endless, sizes = affine(), bg.compile(count_to, NEVER), iter(range(1, 10**9))
+    # Registered first, so it keeps the process alive after Python and LLVM have freed what they are going to.
+    libc = ctypes.CDLL(None)
+    libc["__cxa_atexit"](libc.usleep, ctypes.c_void_p(500_000), None)
+    program, endless = affine(), bg.compile(count_to, NEVER)
     threading.Thread(target=endless, args=(NEVER,), daemon=True).start()
     forever(lambda: program(LARGE))
-    forever(lambda: bg.compile(lambda x: x - 3, LARGE[: next(sizes)]))
     atexit.register(assert_computes, program)
-    # Keeps the process alive for a while after the interpreter has freed what it is going to.
+
+
+def exit_with_a_daemon_thread_in_llvm():
     libc = ctypes.CDLL(None)
-    libc["__cxa_atexit"](libc.usleep, ctypes.c_void_p(200_000), None)
+    libc["__cxa_atexit"](libc.usleep, ctypes.c_void_p(1_000_000), None)
+    from brograph.codegen import llvm
+    from brograph.codegen.target import parse_target
+
+    # Takes LLVM's back end far longer than Python takes to shut down.
+    body = "(<64 x i64> %x) { %y = sdiv <64 x i64> %x, splat (i64 7)\n ret <64 x i64> %y }"
+    source = "\n".join(f"define <64 x i64> @f{number}{body}" for number in range(300))
+    llvm.object_code("", target := parse_target("host"))
+    compiling = threading.Thread(target=llvm.object_code, args=(source, target), daemon=True)
+    compiling.start()
+    began = time.process_time()
+    while time.process_time() < began + 0.1:
+        time.sleep(0.01)
+        assert compiling.is_alive()
 
 
 if __name__ == "__main__":

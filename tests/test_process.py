@@ -24,6 +24,7 @@ SLOW = [
     scenarios.many_threads_start_at_once,
     scenarios.a_quota_limits_the_threads,
     scenarios.a_full_cache_disk_costs_only_time,
+    scenarios.exit_with_a_daemon_thread_in_llvm,
 ]
 
 

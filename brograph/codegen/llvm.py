@@ -3,8 +3,7 @@
 import functools
 from typing import Any
 
-import llvmlite.binding as llvm
-
+from brograph._llvm import llvm
 from brograph.codegen.target import Target
 from brograph.ir.errors import CompilerError
 from brograph.ir.interrupts import uninterrupted

@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import itertools
-import os
 import weakref
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
@@ -73,11 +72,8 @@ def _jit(generation: int) -> Any:
 @functools.cache
 def _llvm() -> Any:
     """llvmlite, which is slow to import and which eager mode does without."""
-    import llvmlite.binding as llvm
+    from brograph._llvm import llvm
 
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    # llvmlite has one lock around all of LLVM. A fork waits for it, or the child could find it held for ever.
-    lock = llvm.ffi.lib._lock._lock
-    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
     return llvm
