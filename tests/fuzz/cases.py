@@ -58,7 +58,7 @@ def _write(w):
     # This is nearly always past the last line. Shrinking lowers it, to the first line whose value is wrong.
     only_line = w.below(100)
     # Most faults need only two or three ops to meet, and some need many.
-    likelihood = w.one_of(0.4, 0.4, 0.4, 0.5, 0.6, 0.7, 0.9)
+    likelihood = w.weighted({0.3: 5, 0.5: 4, 0.7: 2, 0.9: 1})
     for _ in range(_MAX_STEPS):
         ops = sum(map(bool, w.program.operands.values()))
         if not w.draw(_further_step(w, 1 if ops == 0 else 0.9 if ops == 1 else likelihood)):

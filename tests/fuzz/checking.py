@@ -76,7 +76,7 @@ def _wrong_elements(actual, expected, value, is_gradient):
         return _wrong_elements(*parts, value, is_gradient).any(axis=0)
     if actual.dtype not in dtypes.FLOATS:
         return actual != expected
-    smallest = float(ml_dtypes.finfo(actual.dtype).smallest_normal)
+    smallest, is_double = float(ml_dtypes.finfo(actual.dtype).smallest_normal), actual.dtype == dtypes.float64
     actual, expected = actual.astype(float), expected.astype(float)
     error, relative_error = (0, 0) if value is None else value.known[2:]
     if is_gradient:
@@ -86,6 +86,9 @@ def _wrong_elements(actual, expected, value, is_gradient):
     wrong = ~np.isclose(actual, expected, relative_error, error, equal_nan=True)
     if not error and (value is None or value.has_signed_zeros):
         wrong |= (expected == 0) & (np.signbit(actual) != np.signbit(expected))
+    elif not is_double:
+        # What is fused into a product may flush subnormals.
+        wrong &= (actual != 0) | ~(np.abs(expected) < np.finfo(np.float32).smallest_normal)
     return wrong
 
 

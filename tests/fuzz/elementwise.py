@@ -106,7 +106,8 @@ def binary(w, x=None):
         w.let(f"{first} {w.one_of('<', '<=', '==', '!=')} {second}", Known())
     elif form == "/":
         need(known.error == 0)
-        w.let(f"{first} / (abs({second}) + 1)", Known())
+        # The quotient must not be subnormal: a product's kernel may flush that, and a comparison would tell.
+        w.let(f"{first} / (bg.minimum(abs({second}), 100) + 1)", Known())
     else:
         w.let(f"{first} {form} {second}", known)
 
