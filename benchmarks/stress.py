@@ -9,12 +9,13 @@ import signal
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 import tracemalloc
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -34,6 +35,9 @@ GROWING = {
     "layers/training": (growth.training, 12),
     "batch/encoder": (partial(growth.encoder, 2), 16),
 }
+
+# SmolLM2's keys and values: 30 layers of 3 heads of 64, in `float16`.
+CACHE_BYTES = 2 * 30 * 3 * 64 * 2 * language.CONTEXT
 
 
 class Figure(NamedTuple):
@@ -89,6 +93,40 @@ def memory(effort: float) -> Iterator[Figure]:
         early, late = (side.ask(partial(_resident_after, count)) for count in (calls // 10, calls - calls // 10))
     detail = f"{early / 1e6:.1f} MB after {calls // 10} calls, {late / 1e6:.1f} MB after {calls}"
     yield Figure("memory/changing-lengths", late / early, 1.02, detail)
+
+
+def footprint(effort: float) -> Iterator[Figure]:
+    """What a language model keeps resident beyond its cache and the interpreter with its imports, over its file."""
+    for kind in ("Q8_0", "Q4_K_M"):
+        file = gguf_models.model_file(kind)
+        with tempfile.TemporaryDirectory() as folder:
+            for state in ("compiling", "cached"):
+                with SideProcess(OURS, partial(_unloaded, file, folder), 2) as side:
+                    bare, resident = side.ask(_call)
+                size = file.stat().st_size
+                detail = f"{resident / 1e6:.0f} MB, of which {bare / 1e6:.0f} bare; the file has {size / 1e6:.0f}"
+                yield Figure(f"footprint/{kind.lower()}/{state}", (resident - bare - CACHE_BYTES) / size, 1.25, detail)
+
+
+def _unloaded(file: Path, cache_folder: str, threads: int) -> Run:
+    import gguf  # noqa: F401
+    import tokenizers  # noqa: F401
+
+    from brograph import llm
+
+    os.environ["BROGRAPH_CACHE_DIR"] = cache_folder
+    (bg.asarray(1.0) + 1).item()  # Imports what running needs, and the compiler if the cache is empty.
+
+    def run() -> list[int]:
+        bare, model = _status_bytes("VmRSS"), llm.load(file, context=language.CONTEXT)
+        list(model.generate("Once upon a time " * 500, max_tokens=32))
+        return [bare, _status_bytes("VmRSS")]
+
+    return run
+
+
+def _call(run: Run) -> Any:
+    return run()
 
 
 def scaling(effort: float) -> Iterator[Figure]:
@@ -152,7 +190,7 @@ def _status_bytes(field: str) -> int:
 
 
 def main() -> None:
-    groups = {group.__name__: group for group in (busy, idle, memory, scaling)}
+    groups = {group.__name__: group for group in (busy, idle, memory, footprint, scaling)}
     parser = argparse.ArgumentParser(prog="python -m benchmarks.stress", description=__doc__)
     parser.add_argument("-k", dest="chosen", action="append", choices=groups, help="only this group; repeatable")
     parser.add_argument("--quick", action="store_true", help="a fiftieth of the work, only to see that it runs")

@@ -5,6 +5,7 @@ have equal values, while unequal forms may have either. An atom is a named lengt
 to its extent), or a floor division, remainder, minimum or maximum that would not simplify.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias, Union
@@ -12,6 +13,8 @@ from typing import Any, TypeAlias, Union
 Length: TypeAlias = Union[int, "Sym"]
 Shape: TypeAlias = tuple[Length, ...]
 Monomial: TypeAlias = "tuple[Atom, ...]"
+
+_NONE: frozenset[str] = frozenset()
 
 
 class Atom:
@@ -52,7 +55,7 @@ class Sym:
 
     def __init__(self, terms: dict[Monomial, int]) -> None:
         self.terms = dict(sorted(terms.items(), reverse=True))
-        self.indices: frozenset[str] = frozenset().union(*(atom.indices for term in terms for atom in term))
+        self.indices: frozenset[str] = frozenset().union(*(atom.indices for term in terms for atom in term)) or _NONE
         self.text = " + ".join(
             "*".join([str(factor)] * (factor != 1 or not term) + [atom.text for atom in term])
             for term, factor in self.terms.items()
@@ -68,7 +71,7 @@ class Sym:
         return hash(self.text)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Sym, (self.terms,)
+        return polynomial, (self.terms,)
 
     def __bool__(self) -> bool:
         raise TypeError(f"the symbolic length {self} has no truth value")
@@ -124,12 +127,18 @@ def index(name: str, extent: Length) -> Length:
 
 
 def of_atom(atom: Atom) -> Sym:
-    return Sym({(atom,): 1})
+    return _shared((((atom,), 1),))
 
 
 def polynomial(terms: Mapping[Monomial, int]) -> Length:
     kept = {term: factor for term, factor in terms.items() if factor}
-    return Sym(kept) if any(kept) else kept.get((), 0)
+    return _shared(tuple(kept.items())) if any(kept) else kept.get((), 0)
+
+
+@functools.lru_cache(maxsize=256)
+def _shared(terms: tuple[tuple[Monomial, int], ...]) -> Sym:
+    """Every layer of a model has the same few lengths, of which a plan would otherwise hold megabytes of copies."""
+    return Sym(dict(terms))
 
 
 def terms_of(value: Length) -> Mapping[Monomial, int]:
@@ -138,7 +147,7 @@ def terms_of(value: Length) -> Mapping[Monomial, int]:
 
 def indices_of(value: Length) -> frozenset[str]:
     """The names of the loop indices that `value` depends on."""
-    return value.indices if isinstance(value, Sym) else frozenset()
+    return value.indices if isinstance(value, Sym) else _NONE
 
 
 def total(values: Iterable[Length]) -> Length:

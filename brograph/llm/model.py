@@ -18,7 +18,7 @@ from brograph.llm.text import Text
 from brograph.llm.transformer import Transformer
 
 # A prompt is read this many tokens at a time, which bounds the memory for activations and the wait for Ctrl-C.
-PROMPT_CHUNK = 256
+PROMPT_CHUNK = 128
 
 
 class Model:

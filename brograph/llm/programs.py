@@ -1,5 +1,6 @@
 """A transformer's compiled programs. Each takes any number of tokens, so one serves a prompt and what follows."""
 
+import ctypes
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -83,3 +84,6 @@ class Programs:
             self._compiled[name] = bg.compile(function, _IDS, _INTEGER, *scalars)
         if len(self._compiled) > _MAX_PROGRAMS:
             del self._compiled[next(iter(self._compiled))]
+        # glibc would keep what building the tokenizer and compiling have freed, which is megabytes.
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)

@@ -1,5 +1,6 @@
 """The order of the passes."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
@@ -72,7 +73,8 @@ def after_each_pass(graph: Graph) -> Iterator[tuple[str, Graph, list[Folded]]]:
 
 
 def schedule(graph: Graph) -> Schedule:
-    *_, (_, graph, folded) = after_each_pass(graph)
+    # A copy, since a program keeps its graph, and with it whatever the passes have cached there.
+    ((_, graph, folded),) = deque(after_each_pass(replace(graph)), maxlen=1)
     fusion = fuse(graph)
     order = put_in_order(fusion)
     bodies = {node: schedule(_body_graph(node)) for node in graph.nodes if node.name == "loop"}
