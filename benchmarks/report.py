@@ -13,7 +13,7 @@ from benchmarks.row import Metric
 from brograph.codegen.target import parse_target
 
 PACKAGES = ("brograph", "llvmlite", "numpy", "onnxruntime", "openvino", "torch", "transformers")
-COLUMNS = "{:<26} {:>7} {:<13} {:>6} {:<6} {:>5}  {}"
+COLUMNS = "{:<44} {:>7} {:<13} {:>6} {:<6} {:>5}  {}"
 
 
 def heading(threads: int, limits: Limits) -> str:
@@ -39,7 +39,7 @@ def line(outcome: Outcome) -> str:
         f"{outcome.goal:.2f}x",
         "met" if outcome.met else "MISSED",
         "-" if outcome.share_of_limit is None else f"{outcome.share_of_limit:.0%}",
-        ", ".join(f"{name} {_quantity(value, outcome.metric)}" for name, value in outcome.medians.items()),
+        ", ".join(f"{name} {quantity(value, outcome.metric)}" for name, value in outcome.medians.items()),
     )
 
 
@@ -56,7 +56,7 @@ def as_json(threads: int, limits: Limits, outcomes: list[Outcome], failures: dic
     return json.dumps(run, indent=2) + "\n"
 
 
-def _quantity(value: float, metric: Metric) -> str:
+def quantity(value: float, metric: Metric) -> str:
     if metric in (Metric.PEAK_MEMORY, Metric.CHILDREN_MEMORY):
         return f"{value / 1e6:.0f} MB"
     scale, unit = (1, "s") if value >= 1 else (1e3, "ms") if value >= 1e-3 else (1e6, "us")
