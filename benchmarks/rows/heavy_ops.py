@@ -66,7 +66,7 @@ def _lstm(steps: int, batch: int, width: int) -> Op:
 OPS = [
     _lstm(128, 16, 256),
     _lstm(200, 1, 512),
-    _functional("conv-3d", [(1, 32, 16, 28, 28), (64, 32, 3, 3, 3), (64,)], "conv3d", padding=1),
+    _functional("conv-3d", [(2, 32, 16, 28, 28), (64, 32, 3, 3, 3), (64,)], "conv3d", padding=1),
     _functional(
         "conv-transposed", [(4, 256, 16, 16), (256, 128, 4, 4), (128,)], "conv_transpose2d", stride=2, padding=1
     ),
