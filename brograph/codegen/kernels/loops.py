@@ -7,9 +7,9 @@ The loops are `outer`, `inner` and `lane`, the last of which steps by vectors. `
 from collections.abc import Callable
 
 from brograph.codegen.body import Body, loop_index
-from brograph.codegen.kernels.stages import Columns, Rows
+from brograph.codegen.kernels.stages import Columns, Rows, Scatter
 from brograph.codegen.target import Target
-from brograph.codegen.units import SCRATCH_HEADER, Launch
+from brograph.codegen.units import SCRATCH_HEADER, Launch, Spec
 from brograph.ir import dtypes, lengths
 from brograph.ir.groups import Group
 from brograph.ir.indexing import Pattern, Strided, part_of, pattern_of
@@ -23,6 +23,8 @@ _MIN_TASK_ELEMENTS = 1024
 _TILE_WIDTH = 64
 # For lines as short as a pixel's colours. A gather costs as much for a lane that is masked off as for any other.
 _NARROW_LANES = 4
+_SCATTER_TASKS = 8
+_SCATTER_WIDTH = 1024
 
 # (body, position, position among the rows) -> the stores inside the inner loops
 _Filler = Callable[[Body, Length, Length], list[int]]
@@ -31,9 +33,7 @@ _Filler = Callable[[Body, Length, Length], list[int]]
 def lower(group: Group, target: Target) -> Launch:
     root = group.roots[0]
     if root.name == "scatter":
-        pattern = pattern_of(root.operands[-1].shape, [root.attributes.axis])
-        # Along the axis, elements may collide and must be taken in turn.
-        return _columns(group, pattern, _fill_scatter, target, vectorise=not (pattern and pattern[-1][1]))
+        return _scatter(group, target)
     if group.pattern and group.pattern[-1][1]:
         return _rows(group, group.pattern, target)
     fill = _fill_slice if root.name == "update_slice" else _fill_roots
@@ -66,7 +66,34 @@ def _rows(group: Group, pattern: Pattern, target: Target) -> Launch:
     )
 
 
-def _columns(group: Group, pattern: Pattern, fill: _Filler, target: Target, vectorise: bool = True) -> Launch:
+def _scatter(group: Group, target: Target) -> Launch:
+    (root,) = group.roots
+    pattern = pattern_of(root.operands[-1].shape, [root.attributes.axis])
+    kept, scattered = part_of(pattern, marked=False), part_of(pattern, marked=True)
+    depth = product(scattered.shape)
+
+    def build(lines: Length, span: Length) -> tuple[Body, list[int]]:
+        body = Body(group, ("outer", "inner", "lane"))
+        column = lengths.index("outer", lines) * span + loop_index("lane", span)
+        return body, _fill_scatter(body, kept.at(column) + scattered.at(lengths.index("inner", depth)))
+
+    if pattern and pattern[-1][1]:
+        # Along the axis, elements may collide and must be taken in turn.
+        span: Length = 1
+        lines, lanes = product(kept.shape), 1
+        body, _ = build(lines, span)
+    else:
+        body, _, lines, span = _without_dividing_lanes(build, product(kept.shape))
+        lanes = _lanes_along(span, body, target)
+    elements = _task_elements(body) // maximum(depth, 1)
+    # Long pieces stream through memory, but there have to be several for the threads.
+    streaming = lengths.minimum(maximum(lines * span // _SCATTER_TASKS, 4 * lanes), _SCATTER_WIDTH)
+    width = lengths.round_up(maximum(elements, streaming), lanes)
+    spec = Scatter(tuple(body.ops), lanes, ())
+    return _in_rectangles(body, spec, {"span": span, "inner_count": depth}, lines, elements, width)
+
+
+def _columns(group: Group, pattern: Pattern, fill: _Filler, target: Target) -> Launch:
     kept, reduced = part_of(pattern, marked=False), part_of(pattern, marked=True)
     depth = product(reduced.shape)
 
@@ -76,23 +103,26 @@ def _columns(group: Group, pattern: Pattern, fill: _Filler, target: Target, vect
         return body, fill(body, kept.at(column) + reduced.at(lengths.index("inner", depth)), column)
 
     body, stores, lines, span = _without_dividing_lanes(build, product(kept.shape))
-    lanes = _lanes(body, target) if vectorise else 1
-    if lengths.at_most(span, _NARROW_LANES):
-        lanes = min(lanes, _NARROW_LANES)
-    if vectorise and depth != 1:
+    lanes = _lanes_along(span, body, target)
+    if depth != 1:
         # Each step of the inner loop jumps to another cache line, so it should take a few at once.
         lanes *= 4 if estimate(span) >= 16 * lanes else 2 if estimate(span) >= 4 * lanes else 1
     elements = _task_elements(body) // maximum(depth, 1)
     transposes = any(abs(estimate(stride)) >= 16 for stride in body.strides["lane"]) and lines != 1
     width = lengths.round_up(maximum(lengths.minimum(elements, _TILE_WIDTH) if transposes else elements, 1), lanes)
-    per_task = maximum(elements // maximum(lengths.minimum(span, width), 1), 1)
-    pieces = ceil_div(span, width)
-    return body.launch(
-        Columns(tuple(body.ops), lanes, tuple(stores) if group.kind == "rows" or fill is _fill_scatter else ()),
-        ceil_div(lines, per_task) * pieces,
-        {"span": span} | ({} if group.kind == "map" else {"inner_count": depth}),
-        {"lines": lines, "lines_per_task": per_task, "pieces": pieces, "piece_width": width},
-    )
+    spec = Columns(tuple(body.ops), lanes, tuple(stores) if group.kind == "rows" else ())
+    sizes = {"span": span} | ({} if group.kind == "map" else {"inner_count": depth})
+    return _in_rectangles(body, spec, sizes, lines, elements, width)
+
+
+def _in_rectangles(
+    body: Body, spec: Spec, sizes: dict[str, Length], lines: Length, elements: Length, width: Length
+) -> Launch:
+    """Each task takes `width` of as many lines as give it `elements`."""
+    per_task = maximum(elements // maximum(lengths.minimum(sizes["span"], width), 1), 1)
+    pieces = ceil_div(sizes["span"], width)
+    others = {"lines": lines, "lines_per_task": per_task, "pieces": pieces, "piece_width": width}
+    return body.launch(spec, ceil_div(lines, per_task) * pieces, sizes, others)
 
 
 def _without_dividing_lanes(
@@ -127,7 +157,7 @@ def _fill_slice(body: Body, position: Length, _row: Length) -> list[int]:
     return [body.store(root, window.at(position), body.value(root.operands[1], position))]
 
 
-def _fill_scatter(body: Body, position: Length, _row: Length) -> list[int]:
+def _fill_scatter(body: Body, position: Length) -> list[int]:
     (root,) = body.group.roots
     _, positions, source = root.operands
     destination, guard = body.looked_up(root.shape, root.attributes.axis, positions, position, None)
@@ -136,6 +166,11 @@ def _fill_scatter(body: Body, position: Length, _row: Length) -> list[int]:
 
 def _lanes(body: Body, target: Target) -> int:
     return target.lanes(dtypes.float64 if any(op.dtype == dtypes.float64 for op in body.ops) else dtypes.float32)
+
+
+def _lanes_along(span: Length, body: Body, target: Target) -> int:
+    lanes = _lanes(body, target)
+    return min(lanes, _NARROW_LANES) if lengths.at_most(span, _NARROW_LANES) else lanes
 
 
 def _task_elements(body: Body) -> int:

@@ -110,6 +110,23 @@ class Columns(_Nest):
 
 
 @dataclass(frozen=True)
+class Scatter(_Nest):
+    def source(self, kernel: Kernel, target: Target) -> str:
+        emitter, roots = Emitter(kernel, self.ops, self.lanes, target), effects(self.ops)
+        scopes = {"entry": Scope(emitter)}
+        scopes["entry"].hoist(roots)
+        for name, around, index in (("line", "entry", "outer"), ("turn", "line", "inner")):
+            scopes[name] = scopes[around].inside(**{index: Value(f"%{index}")})
+            scopes[name].hoist(roots)
+        steps = {}
+        for part in emitter.parts("span"):
+            step = scopes["turn"].in_vector_loop("lane", "lane", part)
+            step.run(roots)
+            steps[part] = step.take()
+        return emitter.render("scatter", steps=steps, **{name: scope.take() for name, scope in scopes.items()})
+
+
+@dataclass(frozen=True)
 class Rows(_Nest):
     @functools.cached_property
     def stashed(self) -> dict[int, int]:
