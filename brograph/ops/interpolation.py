@@ -1,4 +1,4 @@
-"""Resampling, one axis at a time: a weighted sum of gathers, whose positions and weights are tables along that axis."""
+"""Resampling: a weighted sum of gathers, whose positions and weights are tables along each axis."""
 
 import math
 from collections.abc import Sequence
@@ -11,8 +11,10 @@ from brograph.ir.graph import Graph
 from brograph.ir.interpret import interpret
 from brograph.ir.lengths import Length
 from brograph.ir.node import Node, elementwise, full
+from brograph.ir.primitives import composites
 from brograph.ir.primitives.views import replace_axis
 from brograph.ir.requirements import require_at_most
+from brograph.ir.sliding import merge_axes
 from brograph.ops.arguments import LengthLike, as_float, as_length, require_choice
 from brograph.ops.images import each_axis
 from brograph.ops.operands import TensorLike, as_node, float_node, rounded
@@ -30,12 +32,24 @@ _RANKS = {
     "bicubic": (2,),
 }
 _LARGEST_DENOMINATOR = 2**16
+# So many fill a vector, and come from a convolution, which leaves them last.
+_MANY_CHANNELS = 16
 
 
 class _Method(NamedTuple):
     mode: str
     align_corners: bool
     cubic_a: float
+
+
+class _Reading(NamedTuple):
+    """For each tap along an axis, where the outputs read and by what weight. Nearest modes have no weights."""
+
+    axis: int
+    positions: list[Node]
+    weights: list[Node]
+    # Whether the axis keeps its length, if only the call can tell.
+    unchanged: Node | None
 
 
 def _scaled(length: Length, factor: float) -> Length:
@@ -90,20 +104,46 @@ def _precomputed(tables: list[Node]) -> list[Node]:
     return [asarray(array)._node for array in arrays]
 
 
-def _blend(x: Node, axis: int, positions: list[Node], weights: list[Node], is_stored: bool) -> Node:
+def _along(x: Node, axis: int, table: Node) -> Node:
+    return build.reshape(table, replace_axis((1,) * x.ndim, axis, table.size))
+
+
+def _weighted(x: Node, reading: _Reading, terms: Sequence[Node]) -> Node:
+    if not reading.weights:
+        return terms[0]
+    first, *others = (term * _along(x, reading.axis, by) for term, by in zip(terms, reading.weights, strict=True))
+    return sum(others, first)
+
+
+def _resampled(x: Node, reading: _Reading, is_stored: bool) -> Node:
     """Written out, the sum fuses with what follows. Before another gather, a reduction stores it and not each term."""
-    along = replace_axis((1,) * x.ndim, axis, positions[0].size)
-    if not is_stored:
-        first, *others = (
-            select(x, at, axis) * build.reshape(by, along) for at, by in zip(positions, weights, strict=True)
+    axis, positions, weights, unchanged = reading
+    if is_stored and weights:
+        places, factors = (
+            build.concat([build.reshape(table, (table.size, 1)) for table in tables], 1)
+            for tables in (positions, weights)
         )
-        return sum(others, first)
-    cells = select(x, build.reshape(build.concat(positions, 0), (len(positions), along[axis])), axis)
-    factors = build.reshape(build.concat(weights, 0), (*along[:axis], len(weights), *along[axis:]))
-    return without_axes(build.reduce(cells * factors, "add", [axis]), [axis])
+        factors = build.reshape(factors, (*(1,) * axis, *factors.shape, *(1,) * (x.ndim - axis - 1)))
+        blend = without_axes(build.reduce(select(x, places, axis) * factors, "add", [axis + 1]), [axis + 1])
+    else:
+        blend = _weighted(x, reading, [select(x, at, axis) for at in positions])
+    return blend if unchanged is None or not weights else build.where(unchanged, select(x, positions[0], axis), blend)
 
 
-def _resample(x: Node, axis: int, count: Length, factor: float | None, method: _Method, is_stored: bool) -> Node:
+def _in_one_pass(x: Node, down: _Reading, across: _Reading) -> Node:
+    """Reads whole pixels, which with the channels last costs less than storing the image between the two axes."""
+    pixels = merge_axes(x, 2)
+
+    def read(rows: Node, columns: Node) -> Node:
+        return select(
+            pixels, build.reshape(rows * x.shape[3], (rows.size, 1)) + build.reshape(columns, (1, columns.size)), 2
+        )
+
+    lines = [_weighted(x, across, [read(rows, columns) for columns in across.positions]) for rows in down.positions]
+    return _weighted(x, down, lines)
+
+
+def _reading(x: Node, axis: int, count: Length, factor: float | None, method: _Method) -> _Reading:
     length = x.shape[axis]
     step = _float64(length) / _float64(count) if factor is None else _float64(1 / factor)
     positions, weights = _taps(method, length, count, step)
@@ -117,10 +157,24 @@ def _resample(x: Node, axis: int, count: Length, factor: float | None, method: _
     tables = [elementwise("minimum", elementwise("maximum", position, 0), length - 1) for position in positions]
     tables += [build.convert(weight, x.dtype) for weight in weights]
     tables = _precomputed(tables) if is_fixed else tables
-    if not weights:
-        return select(x, tables[0], axis)
-    blend = _blend(x, axis, tables[: len(positions)], tables[len(positions) :], is_stored)
-    return blend if unchanged is None else build.where(unchanged, select(x, tables[0], axis), blend)
+    return _Reading(axis, tables[: len(positions)], tables[len(positions) :], unchanged)
+
+
+def _read(x: Node, readings: Sequence[_Reading]) -> Node:
+    is_one_pass = (
+        len(readings) == x.ndim - 2 == 2
+        and lengths.at_most(_MANY_CHANNELS, x.shape[1])
+        and all(len(each.positions) <= 2 and each.unchanged is None for each in readings)
+    )
+    y = x
+    # The last axis first: its gathers cost most, and when enlarging the image is then still small.
+    for reading in reversed(readings):
+        y = _resampled(y, reading, is_stored=is_one_pass or reading is not readings[0])
+    if not is_one_pass:
+        return y
+    # The gradient is cheaper an axis at a time.
+    value = _in_one_pass(x, *readings)
+    return composites.straight_through(y, value) if readings[0].weights else value
 
 
 def interpolate(
@@ -158,11 +212,11 @@ def interpolate(
         counts = [as_length(op, "size", each) for each in each_axis(op, "size", size, rank)]
     method = _Method(mode, bool(align_corners), as_float(op, "cubic_a", cubic_a))
     y = node if is_nearest else build.widen(node)
-    # The last axis first: its gathers cost most, and when enlarging the image is then still small.
-    for axis, count, factor in reversed(list(zip(range(2, node.ndim), counts, factors, strict=True))):
+    readings = []
+    for axis, count, factor in zip(range(2, node.ndim), counts, factors, strict=True):
         problem = f"{op}: spatial lengths must be at least 1, but got {node.shape[2:]} to {tuple(counts)}"
         require_at_most(1, count, problem)
         require_at_most(1, node.shape[axis], problem)
         if count != node.shape[axis]:
-            y = _resample(y, axis, count, factor, method, is_stored=tuple(counts[: axis - 2]) != node.shape[2:axis])
-    return rounded(y, node.dtype)
+            readings.append(_reading(y, axis, count, factor, method))
+    return rounded(_read(y, readings), node.dtype)

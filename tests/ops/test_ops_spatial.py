@@ -230,3 +230,13 @@ def test_a_factor_whose_rounding_decides_a_symbolic_length_is_refused():
 def test_refusals(error, words, call):
     with pytest.raises(error, match=words):
         call()
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bilinear"])
+def test_interpolating_many_channels_in_one_pass(mode):
+    x = draw((2, 17, 3, 5))
+    for wanted in ({"size": (7, 4)}, {"scale_factor": 2}):
+        check(*resamplers(mode=mode, **wanted), x)
+        assert_gradients(*resamplers(mode=mode, **wanted), x[:1, :, :2, :2].astype(np.float64))
+    doubled = bg.compile(lambda x: bg.interpolate(x, scale_factor=2, mode=mode), bg.Spec((2, 17, "h", "w"), x.dtype))
+    assert_matches(doubled(x), resamplers(mode=mode, scale_factor=2)[1](x), "float32")
