@@ -1,15 +1,20 @@
 """The gradient rules of `scan` and `cond`. Each is another node of its kind, which computes the body's values again."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from brograph.ir import autodiff, build, cotangents, dtypes
 from brograph.ir.bodies import replay
 from brograph.ir.graph import Graph
+from brograph.ir.indexing import without_reshapes
 from brograph.ir.lengths import estimate
 from brograph.ir.node import PRIMITIVES, Backward, Gradients, Node, full
 from brograph.ir.primitives.products import matmul
 from brograph.ir.sliding import merge_axes
+
+# A product is kept for every step only if it is at most this many times as large as the rows that are kept anyway.
+_MAX_GROWTH = 8
 
 
 class _Postponed(NamedTuple):
@@ -52,6 +57,35 @@ def _postponed(share: Node, results: list[Node], carries: int) -> _Postponed | N
     return _Postponed(places[0], places[1], views)
 
 
+def _with_products_given(graph: Graph, stacks: Sequence[Node], captured: Sequence[Node]) -> tuple[Graph, list[Node]]:
+    """A body with a further input for each product of a row with a fixed matrix, and those products for all steps.
+
+    On the way back every carry is known, so one large product replaces reading the matrix again at each step.
+    """
+    rows = dict(zip(graph.inputs, stacks, strict=False))
+    fixed = dict(zip(graph.inputs[len(stacks) :], captured, strict=True))
+    inputs, products = [], []
+
+    def rule(node: Node, new: Mapping[Node, Node]) -> Node:
+        value = node.with_operands(tuple(new[operand] for operand in node.operands))
+        if node.name in ("reshape", "permute", "convert") and node.operands[0] in fixed:
+            fixed[node] = node.with_operands((fixed[node.operands[0]],))
+        if node.name != "matmul" or node.ndim != 2:
+            return value
+        left, right = node.operands
+        stack = rows.get(without_reshapes(left))
+        if stack is None or right not in fixed or estimate(node.size) > _MAX_GROWTH * estimate(left.size):
+            return value
+        steps = stack.shape[0]
+        whole = matmul(build.reshape(stack, (steps * left.shape[0], left.shape[1])), fixed[right])
+        products.append(build.reshape(whole, (steps, *node.shape)))
+        inputs.append(PRIMITIVES["input"](name=f"product{len(inputs)}", shape=node.shape, dtype=node.dtype))
+        return PRIMITIVES["straight_through"](value, inputs[-1])
+
+    graph = graph.rebuilt(rule)
+    return replace(graph, inputs=(*graph.inputs, *inputs)), products
+
+
 def of_scan(step: Backward, make_scan: Callable[..., list[Node]]) -> Gradients:
     """A scan the other way, over the carries that each step began with. It also adds up the captured values' shares."""
     body, carries, scanned, length, reverse, results = step.attributes
@@ -64,11 +98,15 @@ def of_scan(step: Backward, make_scan: Callable[..., list[Node]]) -> Gradients:
     stacked = [position for position in active if carries <= position < first_captured]
     given = {position: each for position, each in enumerate(step.cotangents) if each and position >= carries}
 
+    saved = [PRIMITIVES["result"](step.result, position=each) for each in range(len(body.graph.outputs), len(results))]
+    stacks = [*saved, *operands[carries:first_captured]]
+    graph, products = _with_products_given(graph, stacks, operands[first_captured:])
     postponed: dict[int, _Postponed] = {}
 
     def back(state: list[Node], rows: list[Node]) -> list[Node]:
-        incoming = dict(zip(carried, state, strict=False)) | dict(zip(given, rows[first_captured:], strict=True))
-        found = _pulled_back(graph, [*rows[:first_captured], *operands[first_captured:]], active, incoming)
+        incoming = dict(zip(carried, state, strict=False)) | dict(zip(given, rows[first_captured:], strict=False))
+        inputs = [*rows[:first_captured], *operands[first_captured:], *rows[first_captured + len(given) :]]
+        found = _pulled_back(graph, inputs, active, incoming)
         totals = [
             cotangents.add_up([total, build.widen(found[position])])
             for position, total in zip(summed, state[len(carried) :], strict=True)
@@ -81,10 +119,7 @@ def of_scan(step: Backward, make_scan: Callable[..., list[Node]]) -> Gradients:
 
     initial = [step.cotangents[position] or build.full_like(operands[position], 0) for position in carried]
     initial += [full(0, operands[position].shape, dtypes.computed_in(operands[position].dtype)) for position in summed]
-    saved = [PRIMITIVES["result"](step.result, position=each) for each in range(len(body.graph.outputs), len(results))]
-    outputs = make_scan(
-        back, initial, [*saved, *operands[carries:first_captured], *given.values()], length, not reverse
-    )
+    outputs = make_scan(back, initial, [*stacks, *given.values(), *products], length, not reverse)
     found = dict(zip(carried + summed + stacked, outputs, strict=False))
     # The totals that these replace are then dead carries.
     found |= {position: later.total(outputs) for position, later in postponed.items()}
