@@ -12,8 +12,8 @@ from brograph.frontend.tape import note_realized
 from brograph.ir.buffer import Buffer
 from brograph.ir.graph import Graph, in_order
 from brograph.ir.lengths import estimate
-from brograph.ir.node import Node
-from brograph.ir.primitives.leaves import Constant, constant
+from brograph.ir.node import Float, Node
+from brograph.ir.primitives.leaves import Constant, constant, full_
 from brograph.runtime.compiled import Compiled
 from brograph.runtime.counters import counters
 from brograph.runtime.executable import Bound
@@ -83,7 +83,7 @@ def _prepared(roots: list[Node]) -> tuple[Bound, list[Buffer], list[Node]]:
     with nodes_lock:
         outline = None if EAGER.get() else _outline(roots)
         key = outline and (outline.form, compiler.destination())
-        if outline and (known := _shortcuts.get(key)):
+        if outline and (known := _shortcuts.peek(key)):
             counters.cache_hits += known.kernels
             return known.bound, [outline.buffers[number] for number in known.inputs], roots
         graph, buffers, targets = pending_graph(roots)
@@ -109,6 +109,9 @@ def _outline(roots: list[Node]) -> _Outline | None:
         if node.primitive is constant:
             buffer = node.attributes.buffer
             form += constant, node.shape, node.dtype, buffer.reusable, buffers.setdefault(buffer, len(buffers))
+            continue
+        if node.primitive is full_ and type(value := node.attributes.value) is Float:
+            form += full_, value.hex(), node.shape, node.dtype  # A `Float` hashes and compares in Python.
             continue
         form += node.primitive, node.attributes
         for operand in node.operands:

@@ -32,6 +32,10 @@ class Recent(Generic[T]):
             self._items[key] = value
         return value
 
+    def peek(self, key: Hashable) -> T | None:
+        """Does not count as a use, and so hashes the key only once."""
+        return self._items.get(key)
+
     def put(self, key: Hashable, value: T) -> None:
         self._items[key] = value
         if len(self._items) > self._limit:

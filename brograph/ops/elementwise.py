@@ -11,9 +11,10 @@ from brograph.frontend.tensor import Tensor
 from brograph.ir import build, dtypes, lengths
 from brograph.ir.dtypes import DType
 from brograph.ir.lengths import Length, Sym
-from brograph.ir.node import Node, Operand, full
+from brograph.ir.node import Float, Node, Operand
 from brograph.ir.primitives import composites
 from brograph.ir.primitives import elementwise as pointwise
+from brograph.ir.primitives.leaves import Full, full_
 from brograph.ops import complex_arithmetic
 from brograph.ops.arguments import DTypeLike, as_dtype, as_scalar
 from brograph.ops.broadcasting import common_shape, expand
@@ -80,7 +81,7 @@ def _already_prepared(takes: _Takes, values: Sequence[TensorLike]) -> list[Node]
             if node.dtype is not dtypes.float32 or node.shape != shape:
                 return None
         elif kind is float or (kind is int and value.bit_length() <= 53):
-            node = full(value, shape, dtypes.float32)
+            node = Node(full_, (), Full(Float(value), shape, dtypes.float32), shape, dtypes.float32, None)
         else:
             return None
         nodes.append(node)
