@@ -97,7 +97,8 @@ def test_an_image_that_comes_and_goes_with_its_channels_last_keeps_them_there_bo
     def loss(x):
         return bg.sum(bg.sin(bg.moveaxis(layer(bg.moveaxis(x, -1, 1)), 1, -1)))
 
-    assert kernels(bg.grad(loss), shape := (2, 10, 12, 19))
+    shape = (2, 10, 12, 19)
+    assert kernels(bg.grad(loss), shape)
     program = bg.compile(bg.grad(loss), bg.Spec(shape, "float32"))
     for kernel in profile(program, np.ones(shape, np.float32), seconds=0).kernels:
         assert kernel.bytes < 1024 or all(output.endswith(" 19]") for output in kernel.outputs)
