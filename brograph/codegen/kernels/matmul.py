@@ -32,8 +32,9 @@ _NARROWEST_STAGED = 48
 # Blocks are smaller where that is needed to keep many threads busy to the end.
 _MIN_BLOCK_ROWS = 64
 _ENOUGH_UNITS = 32
-# So much of a panel stays in the L2 cache, beside the next part and the block's rows.
-_DEPTH_BLOCK = 512
+# So much of a panel is multiplied by all of a block's rows at a time, and is then mostly read from the L1 cache.
+_PANEL_BLOCK_BYTES = 2**15
+_MAX_DEPTH_BLOCK = 512
 # Decoded weights may be used only once, and then should go no further than the L1 cache.
 _DECODED_DEPTH_BLOCK = 96
 # Multiply-adds that are worth handing to another thread.
@@ -137,11 +138,11 @@ def lower(group: Group, target: Target) -> Launch:
     per_task = maximum(_TASK_PRODUCTS // unit_products, even_blocks(panels, _STAGED_PANELS, 1) if stages else 1)
     arguments |= {"rows": rows, "block_rows": block_rows, "blocks": blocks, "panels": panels}
     arguments |= {"units": units, "units_per_task": per_task}
-    room = (block_rows * len(nodes) + _DEPTH_BLOCK) * tile.width * dtype.itemsize
+    room = (block_rows * len(nodes) + _MAX_DEPTH_BLOCK) * tile.width * dtype.itemsize
     regions = {
         "room": room,
         "row_starts": block_rows * 8,
-        "segment_starts": _DEPTH_BLOCK * 8,
+        "segment_starts": _MAX_DEPTH_BLOCK * 8,
         "wanted": _MAX_WANTED * 16,
     }
     for n, (node, each) in enumerate(zip(nodes, products, strict=True)):
@@ -166,7 +167,8 @@ def _lower_product(body: Body, node: Node, tile: Tile) -> tuple[Product, dict[st
         row, segment = lengths.index("inner", node.shape[-2]), lengths.index("segment", segment_count)
         tables = body.integer(view.rows.at(row)), body.integer(segments.at(segment))
 
-    stored, depth_block = node.operands[1].dtype, _DEPTH_BLOCK
+    stored = node.operands[1].dtype
+    depth_block = min(_PANEL_BLOCK_BYTES // (tile.width * tile.dtype.itemsize), _MAX_DEPTH_BLOCK)
     depth_stride: Length
     pack: Pack | Decode | None
     if node.name == "quantized_matmul":
@@ -183,7 +185,7 @@ def _lower_product(body: Body, node: Node, tile: Tile) -> tuple[Product, dict[st
     arguments: dict[str, Pointer | Length] = {"left": left, "row_stride": row_stride, "step": step, "right": right}
     arguments |= {"depth_stride": depth_stride, "column_stride": column_stride, "run": run, "segments": segment_count}
     arguments["run_block"] = even_blocks(run, depth_block, CHUNK)
-    arguments["segment_block"] = even_blocks(segment_count, maximum(_DEPTH_BLOCK // maximum(run, 1), 1), 1)
+    arguments["segment_block"] = even_blocks(segment_count, maximum(depth_block // maximum(run, 1), 1), 1)
     is_spread = row_stride == 1 and not lengths.at_most(step, _NARROWEST_STAGED)
     is_staged = view.is_even and (left.node.dtype in dtypes.HALVES or is_spread)
     starts, multiply = (left_start, right_start), replace(multiply, has_epilogue=True)

@@ -86,7 +86,7 @@ class Multiply(Unit):
             math=math,
             panel_vector=Type(self.stored, tile.lanes),
             heights=heights_up_to(tile.rows),
-            unroll=1 if tile.rows * tile.vectors >= 24 or spills_if_unrolled else 2,
+            unroll=1 if spills_if_unrolled else 2,
             row_bytes=row_bytes,
             prefetch_offsets=range(0, row_bytes if self.prefetch else 0, _CACHE_LINE),
         )
