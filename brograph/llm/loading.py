@@ -88,10 +88,12 @@ def _download(repository: str, file: str | None) -> Path:
     try:
         if file is not None:
             return Path(hf_hub_download(repository, file))
+        snapshot = Path(hf_hub_download(repository, "config.json")).parent
         with blamed_on(repository):
             # Gigabytes of weights are not fetched for an architecture that would then be refused.
-            read_config(Path(hf_hub_download(repository, "config.json")).parent)
-        return Path(snapshot_download(repository, allow_patterns=_HUB_FILES))
+            read_config(snapshot)
+        # The folder is named after its commit. The other files are to be of the one that was checked.
+        return Path(snapshot_download(repository, revision=snapshot.name, allow_patterns=_HUB_FILES))
     except (errors.HfHubHTTPError, errors.EntryNotFoundError, errors.HFValidationError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise OSError(
