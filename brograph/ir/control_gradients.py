@@ -64,7 +64,8 @@ def _with_products_given(graph: Graph, stacks: Sequence[Node], captured: Sequenc
     """
     rows = dict(zip(graph.inputs, stacks, strict=False))
     fixed = dict(zip(graph.inputs[len(stacks) :], captured, strict=True))
-    inputs, products = [], []
+    inputs: list[Node] = []
+    products: list[Node] = []
 
     def rule(node: Node, new: Mapping[Node, Node]) -> Node:
         value = node.with_operands(tuple(new[operand] for operand in node.operands))
