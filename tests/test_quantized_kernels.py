@@ -57,6 +57,19 @@ def test_the_largest_products_do_not_saturate(name, format):
         np.testing.assert_array_equal(bg.linear(x, weight), x @ values.T)
 
 
+@pytest.mark.parametrize("name", NARROW)
+def test_weights_at_and_just_beyond_the_narrow_range_do_not_saturate(name):
+    weight = np.resize(np.int8([64, -64, 63, 0]), (96, 512))
+    # Each of these widens one tile of columns, and they are at the start, the middle and the end of the depth.
+    weight[:2, 64], weight[50:52, 192 + 31], weight[-2:, 384 + 63] = 65, -65, 127
+    x = np.resize(np.int8([-128, 127]), (21, 1)).repeat(96, 1)
+    weights = bg.asarray(weight)
+    with bg.options(target=name):
+        program = bg.compile(lambda x: x.astype(bg.float32) @ weights.astype(bg.float32), x)
+        assert "integer_matmul" in bg.dump(program, "kernels")
+        np.testing.assert_array_equal(program(x), x.astype(np.int32) @ weight)
+
+
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_a_16_bit_weight_is_widened_inside_the_product(dtype, tmp_path):
     weight = bg.asarray(np.ones((512, 256), getattr(bg, dtype)))

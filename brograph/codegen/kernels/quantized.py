@@ -46,6 +46,26 @@ class _Piece(NamedTuple):
     run: int
 
 
+class _Reading(NamedTuple):
+    """How codes are multiplied: in these pieces, and less `lowered`."""
+
+    pieces: list[_Piece]
+    lowered: int = 0
+
+
+def _reading(bits: int, dot: str) -> _Reading:
+    if dot != "pairs":
+        # Signed products take a whole byte as `code - 128`.
+        return _Reading([_Piece(0, bits, 1)], 128 if dot != "vnni" and bits == 8 else 0)
+    # x86 adds pairs of products in 16 bits, and would saturate on whole bytes.
+    parts = [(0, 4), (4, 4)] if bits == 8 else [(0, bits)]
+    return _Reading([_Piece(shift, count, min(_INT16_MAX // (256 * (2**count - 1)), QUADS)) for shift, count in parts])
+
+
+# Weights from -64 to 64, as quantisers make them for CPUs without VNNI, become 0 to 128, and a pair just fits 16 bits.
+_NARROW = _Reading([_Piece(0, 8, 1)], 64)
+
+
 def _layout(scheme: Scheme) -> dict[str, Any]:
     """What the macros of `quantized.ll.j2` need."""
     records: list[Any] = [scheme.record, scheme.chunk_record]
@@ -90,15 +110,9 @@ class IntegerMultiply(Unit):
 
     def source(self, target: Target) -> str:
         scheme, math = SCHEMES[self.format], Instructions(target)
-        bits, dot = sum(scheme.planes), _dot_product(target, self.tile.lanes)
-        pieces = [_Piece(0, bits, 1)]
-        if dot == "pairs":
-            # x86 adds pairs of products in 16 bits, and would saturate on whole bytes.
-            parts = [(0, 4), (4, 4)] if bits == 8 else [(0, bits)]
-            pieces = [_Piece(shift, count, min(_INT16_MAX // (256 * (2**count - 1)), QUADS)) for shift, count in parts]
-        # Signed products take a whole byte as `code - 128`.
-        lowered = 128 if dot in ("sdot", "plain") and bits == 8 else 0
-        values = {"dot": dot, "pieces": pieces, "lowered": lowered, "heights": heights_up_to(self.tile.rows)}
+        dot = _dot_product(target, self.tile.lanes)
+        values = {"dot": dot, "reading": _reading(sum(scheme.planes), dot), "heights": heights_up_to(self.tile.rows)}
+        values["narrow"] = _NARROW if dot == "pairs" and self.tile.dtype == dtypes.int32 else None
         text = render("integer_multiply", spec=self, tile=self.tile, math=math, **values, **_layout(scheme))
         return text + "\n" + math.definitions()
 
