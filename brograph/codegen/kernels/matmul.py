@@ -9,7 +9,7 @@ from brograph.codegen.kernels import quantized
 from brograph.codegen.kernels.blocking import even_blocks, scratch_regions
 from brograph.codegen.kernels.epilogue import epilogue, lower_epilogue, wanted_rows
 from brograph.codegen.kernels.quantized import Decode, IntegerMultiply
-from brograph.codegen.kernels.tiles import Multiply, Pack, Tile, choose_tile
+from brograph.codegen.kernels.tiles import MAX_ROWS, Multiply, Pack, Tile, choose_tile
 from brograph.codegen.target import Target
 from brograph.codegen.units import Kernel, Launch, Op, Pointer, Unit
 from brograph.ir import dtypes, lengths
@@ -25,9 +25,9 @@ from brograph.ir.quantization import CHUNK, PANEL
 # A panel is read from memory once for each block of rows, and a right side that is no weight is packed as often.
 _BLOCK_ROWS = 128
 _PACKING_BLOCK_ROWS = 256
-# A task that copies its left side uses the copy for up to this many panels.
-_STAGED_PANELS = 4
-# The lines of a copy are at least this far apart. A transposed left side whose lines are closer would only grow.
+# A task that copies its left side uses the copy for up to this many columns.
+_STAGED_COLUMNS = 256
+# A transposed left side whose lines are closer than this is read as it lies.
 _NARROWEST_STAGED = 48
 # Blocks are smaller where that is needed to keep many threads busy to the end.
 _MIN_BLOCK_ROWS = 64
@@ -80,7 +80,7 @@ class Matmul:
         row, step = epilogue(batch, roots, len(self.products))
         corners, wanted = wanted_rows(batch)
         values = {"code": code, "row": row, "step": step, "corners": corners, "wanted": wanted[:_MAX_WANTED]}
-        return emitter.render("matmul", entry=entry.take(), batch=batch.take(), **values)
+        return emitter.render("matmul", entry=entry.take(), batch=batch.take(), max_rows=MAX_ROWS, **values)
 
 
 def _product_code(batch: Scope, n: int, product: Product) -> dict[str, str]:
@@ -135,7 +135,8 @@ def lower(group: Group, target: Target) -> Launch:
     blocks = ceil_div(rows, block_rows)
     units = product(batch) * blocks * panels
     unit_products = block_rows * tile.width * maximum(lengths.total(node.operands[0].shape[-1] for node in nodes), 16)
-    per_task = maximum(_TASK_PRODUCTS // unit_products, even_blocks(panels, _STAGED_PANELS, 1) if stages else 1)
+    sharing = even_blocks(panels, _STAGED_COLUMNS // tile.width, 1) if stages else 1
+    per_task = maximum(_TASK_PRODUCTS // unit_products, sharing)
     arguments |= {"rows": rows, "block_rows": block_rows, "blocks": blocks, "panels": panels}
     arguments |= {"units": units, "units_per_task": per_task}
     room = (block_rows * len(nodes) + _MAX_DEPTH_BLOCK) * tile.width * dtype.itemsize
@@ -147,11 +148,9 @@ def lower(group: Group, target: Target) -> Launch:
     }
     for n, (node, each) in enumerate(zip(nodes, products, strict=True)):
         if each.is_staged:
-            sides = block_rows, node.operands[0].shape[-1]
-            lines, length = sides if isinstance(each.multiply, Multiply) and each.multiply.unit_step else sides[::-1]
-            # An odd number of cache lines.
-            arguments[f"staged_stride{n}"] = stride = round_up(length, 32) + 16
-            regions[f"staged{n}"] = lines * stride * dtype.itemsize
+            # An odd number of cache lines, with room for a copy that runs over.
+            arguments[f"staged_stride{n}"] = stride = round_up(node.operands[0].shape[-1], 32) + 16
+            regions[f"staged{n}"] = block_rows * stride * dtype.itemsize
     offsets, scratch = scratch_regions(**regions)
     spec = Matmul(tuple(body.ops), tile, tuple(products))
     return body.launch(spec, ceil_div(units, per_task), {"columns": columns}, arguments | offsets, scratch)
@@ -188,8 +187,8 @@ def _lower_product(body: Body, node: Node, tile: Tile) -> tuple[Product, dict[st
     arguments["segment_block"] = even_blocks(segment_count, maximum(depth_block // maximum(run, 1), 1), 1)
     is_spread = row_stride == 1 and not lengths.at_most(step, _NARROWEST_STAGED)
     is_staged = view.is_even and (left.node.dtype in dtypes.HALVES or is_spread)
-    starts, multiply = (left_start, right_start), replace(multiply, has_epilogue=True)
-    return Product(multiply, pack, starts, tables, left.node.dtype, is_staged), arguments
+    multiply = replace(multiply, has_epilogue=True, in_tiles=is_staged and step != 1)
+    return Product(multiply, pack, (left_start, right_start), tables, left.node.dtype, is_staged), arguments
 
 
 def _lower_integers(node: Node, tile: Tile) -> tuple[Product, dict[str, Pointer | Length]]:

@@ -64,6 +64,8 @@ class Multiply(Unit):
     prefetch: bool
     # Whether the left side's rows, and the segments of its depth, start where two tables say.
     indirect: bool = False
+    # Whether the left side has been copied into the order in which it is read.
+    in_tiles: bool = False
     # Whether the panel is part of a matrix that was not packed, and has that one's stride.
     in_place: bool = False
     # Whether it also fetches the rows that an epilogue will read and write, which are too far apart for the CPU to.
