@@ -101,7 +101,7 @@ def _compile_sides(shape: Shape) -> dict[str, Setup]:
 
 ROWS = [
     *(
-        Row(f"minilm/{shape[0]}x{shape[1]}", partial(_speed_sides, shape), goal=1.15, work=minilm_work(shape))
+        Row(f"minilm/{shape[0]}x{shape[1]}", partial(_speed_sides, shape), goal=1.25, work=minilm_work(shape))
         for shape in [(1, 16), (1, 128), (8, 128)]
     ),
     Row("memory/encoder-8x128", partial(_memory_sides, (8, 128)), goal=1 / 1.3, metric=Metric.PEAK_MEMORY),

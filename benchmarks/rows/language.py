@@ -61,18 +61,18 @@ def _sides(task: Callable[..., Run], model: str) -> dict[str, Setup]:
     return {OURS: partial(task, _brograph, file), "llama.cpp": partial(task, _llama_cpp, file)}
 
 
-def _rows(name: str, model: str, weight_bytes: int, goal: float) -> list[Row]:
+def _rows(name: str, model: str, weight_bytes: int, prefill_goal: float, decode_goal: float) -> list[Row]:
     # Integer products have no limit, and each decoded token reads every weight.
     work = Work(flops=0, weight_bytes=DECODED * weight_bytes)
     return [
-        Row(f"llm/{name}/prefill-{PROMPT}", partial(_sides, _prefill, model), goal),
-        Row(f"llm/{name}/decode-{DECODED}", partial(_sides, partial(_decode, PROMPT), model), goal, work=work),
+        Row(f"llm/{name}/prefill-{PROMPT}", partial(_sides, _prefill, model), prefill_goal),
+        Row(f"llm/{name}/decode-{DECODED}", partial(_sides, partial(_decode, PROMPT), model), decode_goal, work=work),
         Row(f"llm/{name}/decode-{DECODED}-at-2000", partial(_sides, partial(_decode, 2000), model), work=work),
     ]
 
 
 ROWS = [
-    *_rows("smollm2-q8_0", "Q8_0", 143_000_000, 1.5),
-    *_rows("smollm2-q4_k_m", "Q4_K_M", 103_700_000, 1.5),
-    *_rows("random-1b-q4_k", gguf_models.RANDOM, 585_000_000, 1.0),
+    *_rows("smollm2-q8_0", "Q8_0", 143_000_000, 2.5, 2),
+    *_rows("smollm2-q4_k_m", "Q4_K_M", 103_700_000, 2.5, 2),
+    *_rows("random-1b-q4_k", gguf_models.RANDOM, 585_000_000, 1, 1),
 ]

@@ -37,18 +37,18 @@ def _sides(file: Callable[[], Path], inputs: Callable[[], Inputs], with_openvino
 
 
 def _row(name: str, file: Callable[[], Path], inputs: Callable[[], Inputs], work: Work) -> Row:
-    return Row(f"onnx/{name}", partial(_sides, file, inputs), goal=1.15, work=work, tolerance=1e-3)
+    return Row(f"onnx/{name}", partial(_sides, file, inputs), goal=1.25, work=work, tolerance=1e-3)
 
 
 def _minilm(name: str, file: Callable[[], Path], batch: int, seq: int, with_openvino: bool = True) -> Row:
     sides = partial(_sides, file, partial(token_inputs, batch, seq), with_openvino)
-    return Row(f"onnx/minilm-{name}/{batch}x{seq}", sides, goal=1.15, work=minilm_work((batch, seq)), tolerance=1e-3)
+    return Row(f"onnx/minilm-{name}/{batch}x{seq}", sides, goal=1.25, work=minilm_work((batch, seq)), tolerance=1e-3)
 
 
 def _quantized(batch: int, seq: int) -> Row:
     sides = partial(_sides, onnx_models.minilm_quantized, partial(token_inputs, batch, seq), with_openvino=False)
     # A last bit can round an activation to the next of its 256 levels, and the layers that follow magnify that.
-    return Row(f"onnx/minilm-quantized/{batch}x{seq}", sides, goal=1.15, tolerance=0.15)
+    return Row(f"onnx/minilm-quantized/{batch}x{seq}", sides, goal=1.25, tolerance=0.15)
 
 
 ROWS = [

@@ -104,7 +104,7 @@ def _sides(size: Size, *names: str) -> dict[str, Setup]:
 
 ROWS = [
     *(
-        Row(f"train/{size.name}", partial(_speed_sides, size), goal=1.4, work=_work(size))
+        Row(f"train/{size.name}", partial(_speed_sides, size), goal=1.7, work=_work(size))
         for size in [MAIN, SMALL, LARGE]
     ),
     # Of PyTorch's two ways, the eager one peaks lower, since it loads no compiler.
