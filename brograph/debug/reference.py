@@ -6,6 +6,7 @@ moved by as much as rounding could move it, and an element may be as far off as 
 """
 
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -87,7 +88,8 @@ class Reference:
     def _spreads(self) -> list[Array]:
         """How far rounding alone could move each element."""
         random = np.random.default_rng(0)
-        directions: list[Callable[[Any], Any]] = [lambda _: 1, lambda _: -1]
+        # The moves of two operations can cancel if they go the same way, so they also take turns.
+        directions = [_in_turn(1), _in_turn(-1), _in_turn(1, -1), _in_turn(-1, 1)]
         directions += [lambda shape: random.choice(np.array([-1, 1], np.int8), shape)] * _RANDOM_TRIALS
         spreads = [np.zeros(value.shape) for value in self.values]
         for direction in directions:
@@ -159,6 +161,11 @@ def has_nan(value: Any) -> bool:
 
 def largest_difference(got: Array, expected: Array) -> float:
     return float(_distance(got, expected).max(initial=0))
+
+
+def _in_turn(*signs: int) -> Callable[[Any], Any]:
+    turns = itertools.cycle(signs)
+    return lambda shape: next(turns)
 
 
 def _is_inexact(node: Node) -> bool:

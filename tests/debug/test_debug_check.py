@@ -158,7 +158,7 @@ def centred_sums(x):
 
 @pytest.mark.parametrize("function", [centred_sums, lambda x: centred_sums(x) > 0])
 def test_a_result_that_is_all_rounding_error_is_not_a_difference(function):
-    x = RANDOM.standard_normal((64, 500), "float32")
+    x = RANDOM.standard_normal((4096, 500), "float32")
     report = check(bg.compile(function, x), x)
     assert report.agrees
     assert report.outputs[0].largest_difference > 0
