@@ -1,6 +1,7 @@
 import os
 import signal
 
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -17,3 +18,10 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 def private_cache(tmp_path_factory):
     """Keeps the suite away from the user's kernel cache."""
     os.environ["BROGRAPH_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def same_numbers_in_any_order(request):
+    """Seeds a module's `RANDOM` afresh, so that what a test draws does not depend on the tests before it."""
+    if hasattr(request.module, "RANDOM"):
+        request.module.RANDOM.bit_generator.state = np.random.PCG64(1).state

@@ -9,18 +9,18 @@ import brograph as bg
 from brograph.debug.profile import profile
 from brograph.frontend.stages import kernel_summaries
 
-RNG = np.random.default_rng(0)
+RANDOM = np.random.default_rng(0)
 
 
 def weight(*shape):
-    return bg.asarray((RNG.standard_normal(shape) / np.sqrt(np.prod(shape[1:]))).astype(np.float32))
+    return bg.asarray((RANDOM.standard_normal(shape) / np.sqrt(np.prod(shape[1:]))).astype(np.float32))
 
 
 def kernels(function, spec, *shapes):
     """Checks the compiled function against eager at each shape, and returns its kernels."""
     program = bg.compile(function, bg.Spec(spec, "float32"))
     for shape in shapes or [spec]:
-        x = RNG.standard_normal(shape, np.float32)
+        x = RANDOM.standard_normal(shape, np.float32)
         with bg.options(eager=True):
             expected = function(bg.asarray(x)).numpy()
         np.testing.assert_allclose(program(x).numpy(), expected, atol=3e-5)
@@ -77,7 +77,7 @@ def test_a_reduction_that_ends_on_a_short_axis_is_done_in_two_steps(reduce):
     def centre(x):
         return x - reduce(x, axis=(1, 3, 4), keepdims=True)
 
-    x = bg.asarray(RNG.integers(-9, 9, (2, 70, 5, 1, 3)).astype(np.float32))
+    x = bg.asarray(RANDOM.integers(-9, 9, (2, 70, 5, 1, 3)).astype(np.float32))
     np.testing.assert_allclose(
         centre(x).numpy(), x.numpy() - getattr(np, reduce.__name__)(x.numpy(), (1, 3, 4), keepdims=True), atol=1e-6
     )

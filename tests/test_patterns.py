@@ -8,9 +8,9 @@ import pytest
 import brograph as bg
 from brograph.frontend.stages import kernel_summaries
 
-RNG = np.random.default_rng(0)
-Q, K, V = (RNG.standard_normal((2, 3, 9, 8), np.float32) for _ in range(3))
-BIAS = RNG.standard_normal((2, 1, 1, 9), np.float32)
+RANDOM = np.random.default_rng(0)
+Q, K, V = (RANDOM.standard_normal((2, 3, 9, 8), np.float32) for _ in range(3))
+BIAS = RANDOM.standard_normal((2, 1, 1, 9), np.float32)
 VISIBLE = np.tril(np.ones((9, 9), bool), -1)
 LOWEST = float(np.finfo(np.float32).min)
 

@@ -63,7 +63,7 @@ def gated(w):
 def anywhere(w):
     """A function of any floats at all, inside its domain or not."""
     x = w.pick_or_make(lambda x: x.dtype in dtypes.FLOATS and not x.known.error, w.float_dtype)
-    name = w.one_of(*_OF_TWO * 2, *_GENTLE, *_RANGES)
+    name = w.one_of(*_OF_TWO * 6, *_GENTLE, *_RANGES)
     # The last two lose their relative accuracy as they near 0.
     need(name not in ("gelu", "silu"))
     operands = [x, w.operand(x.shape, x.dtype)] if name in _OF_TWO else [x]
@@ -140,7 +140,7 @@ ELEMENTWISE = {
     cast: 4,
     smooth: 5,
     gated: 1,
-    anywhere: 4,
+    anywhere: 6,
     bitwise: 4,
     by_sign: 2,
     random_numbers: 1,

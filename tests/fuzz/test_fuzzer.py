@@ -33,7 +33,7 @@ def test_a_run_reaches_every_primitive():
             raise Stop
         found.reached |= primitives_in(case)
 
-    each_case(count, 5000, seed=0)
+    each_case(count, 20_000, seed=0)
     assert found.missed == []
 
 
