@@ -111,7 +111,8 @@ class IntegerMultiply(Unit):
     def source(self, target: Target) -> str:
         scheme, math = SCHEMES[self.format], Instructions(target)
         dot = _dot_product(target, self.tile.lanes)
-        values = {"dot": dot, "reading": _reading(sum(scheme.planes), dot), "heights": heights_up_to(self.tile.rows)}
+        values: dict[str, Any] = {"dot": dot, "heights": heights_up_to(self.tile.rows)}
+        values["reading"] = _reading(sum(scheme.planes), dot)
         values["narrow"] = _NARROW if dot == "pairs" and self.tile.dtype == dtypes.int32 else None
         text = render("integer_multiply", spec=self, tile=self.tile, math=math, **values, **_layout(scheme))
         return text + "\n" + math.definitions()
