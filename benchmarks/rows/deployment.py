@@ -1,5 +1,6 @@
 """MiniLM as it is deployed: a new process loads one file and gives a first result, and four processes serve it."""
 
+import compileall
 import functools
 import math
 import os
@@ -52,6 +53,8 @@ def _folder() -> tempfile.TemporaryDirectory[str]:
     import brograph as bg
     from examples.minilm import TOKENS, Bert
 
+    # As pip does when it installs a package, unless that is editable.
+    compileall.compile_dir(Path(bg.__file__).parent, quiet=1)
     folder = tempfile.TemporaryDirectory(prefix="brograph-benchmark-")
     bg.compile(Bert.load(_checkpoint()).hidden_states, TOKENS, TOKENS, TOKENS).save(Path(folder.name, "minilm.bgx"))
     for name, array in _inputs(SHAPE).items():
