@@ -12,7 +12,7 @@ from brograph.codegen.instructions import Instructions
 from brograph.codegen.render import macros, render
 from brograph.codegen.target import Target
 from brograph.codegen.types import Type
-from brograph.codegen.units import Kernel, Op
+from brograph.codegen.units import SCRATCH_HEADER, Kernel, Op
 from brograph.ir import dtypes
 from brograph.ir.dtypes import DType
 
@@ -37,6 +37,8 @@ class Emitter:
         self.kernel, self.ops, self.lanes = kernel, ops, lanes
         self.word = kernel.word
         self.math = Instructions(target)
+        # Without them, a condition that is the same in every lane is cheaper as a scalar than as a mask.
+        self.has_mask_registers = "avx512f" in target.features
         self._numbers = itertools.count()
 
     def name(self, role: str) -> str:
@@ -114,11 +116,15 @@ class Scope:
     def apply(self, operation: str, dtype: DType, *operands: Value, given: Sequence[DType] = ()) -> Value:
         """An elementwise primitive that gives `dtype`, on operands of the `given` dtypes or else of that one."""
         form = Form.VARYING if any(operand.form for operand in operands) else Form.UNIFORM
+        name = "%" + self.emitter.name(operation)
+        if operation == "where" and form and self._is_better_scalar(operands[0]):
+            choices = ", ".join(f"{self._type(dtype, form)} {self.vector(each, dtype)}" for each in operands[1:])
+            self.write(f"{name} = select i1 {operands[0].text}, {choices}")
+            return Value(name, form)
         typed = [
             (self._type(each, form), self.vector(operand, each) if form else operand.text)
             for operand, each in zip(operands, given or [dtype] * len(operands), strict=True)
         ]
-        name = "%" + self.emitter.name(operation)
         self.write(self.emitter.math.emit(name, operation, self._type(dtype, form), typed))
         return Value(name, form)
 
@@ -134,6 +140,10 @@ class Scope:
     def load(self, dtype: DType, pointer: str, position: Value, guard: Value | None = None) -> Value:
         name = self.emitter.name("load")
         type = self._type(dtype, position.form)
+        is_whole = position.form is Form.CONSECUTIVE and self.mask is None
+        if guard and is_whole and self._is_better_scalar(guard) and type.lanes * dtype.itemsize <= SCRATCH_HEADER:
+            self.write(_access().load_if(name, type, pointer, position.text, guard.text))
+            return Value(f"%{name}", Form.VARYING)
         mask = self._allowed(position.form, guard)
         self.write(_access().load(name, type, pointer, position.text, position.form is Form.VARYING, mask))
         return Value(f"%{name}", Form.VARYING if position.form else Form.UNIFORM)
@@ -145,6 +155,9 @@ class Scope:
         type, mask = self._type(dtype, position.form), self._allowed(position.form, guard)
         is_scattered = position.form is Form.VARYING
         self.write(_access().store(self.emitter.name("store"), type, text, pointer, position.text, is_scattered, mask))
+
+    def _is_better_scalar(self, condition: Value) -> bool:
+        return not condition.form and not self.emitter.has_mask_registers
 
     def _allowed(self, form: Form, guard: Value | None) -> str | None:
         """Which lanes of an access may touch memory, or for a uniform one whether it may at all."""

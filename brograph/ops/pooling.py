@@ -88,13 +88,16 @@ def window_maxima(x: Node, slides: Sequence[Slide]) -> tuple[Node, Node]:
     first = x.ndim - len(slides)
     size = product(x.shape[first:])
     largest = _over_windows("maximum", slides, lambda cell: cell, (x, dtypes.extremes(x.dtype)[0]))
-    nowhere = dtypes.extremes(dtypes.int64)[1]
+    # Half as many vectors, and before AVX-512 no instruction gives the least of two int64.
+    narrowest = dtypes.int32 if lengths.at_most(size, 2**31 - 1) else dtypes.int64
+    nowhere = dtypes.extremes(narrowest)[1]
 
     def position_if_largest(cell: Node, position: Node, peak: Node) -> Node:
         return build.where(elementwise("equal", cell, peak) | not_equal(cell, cell), position, nowhere)
 
-    grid = build.reshape(build.positions((size,), 0), (1,) * first + x.shape[first:])
+    grid = build.reshape(build.convert(build.positions((size,), 0), narrowest), (1,) * first + x.shape[first:])
     winners = _over_windows("minimum", slides, position_if_largest, (x, 0), (grid, nowhere), beside=largest)
+    winners = build.convert(winners, dtypes.int64)
     if x.dtype not in dtypes.FLOATS:
         return largest, winners
     # The winner alone gets the gradient. Unless one is taken, this gather is never computed.

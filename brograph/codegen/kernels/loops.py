@@ -24,6 +24,7 @@ _TILE_WIDTH = 64
 # For lines as short as a pixel's colours. A gather costs as much for a lane that is masked off as for any other.
 _NARROW_LANES = 4
 _SCATTER_TASKS = 8
+_MIN_SCATTER_WIDTH = 64
 _SCATTER_WIDTH = 1024
 
 # (body, position, position among the rows) -> the stores inside the inner loops
@@ -51,7 +52,7 @@ def _rows(group: Group, pattern: Pattern, target: Target) -> Launch:
 
     body, stores, lines, span = _without_dividing_lanes(build, row_length)
     # Two accumulators hide the latency of each other's additions.
-    lanes = _lanes(body, target) * (2 if estimate(span) >= 256 and target.registers > 16 else 1)
+    lanes = _lanes(body, target) * (2 if estimate(span) >= 256 else 1)
     spec = Rows(tuple(body.ops), lanes, tuple(stores))
     per_task = maximum(_task_elements(body) // maximum(row_length, 1), 1)
     stash_bytes = lengths.round_up(
@@ -87,7 +88,7 @@ def _scatter(group: Group, target: Target) -> Launch:
         lanes = _lanes_along(span, body, target)
     elements = _task_elements(body) // maximum(depth, 1)
     # Long pieces stream through memory, but there have to be several for the threads.
-    streaming = lengths.minimum(maximum(lines * span // _SCATTER_TASKS, 4 * lanes), _SCATTER_WIDTH)
+    streaming = lengths.minimum(maximum(lines * span // _SCATTER_TASKS, _MIN_SCATTER_WIDTH if lanes > 1 else 4), _SCATTER_WIDTH)
     width = lengths.round_up(maximum(elements, streaming), lanes)
     spec = Scatter(tuple(body.ops), lanes, ())
     return _in_rectangles(body, spec, {"span": span, "inner_count": depth}, lines, elements, width)
