@@ -88,7 +88,8 @@ def _scatter(group: Group, target: Target) -> Launch:
         lanes = _lanes_along(span, body, target)
     elements = _task_elements(body) // maximum(depth, 1)
     # Long pieces stream through memory, but there have to be several for the threads.
-    streaming = lengths.minimum(maximum(lines * span // _SCATTER_TASKS, _MIN_SCATTER_WIDTH if lanes > 1 else 4), _SCATTER_WIDTH)
+    narrowest = _MIN_SCATTER_WIDTH if lanes > 1 else 4
+    streaming = lengths.minimum(maximum(lines * span // _SCATTER_TASKS, narrowest), _SCATTER_WIDTH)
     width = lengths.round_up(maximum(elements, streaming), lanes)
     spec = Scatter(tuple(body.ops), lanes, ())
     return _in_rectangles(body, spec, {"span": span, "inner_count": depth}, lines, elements, width)
