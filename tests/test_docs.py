@@ -9,6 +9,8 @@ from pathlib import Path
 from unittest import mock
 
 import jinja2
+import numpy as np
+import onnx.parser
 import pytest
 
 import brograph as bg
@@ -21,11 +23,35 @@ OP_REFERENCE = runpy.run_path(str(DOCS.parent / "tools" / "op_reference.py"))
 
 
 @pytest.mark.parametrize(
-    "page", ["guide.md", "training.md", "quantization.md", pytest.param("language-models.md", marks=pytest.mark.peers)]
+    "page",
+    [
+        "../README.md",
+        "guide.md",
+        "training.md",
+        "quantization.md",
+        "deploying.md",
+        "debugging.md",
+        pytest.param("language-models.md", marks=pytest.mark.peers),
+    ],
 )
 def test_the_examples_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_examples(DOCS / page)
+
+
+def test_the_example_for_onnx_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["" : 17]>
+        masked (int64[b, n] input_ids, int64[b, n] attention_mask) => (int64[b, n] y) {
+            y = Mul(input_ids, attention_mask)
+        }""")
+    onnx.save(model, "model.onnx")
+    # The page's other block is quoted from the source, and would register its converter twice.
+    block = re.search(r"^```python\n(.*?)^```", (DOCS / "onnx.md").read_text("utf-8"), re.MULTILINE | re.DOTALL)[1]
+    names = {"ids": np.array([[4, 5]]), "mask": np.array([[1, 0]])}
+    exec(block, names)
+    assert names["hidden"].tolist() == [[4, 0]]
 
 
 def test_the_examples_for_contributors_run():

@@ -168,7 +168,9 @@ class _Inliner:
         size = self.groups[root].size
         if (len(uses) > 2 or any(path.repeats for path in paths)) and not (isinstance(size, int) and size <= _SMALL):
             self.repeated[root] += len(uses)
-            if node.primitive.cost > _CHEAP or self.repeated[root] > _MAX_REPEATED:
+            # Of padding along several axes, the inner would be stored anyway.
+            is_nested = node.name == "concat" and len(uses) > 2 and any(each.name == "concat" for each in node.operands)
+            if is_nested or node.primitive.cost > _CHEAP or self.repeated[root] > _MAX_REPEATED:
                 return "each element would be computed many times"
         return None
 
