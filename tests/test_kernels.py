@@ -77,6 +77,13 @@ def test_a_packed_weight_at_each_edge(target, depth, columns):
         assert_gives(program, [whole(rows, depth)], whole(rows, depth) @ weight.T)
 
 
+@pytest.mark.parametrize("rows, depth", [(1, 513), (5, 1), (6, 130), (17, 300)])
+def test_few_rows_read_a_right_side_where_it_lies(target, rows, depth):
+    a, b = whole(2, rows, depth), whole(2, depth, 200)
+    program = bg.compile(lambda a, b: a @ b[:, ::-1, 3:195], a, b)
+    assert_gives(program, (a, b), a @ b[:, ::-1, 3:195])
+
+
 VIEWS = {
     "transposed": (lambda x: x.mT, lambda rows, columns: (2, columns, rows)),
     "strided": (lambda x: x[:, ::-1, ::2], lambda rows, columns: (2, rows, 2 * columns)),

@@ -9,7 +9,7 @@ from brograph.codegen.kernels import quantized
 from brograph.codegen.kernels.blocking import even_blocks, scratch_regions
 from brograph.codegen.kernels.epilogue import epilogue, lower_epilogue, wanted_rows
 from brograph.codegen.kernels.quantized import Decode, IntegerMultiply
-from brograph.codegen.kernels.tiles import MAX_ROWS, Multiply, Pack, Tile, choose_tile
+from brograph.codegen.kernels.tiles import CACHE_LINE, MAX_ROWS, Multiply, Pack, Tile, choose_tile
 from brograph.codegen.target import Target
 from brograph.codegen.units import Kernel, Launch, Op, Pointer, Unit
 from brograph.ir import dtypes, lengths
@@ -29,6 +29,9 @@ _PACKING_BLOCK_ROWS = 256
 _STAGED_COLUMNS = 256
 # A transposed left side whose lines are closer than this is read as it lies.
 _NARROWEST_STAGED = 48
+# A right side of at most so many bytes, that at most so many tiles of rows use, is not packed.
+_IN_PLACE_BYTES = 2**22
+_IN_PLACE_TILES = 3
 # Blocks are smaller where that is needed to keep many threads busy to the end.
 _MIN_BLOCK_ROWS = 64
 _ENOUGH_UNITS = 32
@@ -176,8 +179,9 @@ def _lower_product(body: Body, node: Node, tile: Tile) -> tuple[Product, dict[st
         pack, depth_block = Decode(tile, node.attributes.format), _DECODED_DEPTH_BLOCK
     elif (weight := packed_weight(body, node, tile)) is None:
         right, right_start, depth_stride, column_stride = matrix_operand(body, node, 1)
-        multiply = Multiply(tile, node.dtype, step == 1, prefetch=False, indirect=bool(tables))
-        pack = Pack.for_strides(tile, stored, depth_stride, column_stride)
+        in_place = column_stride == 1 and not tables and _is_read_in_place(node, tile)
+        multiply = Multiply(tile, node.dtype, step == 1, prefetch=False, indirect=bool(tables), in_place=in_place)
+        pack = None if in_place else Pack.for_strides(tile, stored, depth_stride, column_stride)
     else:
         (right, right_start), depth_stride, column_stride = weight, tile.width, node.operands[0].shape[-1]
         multiply, pack = Multiply(tile, stored, step == 1, prefetch=True, indirect=bool(tables)), None
@@ -189,6 +193,16 @@ def _lower_product(body: Body, node: Node, tile: Tile) -> tuple[Product, dict[st
     is_staged = view.is_even and (left.node.dtype in dtypes.HALVES or is_spread)
     multiply = replace(multiply, has_epilogue=True, in_tiles=is_staged and step != 1)
     return Product(multiply, pack, (left_start, right_start), tables, left.node.dtype, is_staged), arguments
+
+
+def _is_read_in_place(node: Node, tile: Tile) -> bool:
+    """Packing the right side pays if many tiles use the copy, if it comes from memory, or to widen or pad a panel."""
+    right, (rows, columns) = node.operands[1], node.shape[-2:]
+    # A panel that is one cache line wide falls into few sets of the cache, so a second tile would not find it there.
+    tiles = _IN_PLACE_TILES if tile.width * tile.dtype.itemsize > CACHE_LINE else 1
+    is_small = lengths.at_most(right.size * right.dtype.itemsize, _IN_PLACE_BYTES)
+    is_ready = right.dtype == node.dtype and columns % tile.width == 0
+    return is_small and is_ready and lengths.at_most(rows, tiles * tile.rows)
 
 
 def _lower_integers(node: Node, tile: Tile) -> tuple[Product, dict[str, Pointer | Length]]:

@@ -13,7 +13,7 @@ from brograph.ir.lengths import Length, estimate
 
 # Each row of a tile takes a general register for its address.
 MAX_ROWS = 8
-_CACHE_LINE = 64
+CACHE_LINE = 64
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class Multiply(Unit):
             heights=heights_up_to(tile.rows),
             unroll=1 if spills_if_unrolled else 2,
             row_bytes=row_bytes,
-            prefetch_offsets=range(0, row_bytes if self.prefetch else 0, _CACHE_LINE),
+            prefetch_offsets=range(0, row_bytes if self.prefetch else 0, CACHE_LINE),
         )
         return text + "\n" + math.definitions()
 

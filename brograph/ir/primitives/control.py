@@ -1,12 +1,13 @@
 """Loops and branches. Only `loop` is ever run: `scan` and `cond` have gradients, and then turn into loops."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from brograph.ir import build, control_gradients, dtypes, interpret
 from brograph.ir.bodies import Body, Type, enclose, replay, types_of
 from brograph.ir.dtypes import DType
+from brograph.ir.graph import Graph
 from brograph.ir.lengths import Length, Shape
 from brograph.ir.node import Array, Backward, Gradients, Kind, Node, Primitive, full, stretch
 from brograph.ir.primitives import leaves, updates, views
@@ -151,6 +152,7 @@ def _scan_as_loop(attributes: Scan, *operands: Node) -> Node:
     body, carries, scanned, length, reverse, results = attributes
     stacks, captured = operands[carries:][:scanned], operands[carries + scanned :]
     count = full(length, (), dtypes.int64)
+    graph, fixed = (body.graph, captured) if length == 1 else _with_transposes_given(body.graph, captured)
 
     def step(given: list[Node]) -> list[Node]:
         *values, number, _ = given
@@ -159,7 +161,7 @@ def _scan_as_loop(attributes: Scan, *operands: Node) -> Node:
             return stretch(number, (1, *stack.shape[1:]))
 
         rows = [build.reshape(views.gather(stack, places(stack), axis=0), stack.shape[1:]) for stack in stacks]
-        outputs = replay(body.graph, [*values[:carries], *rows, *captured])
+        outputs = replay(graph, [*values[:carries], *rows, *fixed])
         filled = [
             updates.scatter(stack, places(stack), build.reshape(row, (1, *row.shape)), axis=0, combine="set")
             for stack, row in zip(values[carries:], outputs[carries:] + values[:carries], strict=True)
@@ -169,6 +171,30 @@ def _scan_as_loop(attributes: Scan, *operands: Node) -> Node:
 
     first = full(length - 1 if reverse else 0, (), dtypes.int64)
     return _loop_node(step, [*operands[:carries], *_unwritten(results[carries:]), first, count > 0])
+
+
+def _with_transposes_given(graph: Graph, captured: Sequence[Node]) -> tuple[Graph, list[Node]]:
+    """A body and its captured values, with a further one for each transposed matrix that a product has on its right.
+
+    The product would otherwise transpose it at every step. Weights are left out, since they are packed beforehand.
+    """
+    pairs = zip(graph.inputs[len(graph.inputs) - len(captured) :], captured, strict=True)
+    fixed = {inner: outer for inner, outer in pairs if not (outer.name == "input" and outer.attributes.weight)}
+    inputs: list[Node] = []
+    values = list(captured)
+
+    def rule(node: Node, new: Mapping[Node, Node]) -> Node:
+        if node.name in ("reshape", "permute") and node.operands[0] in fixed:
+            fixed[node] = node.with_operands((fixed[node.operands[0]],))
+        operands = [new[operand] for operand in node.operands]
+        if node.name == "matmul" and (right := node.operands[1]).name == "permute" and right in fixed:
+            values.append(fixed[right])
+            inputs.append(leaves.input_(name=f"transposed{len(inputs)}", shape=right.shape, dtype=right.dtype))
+            operands[1] = inputs[-1]
+        return node.with_operands(tuple(operands))
+
+    graph = graph.rebuilt(rule)
+    return replace(graph, inputs=(*graph.inputs, *inputs)), values
 
 
 def _cond_as_loops(attributes: Cond, condition: Node, *captured: Node) -> Node:
