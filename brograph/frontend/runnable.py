@@ -105,7 +105,9 @@ class Runnable:
         graph = traced.graph
         outputs = set(graph.outputs)
         updated = [graph.inputs[position] for position in graph.updates.values()]
-        self._keep_contents = [bool(graph.users[node]) or node in outputs for node in updated]
+        # Not `graph.users`, which would stay in memory with the graph.
+        read = {operand for node in graph.nodes for operand in node.operands} if updated else set()
+        self._keep_contents = [node in read or node in outputs for node in updated]
 
     @classmethod
     def build(cls, traced: Traced, specialise: bool) -> "Runnable":

@@ -24,7 +24,7 @@ class Atom:
 
     def __init__(self, kind: str, operands: Shape = (), name: str = "") -> None:
         self.kind, self.operands, self.name = kind, operands, name
-        self.indices: frozenset[str] = frozenset().union(*map(indices_of, operands))
+        self.indices: frozenset[str] = frozenset().union(*map(indices_of, operands)) or _NONE
         if kind == "symbol":
             self.text = name if name.isascii() and name.isidentifier() and name.islower() else f"dim({name!r})"
         elif kind == "index":
@@ -135,7 +135,7 @@ def polynomial(terms: Mapping[Monomial, int]) -> Length:
     return _shared(tuple(kept.items())) if any(kept) else kept.get((), 0)
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=2048)
 def _shared(terms: tuple[tuple[Monomial, int], ...]) -> Sym:
     """Every layer of a model has the same few lengths, of which a plan would otherwise hold megabytes of copies."""
     return Sym(dict(terms))

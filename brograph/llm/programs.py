@@ -67,14 +67,18 @@ class Programs:
     def _call(
         self, name: Hashable, function: Callable[..., Any], ids: Sequence[int], position: int, *scalars: np.ndarray
     ) -> bg.Tensor:
-        if name not in self._compiled:
+        if is_new := name not in self._compiled:
             self._compile(name, function, scalars)
         try:
-            return self._compiled[name](np.array(ids, np.int64), np.array(position, np.int64), *scalars)
+            result = self._compiled[name](np.array(ids, np.int64), np.array(position, np.int64), *scalars)
         except BaseException:
             # A call that was interrupted may have left the cache without a value.
             self._transformer.release_cache()
             raise
+        # glibc would keep what the tokenizer, compiling and the first call have freed, which is megabytes.
+        if is_new and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+            trim(0)
+        return result
 
     def _compile(self, name: Hashable, function: Callable[..., Any], scalars: Sequence[np.ndarray]) -> None:
         """Empties the cache. That does no harm, since a program is new only to a caller that starts at position 0."""
@@ -84,6 +88,3 @@ class Programs:
             self._compiled[name] = bg.compile(function, _IDS, _INTEGER, *scalars)
         if len(self._compiled) > _MAX_PROGRAMS:
             del self._compiled[next(iter(self._compiled))]
-        # glibc would keep what building the tokenizer and compiling have freed, which is megabytes.
-        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-            trim(0)
