@@ -12,7 +12,17 @@ from benchmarks.outcome import Outcome
 from benchmarks.row import Metric
 from brograph.codegen.target import parse_target
 
-PACKAGES = ("brograph", "llvmlite", "numpy", "onnxruntime", "openvino", "torch", "transformers")
+PACKAGES = (
+    "brograph",
+    "llvmlite",
+    "numpy",
+    "onnxruntime",
+    "openvino",
+    "torch",
+    "transformers",
+    "diffusers",
+    "llama_cpp_python",
+)
 COLUMNS = "{:<44} {:>7} {:<13} {:>6} {:<6} {:>5}  {}"
 
 

@@ -13,7 +13,8 @@ import tempfile
 import time
 import tracemalloc
 from collections.abc import Callable, Iterator
-from functools import partial
+from contextlib import ExitStack
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -131,11 +132,14 @@ def _call(run: Run) -> Any:
 
 def scaling(effort: float) -> Iterator[Figure]:
     for name, (make, size) in GROWING.items():
-        costs = []
-        for times in (1, 10):
-            setup = partial(_uncompiled, make, max(round(size * effort), 1) * times)
-            with SideProcess(OURS, setup, 2, empty_caches=True) as side:
-                costs.append(side.ask(partial(_costs, effort)))
+        setups = [partial(_uncompiled, make, max(round(size * effort), 1) * times) for times in (1, 10)]
+        with ExitStack() as stack:
+            sides = [stack.enter_context(SideProcess(OURS, setup, 2, empty_caches=True)) for setup in setups]
+            costs = [side.ask(_costs) for side in sides]
+            rounds = [[side.ask(_run_ms) for side in sides] for _ in range(max(round(15 * effort), 1))]
+        # The round with the median ratio.
+        for cost, time_taken in zip(costs, sorted(rounds, key=lambda ms: ms[1] / ms[0])[len(rounds) // 2], strict=True):
+            cost["run-ms"] = time_taken
         for what, small in costs[0].items():
             large = costs[1][what]
             yield Figure(f"scaling/{name}/{what}", large / small, 12, f"{small:.4g} and {large:.4g}")
@@ -144,7 +148,7 @@ def scaling(effort: float) -> Iterator[Figure]:
 def _uncompiled(make: Callable[[int], growth.Workload], size: int, threads: int) -> Run:
     (bg.asarray(1.0) + 1).item()  # Imports the compiler and makes the runner, which would flatter the ratios.
     function, inputs = make(size)
-    return lambda: partial(bg.compile(function, *inputs), *inputs)
+    return cache(lambda: partial(bg.compile(function, *inputs), *inputs))
 
 
 def _changing_lengths(threads: int) -> Run:
@@ -172,7 +176,7 @@ def _resident_after(calls: int, run: Run) -> int:
     return _status_bytes("VmRSS")
 
 
-def _costs(effort: float, build: Run) -> dict[str, float]:
+def _costs(build: Run) -> dict[str, float]:
     """The memory to compile includes packing the weights. The memory to run is what the first call allocates."""
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     resident, began = _status_bytes("VmRSS"), time.perf_counter()
@@ -182,7 +186,11 @@ def _costs(effort: float, build: Run) -> dict[str, float]:
     run()
     allocated = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    return costs | {"run-ms": statistics.median(worker._sample(run, 1, effort)) * 1e3, "run-MB": allocated / 1e6}
+    return costs | {"run-MB": allocated / 1e6}
+
+
+def _run_ms(build: Run) -> float:
+    return statistics.median(worker._sample(build(), 1, 0.1)) * 1e3
 
 
 def _status_bytes(field: str) -> int:
