@@ -344,7 +344,8 @@ class Writer:
         if tensor.dtype == bg.bool:
             bound, whole = 1, True
         elif tensor.dtype in dtypes.INEXACT:
-            if error or not whole:
+            # A relative margin covers the rounding, and needs no bound.
+            if (error or not whole) and not relative_error:
                 rounding = float(ml_dtypes.finfo(tensor.dtype).eps) * 2 * bound
                 bound, error = bound + rounding, error and error + rounding
             bound = bound if bound < min(float(ml_dtypes.finfo(tensor.dtype).max) / 2, 2**22) else math.inf
@@ -352,7 +353,7 @@ class Writer:
             wraps = tensor.dtype.kind == "u" or bound > min(np.iinfo(tensor.dtype).max, 2**22)
             bound, whole = math.inf if wraps else bound, True
         # A margin as wide as the values would prove nothing.
-        need(error == 0 or (tensor.dtype in dtypes.INEXACT and error < 0.1 * bound < math.inf))
+        need(error == 0 or relative_error or (tensor.dtype in dtypes.INEXACT and error < 0.1 * bound < math.inf))
         value = Value(f"v{len(self.program.lines)}", tensor, Known(bound, whole, error, relative_error))
         self.program.lines[value.text], self.names[value.text] = expression, tensor
         words = _words(expression)
