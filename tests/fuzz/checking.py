@@ -82,7 +82,7 @@ def _wrong_elements(actual, expected, value, is_gradient):
     if is_gradient:
         error = 1e-4 * (1 + np.abs(expected[np.isfinite(expected)]).max(initial=0))
     elif relative_error:
-        error = smallest
+        error = max(error, smallest)
     wrong = ~np.isclose(actual, expected, relative_error, error, equal_nan=True)
     if not error and (value is None or value.has_signed_zeros):
         wrong |= (expected == 0) & (np.signbit(actual) != np.signbit(expected))

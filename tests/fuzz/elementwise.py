@@ -69,7 +69,8 @@ def anywhere(w):
     operands = [x, w.operand(x.shape, x.dtype)] if name in _OF_TWO else [x]
     need(not operands[-1].known.error and (name not in ("pow", "atan2") or all(x.has_signed_zeros for x in operands)))
     # This one is a sum of two terms below 1 in size where it crosses 0, and there has their error.
-    error = margin(x.dtype) if name == "logaddexp" else 0
+    computed_in = x.dtype if x.dtype in dtypes.WIDE_FLOATS else dtypes.float32
+    error = 2 * float(ml_dtypes.finfo(computed_in).eps) if name == "logaddexp" else 0
     w.let(f"bg.{name}{listed(operands)}", Known(error=error, relative_error=margin(x.dtype)))
 
 

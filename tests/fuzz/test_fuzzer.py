@@ -4,6 +4,7 @@ import functools
 from unittest import mock
 
 import jinja2
+import numpy as np
 import pytest
 
 import brograph as bg
@@ -11,6 +12,8 @@ from brograph.codegen import render
 from brograph.ir.passes import memory, pipeline
 from brograph.ir.text import parse_graph
 from fuzz.campaign import campaign
+from fuzz.checking import _wrong_elements
+from fuzz.programs import Known
 from fuzz.search import GRAPH_HEADING, Findings, Stop, each_case, primitives_in, search
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -35,6 +38,12 @@ def test_a_run_reaches_every_primitive():
 
     each_case(count, 5000, seed=0)
     assert found.missed == []
+
+
+def test_a_relative_margin_adds_to_the_absolute_one():
+    value = mock.Mock(known=Known(error=1e-6, relative_error=1e-3))
+    actual, expected = np.float32([5e-7, 2e-6, 1.0005, 1.002]), np.float32([0, 0, 1, 1])
+    assert _wrong_elements(actual, expected, value, is_gradient=False).tolist() == [False, True, False, True]
 
 
 def graph_in(failure):
