@@ -133,6 +133,8 @@ def lower(group: Group, target: Target) -> Launch:
     least, most = (
         (_BLOCK_ROWS, _BLOCK_ROWS if stages else _PACKING_BLOCK_ROWS) if packs else (_MIN_BLOCK_ROWS, _BLOCK_ROWS)
     )
+    if all(isinstance(each.multiply, Multiply) and each.multiply.in_place for each in products):
+        least = tile.rows  # There is no copy for the tiles of a block to share.
     wanted = lengths.minimum(maximum(product(batch) * rows * panels // _ENOUGH_UNITS, least), most)
     block_rows = even_blocks(rows, round_up(wanted, tile.rows), tile.rows)
     blocks = ceil_div(rows, block_rows)
