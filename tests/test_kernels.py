@@ -217,6 +217,25 @@ def test_the_accumulators_of_a_tile_stay_in_registers(level):
         assert not [line for loop in loops for line in loop.splitlines() if spill.search(line)], tile
 
 
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_a_max_pools_gradient_finds_its_winners_outside_the_scatter(target, channels_last):
+    def total(x):
+        return bg.max_pool2d(bg.moveaxis(x, -1, 1) if channels_last else x, 3, stride=2, padding=1).sum()
+
+    x = whole(2, 19, 9, 10)
+    x[:, :, :3, :3] = -np.inf  # These tie with the padding, which must not win.
+    expected = np.zeros_like(x)
+    for plane in np.ndindex(2, 19):
+        for row, column in itertools.product(range(-1, 8, 2), repeat=2):
+            window = (*plane, slice(max(row, 0), row + 3), slice(max(column, 0), column + 3))
+            expected[window][np.unravel_index(x[window].argmax(), x[window].shape)] += 1
+    x, expected = (np.moveaxis(each, 1, -1).copy() if channels_last else each for each in (x, expected))
+    program = bg.compile(bg.grad(total), x)
+    assert_gives(program, [x], expected)
+    (scatter,) = (kernel for kernel in bg.dump(program, stage="kernels").split("\n\n") if "scatter(" in kernel)
+    assert "equal(" not in scatter
+
+
 def test_a_bad_index_on_several_threads_and_the_next_call_works():
     table = whole(4, 100_000)
     program = bg.compile(lambda table, rows: bg.take(table, rows, axis=0), table, bg.Spec((8,), "int64"))

@@ -44,6 +44,7 @@ class Body:
         self._known: dict[Any, int] = {}
         self._pointers: dict[Pointer, str] = {}
         self._computed_indices: dict[str, int] = {}
+        self._looked_up: list[int] = []
 
     def add(self, name: str, dtype: DType, *operands: int, detail: Any = None) -> int:
         op = Op(name, dtype, operands, detail)
@@ -116,6 +117,7 @@ class Body:
         """Where a gather reads or a scatter writes, kept inside `table`, and the guard that this needs."""
         length, unit = table[axis], product(table[axis + 1 :])
         chosen = self.add("bitcast", dtypes.uint64, self.value(positions, position, guard))
+        self._looked_up.append(chosen)
         last = self.add("bitcast", dtypes.uint64, self._size(length - 1))
         along = self._new_index(self.add("bitcast", int64, self.add("minimum", dtypes.uint64, chosen, last)), length)
         if not lengths.at_most(1, length):
@@ -124,6 +126,10 @@ class Body:
             )
         before, _, after = _around(position, positions.shape, axis)
         return (before * length + along) * unit + after, guard
+
+    def looks_up_along(self, loop: str) -> bool:
+        """Whether a position that a gather or a scatter looks up changes with each step of `loop`."""
+        return any(self._depths[op] == self._loops.index(loop) for op in self._looked_up)
 
     def _new_index(self, op: int, extent: Length) -> Length:
         """A variable for the value of `op`, which is below `extent` wherever it is used."""

@@ -11,7 +11,7 @@ from brograph.ir import build, dtypes, lengths
 from brograph.ir.lengths import Length, Shape, product
 from brograph.ir.node import Node, elementwise, full
 from brograph.ir.primitives import composites, views
-from brograph.ir.primitives.elementwise import not_equal
+from brograph.ir.primitives.elementwise import copy, not_equal
 from brograph.ir.primitives.windows import patches
 from brograph.ir.requirements import require_at_most
 from brograph.ir.sliding import Slide, padded
@@ -87,7 +87,8 @@ def window_maxima(x: Node, slides: Sequence[Slide]) -> tuple[Node, Node]:
     """The largest element of each window, and the row-major position of the first such in the spatial axes."""
     first = x.ndim - len(slides)
     size = product(x.shape[first:])
-    largest = _over_windows("maximum", slides, lambda cell: cell, (x, dtypes.extremes(x.dtype)[0]))
+    image = x, dtypes.extremes(x.dtype)[0]
+    largest = _over_windows("maximum", slides, lambda cell: cell, image)
     # Half as many vectors, and before AVX-512 no instruction gives the least of two int64.
     narrowest = dtypes.int32 if lengths.at_most(size, 2**31 - 1) else dtypes.int64
     nowhere = dtypes.extremes(narrowest)[1]
@@ -96,8 +97,9 @@ def window_maxima(x: Node, slides: Sequence[Slide]) -> tuple[Node, Node]:
         return build.where(elementwise("equal", cell, peak) | not_equal(cell, cell), position, nowhere)
 
     grid = build.reshape(build.convert(build.positions((size,), 0), narrowest), (1,) * first + x.shape[first:])
-    winners = _over_windows("minimum", slides, position_if_largest, (x, 0), (grid, nowhere), beside=largest)
-    winners = build.convert(winners, dtypes.int64)
+    winners = _over_windows("minimum", slides, position_if_largest, image, (grid, nowhere), beside=largest)
+    # The copy has them found along with the maxima, and not inside the scatter that their gradient is.
+    winners = build.convert(copy(winners), dtypes.int64)
     if x.dtype not in dtypes.FLOATS:
         return largest, winners
     # The winner alone gets the gradient. Unless one is taken, this gather is never computed.

@@ -26,6 +26,8 @@ _NARROW_LANES = 4
 _SCATTER_TASKS = 8
 _MIN_SCATTER_WIDTH = 64
 _SCATTER_WIDTH = 1024
+# Where each lane has a place of its own, scalar loads and stores beat a vector's, unless there is more work than this.
+_SCALAR_SCATTER_COST = 2
 
 # (body, position, position among the rows) -> the stores inside the inner loops
 _Filler = Callable[[Body, Length, Length], list[int]]
@@ -81,14 +83,15 @@ def _scatter(group: Group, target: Target) -> Launch:
     if pattern and pattern[-1][1]:
         # Along the axis, elements may collide and must be taken in turn.
         span: Length = 1
-        lines, lanes = product(kept.shape), 1
+        lines, lanes, narrowest = product(kept.shape), 1, 4
         body, _ = build(lines, span)
     else:
         body, _, lines, span = _without_dividing_lanes(build, product(kept.shape))
-        lanes = _lanes_along(span, body, target)
+        only_moves = sum(node.primitive.cost for node in group.inlined) <= _SCALAR_SCATTER_COST
+        lanes = 1 if only_moves and body.looks_up_along("lane") else _lanes_along(span, body, target)
+        narrowest = _MIN_SCATTER_WIDTH
     elements = _task_elements(body) // maximum(depth, 1)
     # Long pieces stream through memory, but there have to be several for the threads.
-    narrowest = _MIN_SCATTER_WIDTH if lanes > 1 else 4
     streaming = lengths.minimum(maximum(lines * span // _SCATTER_TASKS, narrowest), _SCATTER_WIDTH)
     width = lengths.round_up(maximum(elements, streaming), lanes)
     spec = Scatter(tuple(body.ops), lanes, ())

@@ -152,6 +152,8 @@ class _Inliner:
             return "it is read through too many views"
         if node.name == "copy" and any(path.steps for path in paths):
             return "it is laid out so that its readers take whole vectors"
+        if node.name == "copy" and any(use.root.name == "scatter" for use in uses):
+            return "a scatter has too few tasks and lanes to compute it quickly"
         if node.name in STRIDED_VIEWS or node in self.free:
             return None
         if node.name == "check" and (self.graph.updates or all(path.skips for path in paths)):
