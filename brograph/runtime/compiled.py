@@ -217,7 +217,7 @@ class Bound:
         scratch_bytes = max(
             (self._value(each.scratch_bytes) for each in steps if isinstance(each, KernelStep)), default=0
         )
-        return native.Table(list(map(self._native, steps)), self._arena_bytes, scratch_bytes)
+        return native.Table(map(self._native, steps), self._arena_bytes, scratch_bytes)
 
     def _native(self, step: KernelStep | Jump) -> native.Step:
         arguments = [self._argument(argument) for argument in step.arguments]

@@ -5,7 +5,7 @@ import ctypes
 import struct
 import threading
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple
 
@@ -60,22 +60,23 @@ class Table:
 
     __slots__ = ("address", "arena_bytes", "array_count", "scratch_bytes", "step_count", "words")
 
-    def __init__(self, steps: Sequence[Step], arena_bytes: int, scratch_bytes: int) -> None:
+    def __init__(self, steps: Iterable[Step], arena_bytes: int, scratch_bytes: int) -> None:
         kernel_bytes = _round_up(max(scratch_bytes, MIN_SCRATCH_BYTES), ALIGNMENT)
-        words = [len(steps), kernel_bytes]
+        records = []
         most_arguments, highest_base = 0, ARENA
+        # Packed a step at a time: as Python objects, a large model's words take megabytes that the process then keeps.
         for address, tasks, flush_subnormals, arguments in steps:
-            words += (address, tasks, int(flush_subnormals), len(arguments))
-            if arguments:
-                words += chain.from_iterable(arguments)
-                most_arguments = max(most_arguments, len(arguments))
-                highest_base = max(highest_base, *words[-2 * len(arguments) :: 2])
-        try:
-            self.words = array("q", words)
-        except OverflowError:
-            self.words = array("q", [word - 2**64 if 2**63 <= word < 2**64 else word for word in words])
+            words = [address, tasks, int(flush_subnormals), len(arguments), *chain.from_iterable(arguments)]
+            try:
+                record = array("q", words)
+            except OverflowError:
+                record = array("q", [word - 2**64 if 2**63 <= word < 2**64 else word for word in words])
+            records.append(record.tobytes())
+            most_arguments = max(most_arguments, len(arguments))
+            highest_base = max([highest_base, *words[4::2]])
+        self.step_count = len(records)
+        self.words = array("q", b"".join([array("q", [self.step_count, kernel_bytes]).tobytes(), *records]))
         self.address = self.words.buffer_info()[0]
-        self.step_count = len(steps)
         self.array_count = highest_base + 1 - FIRST_ARRAY
         self.arena_bytes = arena_bytes
         # Each thread resolves a step's arguments behind the kernel's part of its scratch, where any number fit.
