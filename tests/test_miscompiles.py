@@ -1,5 +1,6 @@
 """Programs that were once compiled wrongly, and their near relations."""
 
+import platform
 from unittest import mock
 
 import numpy as np
@@ -68,3 +69,10 @@ def test_a_complex_weight_that_is_padded_when_folded():
     weight = np.complex64([[1 + 2j, 3j], [-1, 2 - 1j]])
     program = bg.compile(lambda: bg.fft.fft(weight, n=8))
     np.testing.assert_allclose(program().numpy(), np.fft.fft(weight, n=8), atol=1e-5)
+
+
+@pytest.mark.parametrize("target", ["host", "x86-64-v2"] if platform.machine() == "x86_64" else ["host"])
+def test_softplus_keeps_the_smallest_normal_results(target):
+    x = np.float32([-86.5, -87, -87.3])
+    with bg.options(target=target):
+        np.testing.assert_allclose(bg.compile(bg.softplus, x)(x).numpy(), np.exp(np.float64(x)), rtol=1e-6)

@@ -86,7 +86,7 @@ relu: Primitive = composite(
 )
 softplus: Primitive = composite(
     "softplus",
-    lambda _, x: elementwise("maximum", x, 0) + log1p(exp_nonpositive(-abs_(x))),
+    lambda _, x: elementwise("maximum", x, 0) + log1p(elementwise("exp", -abs_(x))),
     lambda draw: [softplus(draw((37,), low=-30, high=30))],
     gradient=partials(lambda g, y, x: g * sigmoid(x)),
 )
