@@ -14,6 +14,7 @@ from brograph.codegen.target import Target, parse_target
 from brograph.frontend.spec import Spec
 from brograph.ir.dtypes import as_dtype, bfloat16
 from brograph.ir.node import Array
+from brograph.mapping import refuse_lfs_pointer
 
 SourceArgument = Annotated[
     str,
@@ -128,6 +129,7 @@ def _spec_of_type(name: str, text: str) -> Spec:
 
 
 def _mapped_array(path: str) -> Array:
+    refuse_lfs_pointer(path)
     try:
         array = np.lib.format.open_memmap(path, mode="r")
     except OSError:

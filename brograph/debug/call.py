@@ -29,7 +29,7 @@ class Call:
         return [*self.arguments, *copies]
 
     def input_values(self) -> dict[Node, Array]:
-        values = [*self.arguments, *self.states, *(weight.peek() for weight in self.weights)]
+        values = [*self.arguments, *self.states, *(weight.borrow() for weight in self.weights)]
         return dict(zip(self.graph.inputs, values, strict=True))
 
 
@@ -43,4 +43,4 @@ def call_of(program: Program, inputs: tuple[Any, ...]) -> Call:
         requirement.check(symbols)
     buffers = [each._node.attributes.buffer for each in realize(read_together(traced.written + traced.read))]
     written, read = buffers[: len(traced.written)], buffers[len(traced.written) :]
-    return Call(traced.graph, arguments, [each.peek() for each in written], [*read, *traced.constants], symbols)
+    return Call(traced.graph, arguments, [each.borrow() for each in written], [*read, *traced.constants], symbols)

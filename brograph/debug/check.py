@@ -134,7 +134,7 @@ def _reference(call: Call, graph: Graph, folded: list[Folded]) -> Reference:
 
 
 def _fold_reference(call: Call, fold: Folded) -> Reference:
-    sources = [call.weights[source].peek() for source in fold.sources]
+    sources = [call.weights[source].borrow() for source in fold.sources]
     return Reference(dict(zip(fold.graph.inputs, sources, strict=True)), fold.graph.outputs, {})
 
 
@@ -206,7 +206,7 @@ class _KernelCheck:
         # The plan's further folds are those of loops' bodies, and are judged with their loop.
         folds = zip(inputs[len(self.values) :], self.planned.schedule.folded, self.planned.plan.folds, strict=False)
         for node, folded, fold in folds:
-            self.values[node] = compiler.folded(fold, [call.weights[source] for source in fold.sources]).peek()
+            self.values[node] = compiler.folded(fold, [call.weights[source] for source in fold.sources]).borrow()
             reference = _fold_reference(call, folded)
             if mismatch := reference.mismatch(0, self.values[node]):
                 yield Finding("pass", "fold", node.source, f"in the weight {self.names[node]}, {mismatch}")

@@ -35,8 +35,8 @@ def write_weights(file: IO[bytes], artifact: Artifact, plan: Plan) -> WeightFile
     file.write(bytes(len(_MAGIC) + digest.digest_size))
     sources = mapped_weights(artifact)
     sources += [compiler.folded(fold, [sources[source] for source in fold.sources]) for fold in plan.folds]
-    weights = [add(sources[weight.source].peek(weight.layout)) for weight in plan.weights]
-    states = [add(mapped_value(artifact, each).peek()) if each.forms else None for each in artifact.manifest.written]
+    weights = [add(sources[weight.source].borrow(weight.layout)) for weight in plan.weights]
+    states = [add(mapped_value(artifact, each).borrow()) if each.forms else None for each in artifact.manifest.written]
     size, stamp = file.tell(), _MAGIC + digest.digest()
     file.seek(0)
     file.write(stamp)

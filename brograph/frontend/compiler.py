@@ -13,6 +13,7 @@ from brograph.ir.buffer import Buffer
 from brograph.ir.graph import Graph
 from brograph.ir.interrupts import uninterrupted
 from brograph.ir.text import parse_graph
+from brograph.mapping import reading
 from brograph.runtime.compiled import Code, Compiled
 from brograph.runtime.counters import Counters, counters
 from brograph.runtime.eager import Interpreted
@@ -20,6 +21,7 @@ from brograph.runtime.executable import Bound, Executable
 from brograph.runtime.loader import load
 from brograph.runtime.plan import Fold, KernelStep, Plan
 from brograph.runtime.runner import Runner
+from brograph.runtime.watched import Watched
 
 if TYPE_CHECKING:
     from brograph.codegen.units import Unit
@@ -64,7 +66,7 @@ def destination() -> Hashable:
 
 
 def with_weights(code: Code, weights: Sequence[Buffer]) -> Compiled:
-    return Compiled(code, [], folded, counters).with_weights(weights)
+    return Watched(code, [], folded, counters).with_weights(weights)
 
 
 def ahead_of_time(graph: Graph, target: Target) -> tuple[Plan, list[bytes], bytes]:
@@ -105,7 +107,9 @@ def folded(fold: Fold, sources: Sequence[Buffer]) -> Buffer:
             parse_graph(fold.graph), target if target.runs_here() else parse_target("host"), False, uncounted
         )
         compiled = Compiled(code, [], folded, uncounted)
-        (array,) = compiled.bind({}).run([source.peek() for source in sources], options.THREADS.get())
+        arrays = [source.borrow() for source in sources]
+        with reading(*arrays):
+            (array,) = compiled.bind({}).run(arrays, options.THREADS.get())
         result = derived[key] = Buffer(array)
         for stale in list(derived)[:-_MAX_DERIVED]:
             derived.pop(stale, None)

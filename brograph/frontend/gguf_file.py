@@ -5,7 +5,6 @@ seconds and more memory than a small model, so the header is parsed here.
 """
 
 import math
-import mmap
 import os
 import struct
 from typing import Any, NamedTuple
@@ -17,8 +16,9 @@ from brograph.frontend.quantized import QuantizedTensor, from_block_bytes
 from brograph.frontend.tensor import Tensor, asarray, constant_node
 from brograph.ir import dtypes
 from brograph.ir.blocks import BLOCKS
-from brograph.ir.buffer import Buffer, evict_if_mapped
+from brograph.ir.buffer import Buffer
 from brograph.ir.errors import FormatError
+from brograph.mapping import Content, evict_if_mapped, map_file, reading
 
 MAGIC = b"GGUF"
 PLAIN_TYPES = {
@@ -54,8 +54,7 @@ class GGUFFile:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = os.fspath(path)
-        with open(path, "rb") as file:
-            self._mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self._mapped = map_file(path)
         try:
             self.metadata, self.entries = _Header(self._mapped).read()
         except ValueError as error:
@@ -70,7 +69,8 @@ class GGUFFile:
                 raise FormatError(
                     f"{self.path}: {name!r} has the block type {entry.type.upper()}, which is not one of {supported}"
                 )
-        tensors = {name: self._tensor(entry) for name, entry in self.entries.items()}
+        with reading(self._mapped):
+            tensors = {name: self._tensor(entry) for name, entry in self.entries.items()}
         evict_if_mapped(np.frombuffer(self._mapped, np.uint8))
         return tensors
 
@@ -86,7 +86,7 @@ class GGUFFile:
 class _Header:
     """Raises `ValueError` with the cause alone."""
 
-    def __init__(self, mapped: mmap.mmap) -> None:
+    def __init__(self, mapped: Content) -> None:
         self._mapped, self._position = mapped, len(MAGIC)
 
     def read(self) -> tuple[dict[str, Any], dict[str, Entry]]:

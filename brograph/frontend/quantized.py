@@ -8,10 +8,11 @@ import numpy as np
 
 from brograph.frontend.tensor import Tensor, asarray, constant_node
 from brograph.ir import blocks, quantization
-from brograph.ir.buffer import Buffer, evict_if_mapped
+from brograph.ir.buffer import Buffer
 from brograph.ir.encoders import ROW_LIMITS
 from brograph.ir.node import Array
 from brograph.ir.quantization import PANEL, SCHEMES, Fields
+from brograph.mapping import evict_if_mapped, reading
 
 # A matrix is converted about this many values at a time, which stay in the cache and add nothing to the peak memory.
 _SLICE_VALUES = 2**18
@@ -82,7 +83,8 @@ def packed_from(format: str, source: Array, depth: int, fields_of: Callable[[Arr
     scheme = SCHEMES[format]
     packed = quantization.empty_packed(scheme, len(source), depth)
     for rows in row_slices(len(source), depth):
-        quantization.pack_into(packed[rows.start // PANEL :], scheme, fields_of(source[rows]))
+        with reading(source):
+            quantization.pack_into(packed[rows.start // PANEL :], scheme, fields_of(source[rows]))
         evict_if_mapped(source[rows])
     # Reading a page also maps its neighbours, which may have been given back already.
     evict_if_mapped(source)

@@ -2,7 +2,6 @@
 
 import json
 import math
-import mmap
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -21,6 +20,7 @@ from brograph.ir import dtypes
 from brograph.ir.buffer import Buffer
 from brograph.ir.errors import FormatError
 from brograph.ir.node import Array
+from brograph.mapping import map_file, reading, refuse_lfs_pointer
 from brograph.runtime.files import replacing
 
 _SAFETENSORS_DTYPES = {
@@ -37,7 +37,8 @@ def load_weights(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The tensors in safetensors, an index of shards (`*.json`), a folder that holds either, a GGUF file or an `.npz`.
 
     Safetensors are mapped, not read: only the parts that are used take memory. While its tensors are in use, such a
-    file may be deleted or replaced, as `save_weights` does, but not written into. A damaged file raises `FormatError`.
+    file may be deleted or replaced, as `save_weights` does. If it is written into, using them raises `FormatError`, as
+    loading a damaged file does.
     The same goes for a GGUF file, except that its block formats are read at once, each as a `QuantizedTensor`.
     """
     path = Path(path)
@@ -53,8 +54,8 @@ def save_weights(path: str | os.PathLike[str], tensors: Mapping[str, Any]) -> No
         raise TypeError(f"save_weights: takes a path and then a dict of tensors, but got {type(tensors).__name__}")
     checked = {name: _savable(name, value) for name, value in tensors.items()}
     realize(list(checked.values()))
-    arrays = {name: tensor.numpy() for name, tensor in checked.items()}
-    with replacing(path) as draft:
+    arrays = {name: tensor._node.attributes.buffer.borrow() for name, tensor in checked.items()}
+    with replacing(path) as draft, reading(*arrays.values()):
         try:
             safetensors.numpy.save_file(arrays, draft)
         except safetensors.SafetensorError as error:
@@ -119,6 +120,7 @@ def _require_all_shards(folder: Path, names: Iterable[str]) -> None:
 
 
 def _read_index(index: Path) -> dict[str, Array]:
+    refuse_lfs_pointer(index)
     try:
         content = json.loads(limits.text_bytes(index))
     except (ValueError, RecursionError) as error:
@@ -147,17 +149,16 @@ def _read_file(path: Path) -> dict[str, Array]:
     with open(path, "rb") as file:
         start = file.read(32)
         if start[_LENGTH_BYTES : _LENGTH_BYTES + 1] == b"{":
-            return _map_safetensors(path, file)
+            return _map_safetensors(path)
         if start.startswith(b"PK"):
             return _read_npz(path, file)
-    if start.startswith(b"version https://git-lfs"):
-        raise FormatError(f"{path}: is a Git LFS pointer, not the weights: run 'git lfs pull'")
+    refuse_lfs_pointer(path, start)
     cause = f"it starts with {start[:12]!r}" if start else "it is empty"
     raise FormatError(f"{path}: not a safetensors, GGUF or .npz file: {cause}")
 
 
-def _map_safetensors(path: Path, file: IO[bytes]) -> dict[str, Array]:
-    mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+def _map_safetensors(path: Path) -> dict[str, Array]:
+    mapped = map_file(path)
     data_start = _LENGTH_BYTES + int.from_bytes(mapped[:_LENGTH_BYTES], "little")
     if data_start > len(mapped):
         raise FormatError(f"{path}: the header claims {data_start} bytes, but the file has {len(mapped)}")
@@ -168,6 +169,7 @@ def _map_safetensors(path: Path, file: IO[bytes]) -> dict[str, Array]:
     except (safetensors.SafetensorError, ValueError) as error:
         raise FormatError(f"{path}: damaged or cut short: {error}") from None
     header.pop(_METADATA, None)
+    data = memoryview(mapped).toreadonly()
     arrays: dict[str, Array] = {}
     for name, entry in header.items():
         try:
@@ -176,7 +178,7 @@ def _map_safetensors(path: Path, file: IO[bytes]) -> dict[str, Array]:
                 raise ValueError(f"its dtype, {entry['dtype']}, is not supported")
             limits.require_shape(entry["shape"], "it")
             # Kernels claim no alignment, so the offset may be odd. Unlike `ndarray`, `frombuffer` pins the mapping.
-            flat = np.frombuffer(mapped, dtype, math.prod(entry["shape"]), data_start + entry["data_offsets"][0])
+            flat = np.frombuffer(data, dtype, math.prod(entry["shape"]), data_start + entry["data_offsets"][0])
             arrays[name] = flat.reshape(entry["shape"])
         except (ValueError, TypeError, OverflowError) as error:
             raise FormatError(f"{path}: cannot load {name!r}: {error}") from None

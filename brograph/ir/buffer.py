@@ -1,7 +1,6 @@
 """The memory behind a realized tensor, and what has been derived from it."""
 
 import math
-import mmap
 import weakref
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple, TypeAlias
@@ -10,6 +9,7 @@ import numpy as np
 
 from brograph.ir.dtypes import DType
 from brograph.ir.node import Array
+from brograph.mapping import evict_if_mapped, file_of, reading
 
 ALIGNMENT = 64
 
@@ -69,13 +69,28 @@ class Buffer:
     """An array that never changes, in row-major order, packed for products, or both.
 
     Packing lets go of the row-major form, so that a weight is held once. If that form is wanted again it is rebuilt,
-    and from then on kept.
+    and from then on kept. A form may lie in a mapped file, and is then given only while that file is unchanged.
     """
 
-    __slots__ = ("__weakref__", "_array", "_rebuild", "_released", "derived", "dtype", "packed", "reusable", "shape")
+    __slots__ = (
+        "__weakref__",
+        "_array",
+        "_mapped",
+        "_rebuild",
+        "_released",
+        "derived",
+        "dtype",
+        "packed",
+        "reusable",
+        "shape",
+    )
 
     def __init__(self, array: Array, reusable: bool = False) -> None:
+        # The row-major form is in one of these two, so that reading an ordinary one checks nothing.
         self._array: Array | None = array
+        self._mapped: Array | None = None
+        if reusable and file_of(array) is not None:
+            self._array, self._mapped = None, array
         self._released: weakref.ref[Array] | None = None
         self._rebuild: Callable[[tuple[int, ...], DType], Array] | None = None
         self.shape: tuple[int, ...] = array.shape
@@ -95,8 +110,10 @@ class Buffer:
         rebuild: Callable[[tuple[int, ...], DType], Array],
     ) -> "Buffer":
         """A buffer that has only `forms`, where None stands for row-major. If there are none, `rebuild` makes that."""
-        buffer = cls(np.empty(0, dtype), reusable=True)
-        buffer.shape, buffer._array, buffer._rebuild = shape, forms.get(None), rebuild
+        buffer = cls(forms.get(None, np.empty(0, dtype)), reusable=True)
+        if None not in forms:
+            buffer._array = None
+        buffer.shape, buffer._rebuild = shape, rebuild
         buffer.packed = {layout: array for layout, array in forms.items() if layout is not None}
         return buffer
 
@@ -106,50 +123,63 @@ class Buffer:
 
     @property
     def array(self) -> Array:
-        """The row-major form: contiguous, and not to be written."""
+        """The row-major form: contiguous, not to be written, and borrowed as from `borrow`."""
         array = self._array
         if array is None:
-            array = self._array = self.peek()
+            array = self.borrow()
+            if array is not self._mapped:
+                self._array = array
         return array
 
-    def peek(self, layout: Layout | None = None) -> Array:
-        """The row-major form, or that in `layout`, without keeping it if it has to be made."""
-        if layout is not None:
-            return self.packed[layout] if layout in self.packed else layout.pack(self.peek())
+    def peek(self) -> Array:
+        """The row-major form, for the user to keep. It is a copy if it lies in a file, which others can write."""
         array = self._array
-        if array is None and self._released is not None:
-            array = self._released()
-        if array is None and self.packed:
-            held, packed = next(iter(self.packed.items()))
-            array = held.unpack(packed, self.shape)
-        if array is None:
-            assert self._rebuild is not None
-            array = self._rebuild(self.shape, self.dtype)
+        if array is None and (array := self.borrow()) is self._mapped:
+            with reading(array):
+                copy = aligned_empty(self.shape, self.dtype)
+                copy[...] = array
+            evict_if_mapped(array)
+            return copy
         return array
+
+    def borrow(self, layout: Layout | None = None) -> Array:
+        """The row-major form, or that in `layout`, without keeping it if it has to be made.
+
+        It may lie in a file, which is unchanged now. Whoever keeps it must check again before each use.
+        """
+        array = self._held(layout)
+        if array is not None:
+            if (file := file_of(array)) is not None:
+                file.require_unchanged()
+            return array
+        if layout is not None:
+            with reading(rows := self.borrow()):
+                return layout.pack(rows)
+        if self.packed:
+            held, packed = next(iter(self.packed.items()))
+            with reading(packed):
+                return held.unpack(packed, self.shape)
+        assert self._rebuild is not None
+        return self._rebuild(self.shape, self.dtype)
+
+    def _held(self, layout: Layout | None) -> Array | None:
+        if layout is not None:
+            return self.packed.get(layout)
+        array = self._array if self._mapped is None else self._mapped
+        return self._released() if array is None and self._released is not None else array
 
     def in_layout(self, layout: Layout | None) -> Array:
         if layout is None:
             return self.array
         if layout not in self.packed:
-            array = self.peek()
-            self.packed[layout] = layout.pack(array)
+            with reading(array := self.borrow()):
+                packed = layout.pack(array)
+            self.packed[layout] = packed
             if self._released is None:
+                # A mapped form stays, since it takes no memory.
                 self._released, self._array = weakref.ref(array), None
                 evict_if_mapped(array)
-        return self.packed[layout]
+        return self.borrow(layout)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Buffer, (self.peek(), self.reusable)
-
-
-def evict_if_mapped(array: Array) -> None:
-    """Returns the pages of a read-only file mapping to the system, which reads them again if they are needed."""
-    owner: Any = array
-    while isinstance(owner, np.ndarray | memoryview):
-        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
-    if not isinstance(owner, mmap.mmap) or not array.nbytes:
-        return
-    whole = np.frombuffer(owner, np.uint8)
-    if not whole.flags.writeable:
-        start = array.__array_interface__["data"][0] - whole.__array_interface__["data"][0]
-        owner.madvise(mmap.MADV_DONTNEED, start - start % mmap.PAGESIZE, array.nbytes + start % mmap.PAGESIZE)

@@ -38,7 +38,7 @@ def quantize(w: TensorLike, format: str) -> QuantizedTensor:
     "q5_1", and "q2_k" to "q6_k") have blocks of 32 or 256 values along the last axis.
     """
     require_choice("quantize", "format", format, FORMATS)
-    values = Tensor(float_node("quantize", "w", w)).numpy()
+    values = Tensor(float_node("quantize", "w", w)).realize()._node.attributes.buffer.borrow()
     _require_fit("quantize", format, values.shape)
     rows, depth = matrix_shape(format, values.shape)
     scales: list[Array] = []

@@ -9,6 +9,7 @@ from brograph.ir.buffer import Buffer
 from brograph.ir.graph import Graph
 from brograph.ir.interpret import interpret
 from brograph.ir.node import Array
+from brograph.mapping import reading
 from brograph.runtime.counters import counters
 from brograph.runtime.executable import PartialUpdate
 
@@ -31,10 +32,11 @@ class Interpreted:
 
     def run(self, arrays: Sequence[Array], threads: int) -> list[Array]:
         given, weights = iter(arrays), iter(self.weights)
-        inputs = [next(weights).peek() if node.attributes.weight else next(given) for node in self.graph.inputs]
-        values, count = interpret(self.graph, inputs, self.symbols)
+        inputs = [next(weights).borrow() if node.attributes.weight else next(given) for node in self.graph.inputs]
+        with reading(*inputs):
+            values, count = interpret(self.graph, inputs, self.symbols)
+            outputs = [np.array(value, order="C") for value in values]
         counters.eager_ops += count
-        outputs = [np.array(value, order="C") for value in values]
         try:
             for output, source in self.graph.updates.items():
                 inputs[source][...] = outputs[output]

@@ -2,9 +2,7 @@
 
 import hashlib
 import math
-import mmap
 import os
-import stat
 import struct
 from collections.abc import Iterator
 from typing import IO, Any
@@ -19,6 +17,7 @@ from brograph.ir.errors import FormatError
 from brograph.ir.graph import Graph
 from brograph.ir.node import Array
 from brograph.ir.text import parse_graph
+from brograph.mapping import Content, map_file, reading
 
 # As in PNG, these bytes do not survive being copied as text.
 MAGIC = b"\x89BGX\r\n\x1a\n"
@@ -63,7 +62,7 @@ class Writer:
 class Artifact:
     """A file whose length and manifest have been checked. Nothing here links or runs its code."""
 
-    def __init__(self, content: bytes | mmap.mmap, origin: str) -> None:
+    def __init__(self, content: Content, origin: str) -> None:
         self.origin, self.size = origin, len(content)
         self.content = content
         self.version, offset, digest = self._read_header()
@@ -82,18 +81,14 @@ class Artifact:
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "Artifact":
-        with open(path, "rb") as file:
-            status = os.fstat(file.fileno())
-            # Neither an empty file nor a pipe can be mapped.
-            can_map = stat.S_ISREG(status.st_mode) and status.st_size > 0
-            content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if can_map else file.read()
-        return cls(content, os.fspath(path))
+        return cls(map_file(path), os.fspath(path))
 
     def error(self, cause: str) -> FormatError:
         return FormatError(f"{self.origin}: {cause}")
 
     def read(self, section: Section) -> bytes:
-        return self.content[section.offset : section.offset + section.size]
+        with reading(self.content):
+            return self.content[section.offset : section.offset + section.size]
 
     def graph(self) -> Graph:
         try:
@@ -135,8 +130,6 @@ class Artifact:
 
     def _read_header(self) -> tuple[Any, ...]:
         start = self.content[: _HEADER.size]
-        if start.startswith(b"version https://git-lfs"):
-            raise self.error("is a Git LFS pointer, not the artifact: run 'git lfs pull'")
         if not start or not MAGIC.startswith(start[: len(MAGIC)]):
             cause = f"it starts with {start[:12]!r}" if start else "it is empty"
             raise self.error(f"not a brograph artifact: {cause}")

@@ -26,8 +26,9 @@ def load(path: str | os.PathLike[str], *, compile: bool = True) -> Program:
     """The program that `Program.save` wrote. An artifact is executable code: trust it as you would a shared library.
 
     The weights are mapped, so processes that load one file share them. While the program lives, the file may be deleted
-    or replaced, as `save` does, but not written into. If none of its code fits this machine and release, it is
-    compiled from its graph with a warning, or under `compile=False` refused. A damaged file raises `FormatError`.
+    or replaced, as `save` does; if it is written into, calls raise `FormatError`, as loading a damaged file does. If
+    none of its code fits this machine and release, it is compiled from its graph with a warning, or under
+    `compile=False` refused.
     """
     return restore(Artifact.open(path), compile)
 

@@ -1,7 +1,6 @@
 """A program pickles as an artifact, so the process that receives it has nothing to compile."""
 
 import io
-import mmap
 from typing import Any
 
 from brograph.codegen.target import parse_target
@@ -11,6 +10,7 @@ from brograph.frontend.artifact.saving import write_program
 from brograph.frontend.program import Program
 from brograph.frontend.state import read_together
 from brograph.frontend.tensor import Tensor
+from brograph.mapping import aligned, reading
 from brograph.runtime.eager import Interpreted
 
 
@@ -18,7 +18,8 @@ def pickled(program: Program) -> tuple[Any, ...]:
     values = zip(program.state, program._initial, read_together(list(program.state.values())), strict=True)
     changed = {key: (initial, present) for key, initial, present in values if initial is not present}
     if program._artifact is not None:
-        return _unpickled, (program._artifact.content[:], changed)
+        with reading(program._artifact.content):
+            return _unpickled, (program._artifact.content[:], changed)
     is_eager = isinstance(program._runnable._loaded.executable, Interpreted)
     file = io.BytesIO()
     write_program(file, program, [] if is_eager else [parse_target(program._target)])
@@ -27,10 +28,7 @@ def pickled(program: Program) -> tuple[Any, ...]:
 
 def _unpickled(content: bytes, changed: dict[str, tuple[Tensor, Tensor]]) -> Program:
     """`changed` has the value that `reset` restores and the present one, for the states where those differ."""
-    # Unlike `bytes`, a mapping keeps the weights aligned.
-    memory = mmap.mmap(-1, len(content), flags=mmap.MAP_PRIVATE)
-    memory.write(content)
-    program = restore(Artifact(memory, "a pickled program"), may_compile=True)
+    program = restore(Artifact(aligned(content), "a pickled program"), may_compile=True)
     initial = dict(zip(program.state, program._initial, strict=True))
     for key, (first, present) in changed.items():
         initial[key], program.state[key].value = first, present

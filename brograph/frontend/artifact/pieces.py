@@ -15,6 +15,7 @@ from brograph.ir.graph import Graph
 from brograph.ir.interpret import bind_lengths
 from brograph.ir.node import Array, Node
 from brograph.ir.text import parse_graph
+from brograph.mapping import reading
 
 # The primitives that only move their operands' elements.
 _REARRANGING = frozenset({"input", "reshape", "permute", "slice", "concat", "copy"})
@@ -39,7 +40,8 @@ def covers(pieces: Sequence[Piece], source: int, shape: tuple[int, ...]) -> bool
 def put_together(pieces: Sequence[Piece], source: int, shape: tuple[int, ...], dtype: DType) -> Array:
     flat = aligned_empty((math.prod(shape) + 1,), dtype)
     for piece, origins in _origins(pieces, source):
-        flat[origins] = piece.value.peek()
+        with reading(values := piece.value.borrow()):
+            flat[origins] = values
     return flat[:-1].reshape(shape)
 
 

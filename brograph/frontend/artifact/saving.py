@@ -21,6 +21,7 @@ from brograph.ir.buffer import Buffer, Layout, bytes_of
 from brograph.ir.graph import Graph
 from brograph.ir.node import Node
 from brograph.ir.text import print_graph
+from brograph.mapping import reading
 from brograph.runtime.files import replacing
 from brograph.runtime.plan import Fold, Plan
 
@@ -79,15 +80,15 @@ def _require_no_custom_op(graph: Graph) -> None:
 
 def _write_state(writer: Writer, buffer: Buffer) -> Value:
     # An empty cache may be larger than the model.
-    is_zero = not np.frombuffer(bytes_of(buffer.peek()), np.uint8).any()
+    is_zero = not np.frombuffer(bytes_of(buffer.borrow()), np.uint8).any()
     return _write_value(writer, buffer, [] if is_zero else [None])
 
 
 def _write_value(writer: Writer, buffer: Buffer, layouts: Collection[Layout | None]) -> Value:
     forms = []
     for layout in layouts:
-        array = buffer.peek(layout)
-        forms.append(Form(layout, array.shape, array.dtype, writer.add(array)))
+        with reading(array := buffer.borrow(layout)):
+            forms.append(Form(layout, array.shape, array.dtype, writer.add(array)))
     return Value(buffer.shape, buffer.dtype, tuple(forms))
 
 

@@ -1,0 +1,46 @@
+"""Compiled code whose weights may lie in mapped files, which are checked before and after each run."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from brograph.ir.buffer import Buffer
+from brograph.ir.errors import FormatError
+from brograph.ir.node import Array
+from brograph.mapping import MappedFile, files_of
+from brograph.runtime.compiled import Compiled
+from brograph.runtime.executable import Bound, Interrupted, PartialUpdate
+
+
+class Watched(Compiled):
+    def with_weights(self, weights: Sequence[Buffer]) -> "Watched":
+        return Watched(**vars(super().with_weights(weights)))
+
+    def bind(self, symbols: Mapping[str, int]) -> Any:
+        bound, files = super().bind(symbols), files_of(self.arrays)
+        writes_states = any(output.updates is not None for output in self.code.plan.outputs)
+        return _WatchedBound(bound, files, writes_states) if files else bound
+
+
+class _WatchedBound:
+    def __init__(self, bound: Bound, files: list[MappedFile], writes_states: bool) -> None:
+        self._bound, self._files, self._writes_states = bound, files, writes_states
+
+    def run(self, arrays: Sequence[Array], threads: int) -> list[Array]:
+        self._check()
+        outputs = self._bound.run(arrays, threads)
+        try:
+            self._check()
+        except BaseException as error:
+            if not self._writes_states:
+                raise
+            raise (PartialUpdate if isinstance(error, FormatError) else Interrupted) from error
+        return outputs
+
+    def __getattr__(self, name: str) -> Any:
+        """The debugger's ways to run."""
+        self._check()
+        return getattr(self._bound, name)
+
+    def _check(self) -> None:
+        for file in self._files:
+            file.require_unchanged()
