@@ -1,12 +1,12 @@
 """From a group to a kernel: which template it takes, and which of its sizes become constants."""
 
-from collections import OrderedDict
 from collections.abc import Callable
 
 from brograph.codegen.kernels import attention, depthwise, fourier, loops, matmul, quantized, running, top, transforms
 from brograph.codegen.target import Target
-from brograph.codegen.units import Kernel, Launch, Pointer, Spec, Word
+from brograph.codegen.units import Kernel, Launch, Pointer, Word
 from brograph.ir.groups import Group
+from brograph.ir.recent import Recent
 
 _LOWERINGS: dict[str, Callable[[Group, Target], Launch]] = {
     "map": loops.lower,
@@ -25,10 +25,9 @@ _LOWERINGS: dict[str, Callable[[Group, Target], Launch]] = {
     "to_tiles": transforms.lower,
     "from_tiles": transforms.lower,
 }
-_MAX_REMEMBERED = 4096
 
 # For each spec, the sizes that have had one value in every launch so far.
-_steady: OrderedDict[Spec, dict[str, int]] = OrderedDict()
+_steady: Recent[dict[str, int]] = Recent(4096)
 
 
 def lower(group: Group, target: Target) -> Launch:
@@ -39,11 +38,8 @@ def kernel_for(launch: Launch, specialise: bool) -> Kernel:
     """With `specialise`, every static size is a constant. Otherwise a size is one until it has been seen to change."""
     constants = {name: value for name in launch.sizes if isinstance(value := launch.arguments[name], int)}
     if not specialise:
-        earlier = _steady.pop(launch.spec, constants)
-        constants = _steady[launch.spec] = {
-            name: value for name, value in constants.items() if earlier.get(name) == value
-        }
-        if len(_steady) > _MAX_REMEMBERED:
-            _steady.popitem(last=False)
+        if (earlier := _steady.get(launch.spec)) is not None:
+            constants = {name: value for name, value in constants.items() if earlier.get(name) == value}
+        _steady.put(launch.spec, constants)
     words = (Word(name, isinstance(value, Pointer), constants.get(name)) for name, value in launch.arguments.items())
     return Kernel(launch.spec, tuple(words))

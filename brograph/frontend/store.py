@@ -3,43 +3,17 @@
 import functools
 import hashlib
 import pickle
-from collections import OrderedDict
 from collections.abc import Hashable
 from pathlib import Path
-from typing import Generic, TypeVar
 
 from brograph.codegen.target import Target
+from brograph.ir.interrupts import uninterrupted
+from brograph.ir.recent import Recent
 from brograph.runtime.cache import DiskCache
 from brograph.runtime.plan import Plan
 
-T = TypeVar("T")
-
 _PACKAGE = Path(__file__).parent.parent
 _COMPILER_FOLDERS = ("ir", "codegen", "runtime", "frontend")
-
-
-class Recent(Generic[T]):
-    """A mapping that forgets what was used longest ago."""
-
-    def __init__(self, limit: int) -> None:
-        self._items: OrderedDict[Hashable, T] = OrderedDict()
-        self._limit = limit
-
-    def get(self, key: Hashable) -> T | None:
-        # Each operation on the dict is atomic, and a race between two costs at most a miss.
-        value = self._items.pop(key, None)
-        if value is not None:
-            self._items[key] = value
-        return value
-
-    def peek(self, key: Hashable) -> T | None:
-        """Does not count as a use, and so hashes the key only once."""
-        return self._items.get(key)
-
-    def put(self, key: Hashable, value: T) -> None:
-        self._items[key] = value
-        if len(self._items) > self._limit:
-            self._items.popitem(last=False)
 
 
 class Store:
@@ -78,6 +52,7 @@ def store_for(folder: Path, target: Target) -> Store:
 
 
 @functools.cache
+@uninterrupted()
 def compiler_digest() -> str:
     """Changes with anything that generated code depends on, apart from the target."""
     import llvmlite

@@ -1,7 +1,6 @@
 """Runs a case compiled and eagerly, with its buffers against guard pages and the arena poisoned, and compares."""
 
 import zlib
-from collections import OrderedDict
 from unittest import mock
 
 import ml_dtypes
@@ -11,12 +10,13 @@ from guards import guarded, guarded_runtime
 import brograph as bg
 from brograph.codegen import lower
 from brograph.ir import dtypes
+from brograph.ir.recent import Recent
 
 
-class _EverythingHasChanged(OrderedDict):
+class _EverythingHasChanged(Recent):
     """In the place of what is remembered of sizes, it makes `jit` specialise on none."""
 
-    def pop(self, key, default):
+    def get(self, key):
         return {}
 
 
@@ -48,7 +48,7 @@ class _Run:
         for name, state in self.states.items():
             state.value = self.initial[name]
         # What is remembered of sizes would make a case depend on those before it.
-        steady = _EverythingHasChanged() if self.mode == "jit" else OrderedDict()
+        steady = (_EverythingHasChanged if self.mode == "jit" else Recent)(4096)
         try:
             with bg.options(threads=threads), mock.patch.object(lower, "_steady", steady):
                 results = bg.realize(self.function(*arrays))
