@@ -1,12 +1,8 @@
-"""llvmlite, made safe against a fork or an exit while another thread is inside it. It has one lock around all LLVM."""
-
-import atexit
-import os
+"""llvmlite, made safe against a fork or an exit while another thread is inside it. Import it while `uninterrupted`."""
 
 import llvmlite.binding as llvm
 
-_lock = llvm.ffi.lib._lock._lock
-# A child could otherwise find it held for ever.
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
-# Kept from then on, or LLVM's globals would be destroyed under a daemon thread. The exiting thread may still enter.
-atexit.register(_lock.acquire)
+from brograph.ir.interrupts import awaited_locks
+
+# Its one lock around all LLVM. Finalizers take it too, on any thread and outside `uninterrupted`.
+awaited_locks.append(llvm.ffi.lib._lock._lock)

@@ -1,6 +1,8 @@
 """The call into LLVM: IR text in, object code or assembly out."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 from brograph._llvm import llvm
@@ -12,12 +14,14 @@ from brograph.ir.interrupts import uninterrupted
 @uninterrupted()
 def object_code(source: str, target: Target) -> bytes:
     """A position-independent object, which both the JIT linker and a C linker accept."""
-    return _machine(target).emit_object(_prepared(source, target))
+    with parsed(source) as module:
+        return _machine(target).emit_object(_optimised(module, target))
 
 
 @uninterrupted()
 def assembly(source: str, target: Target) -> str:
-    return _machine(target).emit_assembly(_prepared(source, target))
+    with parsed(source) as module:
+        return _machine(target).emit_assembly(_optimised(module, target))
 
 
 @functools.cache
@@ -31,14 +35,28 @@ def _machine(target: Target) -> Any:
     )
 
 
-def _prepared(source: str, target: Target) -> Any:
-    machine = _machine(target)
-    try:
+@contextlib.contextmanager
+def parsed(*sources: str) -> Iterator[Any]:
+    """One verified module of all the sources, which lasts as long as the block.
+
+    A context frees its modules. If a traceback left both to the garbage collector, that would finalize the context
+    first, and then free the modules again.
+    """
+    with contextlib.ExitStack() as alive:
         # A context of its own, because a context never frees the constants and types that it has seen.
-        module = llvm.parse_assembly(source, llvm.create_context())
-        module.verify()
-    except RuntimeError as error:
-        raise CompilerError(f"brograph generated invalid LLVM IR: {error}") from None
+        context = alive.enter_context(llvm.create_context())
+        try:
+            module, *others = (alive.enter_context(llvm.parse_assembly(source, context)) for source in sources)
+            for other in others:
+                module.link_in(other)
+            module.verify()
+        except RuntimeError as error:
+            raise CompilerError(f"brograph generated invalid LLVM IR: {error}") from None
+        yield module
+
+
+def _optimised(module: Any, target: Target) -> Any:
+    machine = _machine(target)
     module.triple = target.triple
     module.data_layout = str(machine.target_data)
     # The templates vectorise, unroll and hoist by themselves, so LLVM's full pipeline would only cost time.

@@ -8,6 +8,7 @@ import jinja2
 
 from brograph.codegen.types import Type
 from brograph.ir import dtypes
+from brograph.ir.interrupts import uninterrupted
 
 
 def render(template: str, **values: Any) -> str:
@@ -20,14 +21,22 @@ def macros(template: str) -> Any:
     return _environment().get_template(f"{template}.ll.j2").module
 
 
+class _Loader(jinja2.FileSystemLoader):
+    @uninterrupted()
+    def load(self, *args: Any, **kwargs: Any) -> jinja2.Template:
+        """Compiling a template imports a codec and takes a lock."""
+        return super().load(*args, **kwargs)
+
+
 @functools.cache
 def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
+        loader=_Loader(Path(__file__).parent / "templates"),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
         auto_reload=False,
+        cache_size=-1,  # A plain dict, with no lock for a signal's handler or a child to find held.
     )
     environment.filters["constant"] = lambda value, type: type.constant(value)
     environment.globals["type_of"] = lambda name, lanes=1: Type(dtypes.BY_NAME[name], lanes)

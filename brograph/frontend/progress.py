@@ -8,9 +8,15 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import TextIO
 
+from brograph.ir.interrupts import awaited_locks
+
 _DELAY_SECONDS = 1.0
 _REDRAW_SECONDS = 0.1
 _ERASE = "\r\x1b[K"
+
+# The stream has a lock of its own, which a child must not find held.
+_drawing = threading.RLock()
+awaited_locks.append(_drawing)
 
 
 class _Line(threading.Thread):
@@ -26,9 +32,13 @@ class _Line(threading.Thread):
         # A terminal that has gone away is no reason to fail a compile.
         with contextlib.suppress(OSError, ValueError):
             while not self.finished.is_set():
-                print(f"{_ERASE}brograph: {self.activity}", end="", file=self.terminal, flush=True)
+                self._draw(f"brograph: {self.activity}")
                 self.finished.wait(_REDRAW_SECONDS)
-            print(_ERASE, end="", file=self.terminal, flush=True)
+            self._draw("")
+
+    def _draw(self, text: str) -> None:
+        with _drawing:
+            print(_ERASE + text, end="", file=self.terminal, flush=True)
 
 
 _line: ContextVar[_Line | None] = ContextVar("progress", default=None)
@@ -41,14 +51,16 @@ def shown() -> Iterator[None]:
         yield
         return
     line = _Line(sys.stderr)
-    line.start()
     token = _line.set(line)
     try:
+        with contextlib.suppress(RuntimeError):  # The system may refuse a thread.
+            line.start()
         yield
     finally:
         _line.reset(token)
         line.finished.set()
-        line.join()
+        if line.is_alive():
+            line.join()
 
 
 def report(activity: str) -> None:

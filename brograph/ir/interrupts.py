@@ -1,35 +1,124 @@
-"""Holds Ctrl-C back from code that could not recover from it."""
+"""Keeps signals' handlers, forks and the exit away from code that could not recover from them."""
 
+import atexit
 import contextlib
+import contextvars
+import functools
+import logging  # noqa: F401  networkx takes its lock when imported, so a fork must take ours first: see below.
 import os
 import signal
+import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
+from typing import Any, TypeAlias
+
+Handler: TypeAlias = Callable[[int, FrameType | None], Any]
+
+_inside = threading.RLock()
+# A fork and the exit take these, in this order, so that no other thread is under one. Append while `uninterrupted`.
+awaited_locks = [_inside]
 
 
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Delivers a Ctrl-C only when the block, or as a decorator the function, has ended.
+    """Makes signals' handlers, a fork and the exit wait for the end of the block, or as a decorator of the function.
 
-    A package whose import is cut short may never import again. llvmlite may be left with its lock held, or free an
-    object twice.
+    It is for llvmlite, and for every import inside a function. A package whose import is cut short may never import
+    again, and a child would wait for ever for an import that another thread had begun. llvmlite may be left with its
+    lock held, or free an object twice. One thread at a time is in such a block, which must not compute a tensor.
     """
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+    with handlers_delayed(), _inside:
+        yield
+
+
+@contextlib.contextmanager
+def handlers_delayed(but: Handler | None = None) -> Iterator[None]:
+    """Runs the handlers of the signals that come during the block only after it, all of them even if one raises."""
+    with contextlib.ExitStack() as afterwards:
+        seen = set()
+
+        def delay(handler: Handler, number: int, frame: FrameType | None) -> None:
+            if number not in seen:
+                seen.add(number)
+                afterwards.callback(handler, number, frame)
+
+        with _diverted(delay, but):
+            yield
+
+
+def handlers_outside() -> contextlib.AbstractContextManager[None]:
+    """Runs handlers in the context as it is now, so that they neither see nor join a trace that the block begins."""
+    outside = contextvars.copy_context()
+    return _diverted(lambda *call: outside.copy().run(*call), signal.default_int_handler)
+
+
+@contextlib.contextmanager
+def _diverted(through: Callable[[Handler, int, FrameType | None], Any], but: Handler | None) -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():  # No other runs handlers.
         yield
         return
-    process, frames = os.getpid(), []
+    handlers = {number: signal.getsignal(number) for number in range(1, signal.NSIG)}
+    originals = {number: each for number, each in handlers.items() if callable(each) and each is not but}
+    process: int | None = os.getpid()
 
-    def hold(number: int, frame: FrameType | None) -> None:
-        frames.append(frame)
-        if os.getpid() != process:  # Forked by another thread, so the block will not end here.
-            handler(number, frame)
+    def divert(number: int, frame: FrameType | None) -> None:
+        # It outlives the block if a handler raises while they are put back, or in a child that another thread forks.
+        if os.getpid() == process:
+            through(originals[number], number, frame)
+        else:
+            originals[number](number, frame)
 
     try:
-        signal.signal(signal.SIGINT, hold)
+        for number in originals:
+            signal.signal(number, divert)
         yield
     finally:
-        signal.signal(signal.SIGINT, handler)
-        if frames:
-            handler(signal.SIGINT, frames[0])
+        process = None
+        for number, original in originals.items():
+            if signal.getsignal(number) is divert:  # Or else the block has set its own.
+                signal.signal(number, original)
+
+
+def _take_locks() -> None:
+    for lock in awaited_locks:
+        lock.acquire()
+
+
+def _release_locks() -> None:
+    for lock in awaited_locks:
+        lock.release()
+
+
+def _free_cached_properties() -> None:
+    """Before Python 3.12, each has a lock that is held while it is computed for any object."""
+    modules = [each for name, each in list(sys.modules.items()) if name.startswith(("brograph.", "networkx.classes."))]
+    classes = {value for module in modules for value in vars(module).values() if isinstance(value, type)}
+    for owner in classes:
+        for member in vars(owner).values():
+            if type(member) is functools.cached_property:
+                vars(member)["lock"] = threading.RLock()
+
+
+class _Exit:
+    """Takes the locks for good, or LLVM's globals would be destroyed under a daemon thread.
+
+    It does so when `atexit` lets go of its functions, which is after it has called them all: any may wait for a thread
+    that compiles.
+    """
+
+    has_begun = False
+
+    def begin(self) -> None:
+        self.has_begun = True
+
+    def __del__(self) -> None:
+        if self.has_begun:
+            _take_locks()
+
+
+# Before a fork, the functions that were registered last are called first.
+os.register_at_fork(before=_take_locks, after_in_parent=_release_locks, after_in_child=_release_locks)
+if sys.version_info < (3, 12):
+    os.register_at_fork(after_in_child=_free_cached_properties)
+atexit.register(_Exit().begin)
