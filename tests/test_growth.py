@@ -1,13 +1,17 @@
-"""The compiler's work grows no faster than the program. It is counted in function calls, so load does not matter."""
+"""Work, memory and files grow no faster than they must. Work is counted in function calls, so load does not matter."""
 
 import cProfile
+import math
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+import brograph as bg
 from brograph.codegen.target import parse_target
 from brograph.frontend.planner import make_plan
 from brograph.frontend.program import draft
+from brograph.ir.lengths import evaluate
 
 
 def calls_to_plan(workload):
@@ -32,3 +36,56 @@ def test_a_part_costs_as_much_in_a_program_ten_times_the_size(name, size, monkey
     assert large <= 12 * small
     # The fixed costs drop out of this, so a quadratic term shows while it is still small.
     assert (large - double) / 8 <= 1.005 * (double - small)
+
+
+def working_bytes(function, *specs, n=0):
+    """The arena and one thread's scratch memory."""
+    plan = make_plan(draft(function, specs).traced.graph, parse_target("x86-64-v3"), True).plan
+    sizes = [*plan.slots, [step.scratch_bytes for step in plan.steps]]
+    return sum(max(evaluate(size, {"n": n}) for size in slot) for slot in sizes)
+
+
+REDUCTIONS = {
+    **{name: getattr(bg, name) for name in ("sum", "prod", "mean", "max", "any", "var", "std", "argmax")},
+    "log of the sum of exponentials": lambda x: bg.log(bg.exp(x - x.max()).sum()),
+    "flattened": lambda x: x.flatten().sum(),
+    "both axes": lambda x: x.min(0).mean() + x.min(1).mean(),
+    "several": lambda x: (x.mean(), x.std(), x.min(), x.argmax()),
+}
+
+
+@pytest.mark.parametrize("name", REDUCTIONS)
+@pytest.mark.parametrize("length", [8000, 8191, 8192, 100_003, "n"])
+def test_a_reduction_does_not_store_its_operand(name, length):
+    def reduced(a):
+        return REDUCTIONS[name](bg.exp(-abs(a[:, None] - a)))
+
+    assert working_bytes(reduced, bg.Spec((length,), "float32"), n=8000) < 2**22
+
+
+@pytest.mark.parametrize("shape", [(2**31 + 1000,), (1_000_003,), (3, 2**29 + 1), (2**29 + 1, 3), (7, 11, 1_000_003)])
+@pytest.mark.parametrize("op", [bg.sum, bg.mean, bg.var, bg.argmin, bg.count_nonzero])
+def test_a_reduction_does_not_store_its_widened_operand(op, shape):
+    assert working_bytes(op, bg.Spec(shape, "uint8")) < math.prod(shape) / 100
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis"),
+    [
+        ((262_147,), None),
+        ((523, 521), None),
+        ((5, 3, 20_011), None),
+        ((257, 16_411), None),
+        ((3, 521, 523), (1, 2)),
+        ((131, 1, 2003, 3), (0, 2)),
+    ],
+)
+def test_long_reductions_are_right_and_the_same_on_any_threads(shape, axis):
+    x = np.random.default_rng(0).standard_normal(shape, np.float32)
+    function = bg.jit(lambda x: (abs(x).sum(axis), abs(x).var(axis), (x > 0).sum(axis), (x + 1).max(axis)))
+    with bg.options(threads=1):
+        results = [each.numpy() for each in function(x)]
+    with bg.options(threads=3):
+        assert [each.numpy().tobytes() for each in function(x)] == [each.tobytes() for each in results]
+    np.testing.assert_allclose(results[:2], [abs(x).sum(axis, float), abs(x).var(axis, float)], rtol=1e-6)
+    np.testing.assert_array_equal(results[2:], [(x > 0).sum(axis), (x + 1).max(axis)])

@@ -23,6 +23,7 @@ _MIN_TASK_ELEMENTS = 1024
 _TILE_WIDTH = 64
 # For lines as short as a pixel's colours. A gather costs as much for a lane that is masked off as for any other.
 _NARROW_LANES = 4
+_MAX_STASHED = 2**20
 _SCATTER_TASKS = 8
 _MIN_SCATTER_WIDTH = 64
 _SCATTER_WIDTH = 1024
@@ -55,7 +56,9 @@ def _rows(group: Group, pattern: Pattern, target: Target) -> Launch:
     body, stores, lines, span = _without_dividing_lanes(build, row_length)
     # Two accumulators hide the latency of each other's additions.
     lanes = _lanes(body, target) * (2 if estimate(span) >= 256 else 1)
-    spec = Rows(tuple(body.ops), lanes, tuple(stores))
+    # A row that may be most of a huge operand is not kept between stages, unless the result is as large anyway.
+    may_be_huge = row_length > _MAX_STASHED if isinstance(row_length, int) else isinstance(rows, int)
+    spec = Rows(tuple(body.ops), lanes, tuple(stores), may_stash=bool(stores) or not may_be_huge)
     per_task = maximum(_task_elements(body) // maximum(row_length, 1), 1)
     stash_bytes = lengths.round_up(
         row_length * max((spec.ops[op].dtype.itemsize for op in spec.stashed), default=0), 64

@@ -128,9 +128,13 @@ class Scatter(_Nest):
 
 @dataclass(frozen=True)
 class Rows(_Nest):
+    may_stash: bool = True
+
     @functools.cached_property
     def stashed(self) -> dict[int, int]:
         """The values that are kept in scratch memory for later stages, and the stage that computes each."""
+        if not self.may_stash:
+            return {}
         moving = self._depending_on("lane")
         cost: dict[int, int] = {}
         for number in sorted(moving):

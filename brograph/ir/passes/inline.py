@@ -15,6 +15,7 @@ from brograph.ir.indexing import STRIDED_VIEWS, pattern_of, without_reshapes
 from brograph.ir.lengths import Shape, at_most, estimate
 from brograph.ir.matrices import Matrices, even_matrices, left_matrices
 from brograph.ir.node import Kind, Node
+from brograph.ir.passes.reductions import LONG
 
 # These bound a kernel's compile time, and the depth to which its lowering recurses.
 MAX_OPERATIONS = 64
@@ -26,6 +27,11 @@ _CHEAP = 2
 _MAX_REPEATED = 12
 # Over so few elements a launch costs more than any repeated work.
 _SMALL = 4096
+# A long value that only reductions read is computed again by each: if that repeats no more work than a trip through
+# memory costs, and whatever it costs if the value is huge. The limit on passes keeps iterations from going quadratic.
+_MEMORY_COST = 32
+_HUGE = 2**22
+_MAX_PASSES = 8
 
 _KINDS: dict[str, GroupKind] = {
     "reduce": "rows",
@@ -110,11 +116,16 @@ class _Inliner:
         # What could be the epilogue of a product, and what takes only a few instructions and no memory.
         self.after_product: set[Node] = set()
         self.free: dict[Node, int] = {}
+        # Roughly the work for one element, if nothing is stored that need not be.
+        self.cost: Counter[Node] = Counter()
         for node in graph.nodes:
             follows = node.kind is Kind.ELEMENTWISE or node.name == "reshape"
             if node.name in WITH_EPILOGUE or (follows and not self.after_product.isdisjoint(node.operands)):
                 self.after_product.add(node)
             is_plain = _kind(node) == "map" and node.name not in ("input", "check")
+            if is_plain:
+                below = sum(self.cost[operand] for operand in set(node.operands))
+                self.cost[node] = min(node.primitive.cost + below, _HUGE)
             if is_plain and all(operand in self.free for operand in node.operands):
                 cost = node.primitive.cost + sum(self.free[operand] for operand in node.operands)
                 if cost <= 4 * _CHEAP:
@@ -158,6 +169,8 @@ class _Inliner:
             return None
         if node.name == "check" and (self.graph.updates or all(path.skips for path in paths)):
             return "every index must be checked, and before any state is written"
+        if self._is_only_reduced(node, uses):
+            return None
         root = uses[0].root
         if any(use.root is not root for use in uses):
             return "several kernels use it"
@@ -175,6 +188,18 @@ class _Inliner:
             if is_nested or node.primitive.cost > _CHEAP or self.repeated[root] > _MAX_REPEATED:
                 return "each element would be computed many times"
         return None
+
+    def _is_only_reduced(self, node: Node, uses: list[_Use]) -> bool:
+        """Whether `node` is long, and better computed by each of the reductions that are its only users."""
+        size = node.size
+        if len(uses) == 1 or node in self.after_product or (isinstance(size, int) and size < LONG):
+            return False
+        for root, path in uses:
+            if root.name != "reduce" or path.repeats or self.operations[root] + len(uses) > MAX_OPERATIONS:
+                return False
+        passes = sum(estimate(self.groups[use.root].size) for use in uses) / max(estimate(size), 1)
+        is_huge = not isinstance(size, int) or size >= _HUGE
+        return passes <= _MAX_PASSES and (is_huge or (passes - 1) * self.cost[node] <= _MEMORY_COST)
 
     def _inline(self, node: Node, uses: list[_Use]) -> None:
         for root in dict.fromkeys(use.root for use in uses):
