@@ -159,6 +159,34 @@ class TestChangingNumbers:
         assert compiled_by(check, range(101, 301)) <= 2
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda y, i: y[i],
+        lambda y, i: y[i : 2 * i].sum(),
+        lambda y, i: y * (i / 8),
+        lambda y, i: y.astype("int64") * i,
+        lambda y, i: y[: i + 1].reshape(-1, 1).max(),
+    ],
+    ids=["index", "slice", "float", "int", "length"],
+)
+def test_a_changing_number_makes_a_few_files(function, tmp_path):
+    y = np.arange(600, dtype=np.float32)
+    with bg.options(cache_dir=tmp_path):
+        for i in range(300):
+            np.testing.assert_array_equal(function(bg.asarray(y), i).numpy(), function(y, i))
+    assert len(entries(tmp_path)) <= 10
+
+
+def test_the_latest_plans_of_similar_graphs_are_found_again(tmp_path, monkeypatch):
+    y = bg.asarray(np.arange(200))
+    with bg.options(cache_dir=tmp_path):
+        assert [each.item() for each in y] == list(range(200))
+        monkeypatch.setattr(compiler, "_loaded", store.Recent(1))
+        monkeypatch.setattr("brograph.frontend.planner.make_plan", None)
+        assert [y[i].item() for i in range(100, 200)] == list(range(100, 200))
+
+
 def test_one_symbolic_program_compiles_nothing_for_new_sizes():
     program = bg.compile(lambda x: bg.softmax(x @ x.mT).sum(axis=-1), bg.Spec(("batch", "seq", 8), "float32"))
 

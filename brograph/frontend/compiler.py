@@ -166,10 +166,9 @@ def _code_for(graph: Graph, target: Target, specialise: bool, counted: Counters)
 
 
 def _plan_and_objects(graph: Graph, store: Store, specialise: bool, counted: Counters) -> tuple[Plan, list[bytes]]:
-    description = (graph.structure, specialise)
     # A user's function cannot be told from another by its text.
     is_storable = all(node.name != "custom" for node in graph.nodes)
-    plan = store.plan(description) if is_storable else None
+    plan = store.plan(graph, specialise) if is_storable else None
     objects = [] if plan is None else [store.object_code(symbol) for symbol in plan.symbols]
     if plan is None or None in objects:
         with uninterrupted():
@@ -179,7 +178,7 @@ def _plan_and_objects(graph: Graph, store: Store, specialise: bool, counted: Cou
             planned = make_plan(graph, store.target, specialise)
             plan, objects = planned.plan, list(object_codes(planned.units, store, counted).values())
         if is_storable:
-            store.keep_plan(description, plan)
+            store.keep_plan(graph, specialise, plan)
     else:
         counted.cache_hits += len(launched(plan))
     return plan, [each for each in objects if each is not None]
