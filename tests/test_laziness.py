@@ -1,11 +1,12 @@
 import cProfile
+import math
 import weakref
 
 import numpy as np
 import pytest
 
 import brograph as bg
-from brograph.frontend import compiler
+from brograph.frontend import compiler, lazy
 
 X = np.float32([1, 2, 3, 4])
 
@@ -86,7 +87,8 @@ def test_a_long_chain_is_realized():
     assert chain(100_000).tolist() == (X + 100_000).tolist()
 
 
-def test_a_long_chain_is_dropped():
+def test_a_long_chain_is_dropped(monkeypatch):
+    monkeypatch.setattr(lazy.pace, "sweep_at", math.inf)
     watched = weakref.ref(chain(100_000))
     assert watched() is None
 

@@ -12,7 +12,7 @@ from brograph.frontend.tape import note_realized
 from brograph.ir.buffer import Buffer
 from brograph.ir.graph import Graph, in_order
 from brograph.ir.lengths import estimate
-from brograph.ir.node import Float, Node
+from brograph.ir.node import Float, Node, next_serial
 from brograph.ir.primitives.leaves import Constant, constant, full_
 from brograph.runtime.compiled import Compiled
 from brograph.runtime.counters import counters
@@ -22,6 +22,39 @@ _kept: weakref.WeakValueDictionary[Node, object] = weakref.WeakValueDictionary()
 
 _MAX_SHORTCUT_NODES = 256
 _MAX_SHORTCUT_ELEMENTS = 2**16
+
+# How much may be made, in data and in nodes, between two looks at what unread results keep alive.
+BUDGET_BYTES = 2**25
+NODE_BYTES = 512
+_COUNTED_BYTES = 4096
+# Without data only chains grow, and their ends are among the last results before a sweep.
+_LAST_NODES = 4096
+
+
+class _Pace:
+    """When `backlog` starts to note results and when it sweeps them, as serial numbers of nodes.
+
+    Threads share it without a lock: a lost update only moves a sweep.
+    """
+
+    __slots__ = ("sweep_at", "watch_from")
+
+    def __init__(self) -> None:
+        self.restart(0)
+
+    def count(self, size: int) -> None:
+        """Brings the next sweep closer, for a new constant of `size` bytes."""
+        if size >= _COUNTED_BYTES:
+            self.sweep_at -= size // NODE_BYTES
+            self.watch_from = 0
+
+    def restart(self, pending: int) -> None:
+        """The more nodes are `pending`, the longer the wait, which keeps the cost of sweeping linear."""
+        self.sweep_at = next_serial() + max(BUDGET_BYTES // NODE_BYTES, pending)
+        self.watch_from = self.sweep_at - _LAST_NODES
+
+
+pace = _Pace()
 
 
 class _Outline(NamedTuple):
@@ -51,6 +84,11 @@ def keep_when_computed(node: Node, owner: object) -> None:
             _kept[node] = owner
 
 
+def kept_nodes() -> list[Node]:
+    """The pending values of states. To be called under `nodes_lock`."""
+    return list(_kept)
+
+
 def pending_graph(roots: Sequence[Node]) -> tuple[Graph, list[Buffer], list[Node]]:
     """The graph that realizes `roots`, a buffer for each of its inputs, and the node for each of its outputs."""
     with nodes_lock:
@@ -74,6 +112,7 @@ def settle(nodes: Iterable[Node]) -> None:
                 # The primitive goes last, because a node is seen to be constant without the lock.
                 node.attributes, node.operands = Constant(Buffer(result)), ()
                 node.primitive = constant
+                pace.count(result.nbytes)
                 if _kept:
                     _kept.pop(node, None)
 

@@ -135,7 +135,7 @@ class Node:
     promote dtypes nor add axes to anything but a 0-d node.
     """
 
-    __slots__ = ("attributes", "dtype", "operands", "primitive", "serial", "shape", "source")
+    __slots__ = ("__weakref__", "attributes", "dtype", "operands", "primitive", "serial", "shape", "source")
 
     def __init__(
         self,

@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from brograph.frontend.backlog import watched
 from brograph.frontend.devices import require_cpu
 from brograph.frontend.dim import wrap_length
+from brograph.frontend.lazy import pace
 from brograph.frontend.tensor import Tensor
 from brograph.ir import build, dtypes, lengths
 from brograph.ir.dtypes import DType
@@ -92,12 +94,14 @@ def apply(op: str, takes: _Takes, function: Callable[..., Node], *values: Tensor
     """`function` of the promoted and broadcast operands, rounded once."""
     if nodes := _already_prepared(takes, values):
         result = function(*nodes)
-        return Tensor(result) if result.dtype in _UNROUNDED else rounded(result, dtypes.float32)
+        if result.dtype in _UNROUNDED and result.serial < pace.watch_from:
+            return Tensor(result)
+        return watched(Tensor(result) if result.dtype in _UNROUNDED else rounded(result, dtypes.float32))
     nodes, dtype = prepared(op, takes, values)
     if dtype == dtypes.complex64:
-        return Tensor(complex_arithmetic.RULES[op](*nodes))
+        return watched(Tensor(complex_arithmetic.RULES[op](*nodes)))
     result = function(*nodes)
-    return Tensor(result) if result.dtype == dtypes.bool_ else rounded(result, dtype)
+    return watched(Tensor(result) if result.dtype == dtypes.bool_ else rounded(result, dtype))
 
 
 def add(x1: TensorLike, x2: TensorLike, /) -> Tensor:

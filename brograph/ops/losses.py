@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from brograph.frontend.backlog import watched
 from brograph.frontend.tensor import Tensor
 from brograph.ir import build, dtypes
 from brograph.ir.dtypes import DType
@@ -46,8 +47,8 @@ def _total(x: Node) -> Node:
 def _reduced(op: str, losses: Node, reduction: str, dtype: DType, count: "Operand | None" = None) -> Tensor:
     require_choice(op, "reduction", reduction, ("mean", "sum", "none"))
     if reduction == "mean":
-        return rounded(_total(losses) / (losses.size if count is None else count), dtype)
-    return rounded(_total(losses) if reduction == "sum" else losses, dtype)
+        return watched(rounded(_total(losses) / (losses.size if count is None else count), dtype))
+    return watched(rounded(_total(losses) if reduction == "sum" else losses, dtype))
 
 
 def _class_indices(target: Node, shape: Shape, axis: int, ignore_index: int) -> tuple[Node, Node]:

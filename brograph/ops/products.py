@@ -1,5 +1,6 @@
 """Matrix products."""
 
+from brograph.frontend.backlog import watched
 from brograph.frontend.quantized import QuantizedTensor
 from brograph.frontend.tensor import Tensor
 from brograph.ir import build, dtypes
@@ -55,7 +56,7 @@ def matmul(x1: TensorLike, x2: TensorLike, /) -> Tensor:
         result = build.transpose(_quantized_product(build.transpose(build.widen(matrix)), x1, mismatch))
     else:
         result = _product("matmul", build.convert(left, wide), _right_side(matrix, wide), mismatch)
-    return rounded(result if right.ndim > 1 else build.reshape(result, result.shape[:-1]), dtype)
+    return watched(rounded(result if right.ndim > 1 else build.reshape(result, result.shape[:-1]), dtype))
 
 
 def linear(x: TensorLike, weight: TensorLike, bias: TensorLike = None) -> Tensor:
@@ -72,4 +73,4 @@ def linear(x: TensorLike, weight: TensorLike, bias: TensorLike = None) -> Tensor
     if bias is not None:
         offsets = shaped_as("linear", "bias", float_node("linear", "bias", bias), matrix.shape[:1])
         result = result + build.broadcast(build.convert(offsets, left.dtype), result.shape)
-    return rounded(result, node.dtype)
+    return watched(rounded(result, node.dtype))

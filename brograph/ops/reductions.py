@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from brograph.frontend.backlog import watched
 from brograph.frontend.tensor import Tensor
 from brograph.ir import build, dtypes
 from brograph.ir.dtypes import DType
@@ -34,7 +35,7 @@ def without_axes(x: Node, axes: Sequence[int]) -> Node:
 
 def _finish(result: Node, dtype: DType, axes: Sequence[int], keepdims: bool) -> Tensor:
     result = build.convert(result, dtype)
-    return Tensor(result if keepdims else without_axes(result, axes))
+    return watched(Tensor(result if keepdims else without_axes(result, axes)))
 
 
 def _require_elements(op: str, x: Node, axes: Sequence[int]) -> None:
@@ -172,4 +173,4 @@ def topk(x: TensorLike, k: LengthLike, *, axis: int = -1, largest: bool = True) 
     require_at_most(count, length, f"topk: k must be at most {length}, the length of axis {axis}, but got {count}")
     ranked = reductions.top_positions(build.move_axis(build.widen(node), axis, -1), k=count, largest=bool(largest))
     positions = build.move_axis(ranked, -1, axis)
-    return Tensor(views.gather(node, positions, axis=axis)), Tensor(positions)
+    return watched(Tensor(views.gather(node, positions, axis=axis))), watched(Tensor(positions))
