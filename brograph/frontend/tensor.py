@@ -12,7 +12,7 @@ from brograph.frontend.arrays import to_array
 from brograph.frontend.capture import TracerError
 from brograph.frontend.devices import CPU, require_cpu
 from brograph.frontend.dim import Dim, wrap_length
-from brograph.frontend.lazy import settle
+from brograph.frontend.lazy import pace, settle
 from brograph.frontend.tape import open_tapes, sources_of
 from brograph.frontend.trees import Tree
 from brograph.ir import build, dtypes
@@ -239,6 +239,7 @@ class Tensor:
 
 
 def constant_node(buffer: Buffer) -> Node:
+    pace.count(buffer.nbytes)
     return Node(constant, (), Constant(buffer), buffer.shape, buffer.dtype, None)
 
 
