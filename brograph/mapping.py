@@ -26,6 +26,8 @@ _MIN_MAPPED_BYTES = 2**16
 # The clock that stamps files moves at least this often, unless the file system keeps only whole or even seconds.
 _TICK_NS, _COARSE_TICK_NS = 11 * 10**6, 2 * 10**9
 _SAMPLES, _SAMPLE_BYTES = 16, 2**16
+# Little enough to stay in the cache.
+_CHUNK_BYTES = 2**18
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -56,6 +58,12 @@ class MappedFile(mmap.mmap):
             f"{self.path}: was written into after it was loaded, so the weights that were mapped from it are gone: "
             "load it again. To replace a file that is in use, write a new one and rename it, as mv does"
         )
+
+    def chunks(self, start: int, stop: int) -> Iterator[memoryview]:
+        """Reads a run of the file without making its pages resident. Each chunk overwrites the last."""
+        memory = memoryview(bytearray(min(stop - start, _CHUNK_BYTES)))
+        for offset in range(start, stop, _CHUNK_BYTES):
+            yield memory[: os.preadv(self._descriptor, [memory[: stop - offset]], offset)]
 
     def _sample(self) -> int:
         checksum = 0

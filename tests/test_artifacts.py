@@ -326,6 +326,32 @@ def test_every_byte_of_the_header_is_checked(saved, path):
             bg.load(path)
 
 
+@pytest.mark.parametrize("kept", KEPT, ids=lambda kept: kept.name)
+def test_a_flipped_bit_in_any_weight_or_padding_is_refused(kept, path):
+    content, artifact = kept.read_bytes(), Artifact.open(kept)
+    ends = [(offset, offset + size - 1, offset + size) for _, (offset, size, *_) in artifact._sections(weights=True)]
+    for position in {position for each in ends for position in each}:
+        path.write_bytes(flipped(content, position))
+        with pytest.raises(bg.FormatError, match="is damaged"):
+            bg.load(path)
+
+
+def test_zeros_anywhere_in_a_mapped_file_are_refused(path):
+    weight = bg.asarray(RANDOM.standard_normal((1200, 128), np.float32))
+    bg.compile(lambda x: bg.linear(x, weight), X).save(path)
+    content = path.read_bytes()
+    for start in range(0, len(content), 2**16):
+        path.write_bytes((content[:start] + bytes(2**16) + content[start + 2**16 :])[: len(content)])
+        with pytest.raises(bg.FormatError):
+            bg.load(path)
+
+
+def test_a_damaged_pickle_is_refused(saved):
+    content, weight = pickle.dumps(bg.load(saved)), Artifact.open(saved).manifest.weights[0].forms[0].section
+    with pytest.raises(bg.FormatError, match="is damaged"):
+        pickle.loads(flipped(content, content.index(b"\x89BGX") + weight.offset))
+
+
 def test_a_field_that_a_later_release_adds_is_ignored(saved, path):
     path.write_bytes(with_manifest(saved.read_bytes(), lambda text: json.dumps(json.loads(text) | {"new": 1}).encode()))
     assert_is_the_model(bg.load(path, compile=False))

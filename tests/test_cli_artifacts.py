@@ -99,6 +99,8 @@ def test_verify_finds_a_damaged_weight(run):
     assert run("info", "model.bgx")[0] == 0
     message = "Error: model.bgx: weight 0 (float32[512, 8]) is damaged: its checksum does not match\n"
     assert run("info", "model.bgx", "--verify") == run("export", "model.bgx", "-o", "c") == (2, "", message)
+    assert run("compile", "model.bgx", "-o", "again.bgx") == run("ir", "model.bgx") == (2, "", message)
+    assert not os.path.exists("again.bgx")
 
 
 @pytest.mark.parametrize(

@@ -173,7 +173,9 @@ def test_only_its_own_weights_open(model, tmp_path):
     content = model.weights.read_bytes()
     (tmp_path / "cut").write_bytes(content[:-1])
     (tmp_path / "other").write_bytes(content[:20] + bytes(8) + content[28:])
+    (tmp_path / "flipped").write_bytes(content[:71] + bytes([content[71] ^ 0x80]) + content[72:])
     for name, message in [
+        ("flipped", "is damaged"),
         ("absent", "No such file"),
         ("cut", "a file of"),
         ("other", "not the weights"),
@@ -183,6 +185,18 @@ def test_only_its_own_weights_open(model, tmp_path):
         status, said = model.call("open", bytes(tmp_path / name), 1, ctypes.byref(handle))
         assert (status, handle.value) == ("BAD_WEIGHTS", None)
         assert said.startswith(str(tmp_path / name)) and message in said
+
+
+@pytest.mark.parametrize("content", [lambda old: old[:8], lambda old: old[:64] + old[:63:-1]], ids=["cut", "other"])
+def test_weights_may_be_renamed_but_a_write_is_refused(tmp_path, content):
+    table, result = bg.asarray(np.arange(2**14, dtype=np.float32)), np.empty(1, np.float32)
+    model, ids = Model(bg.compile(lambda ids: table[ids], bg.Spec((1,), "int64")), tmp_path), np.array([9999])
+    moved = model.weights.rename(tmp_path / "moved")
+    assert model.run(None, [ids], [result]) == ("OK", "") and result == [9999]
+    moved.write_bytes(content(moved.read_bytes()))
+    for status, said in (model.run(None, [ids], [result]), model.call("reset", model.handle)):
+        assert status == "BAD_WEIGHTS" and "was written into" in said
+    model.library.m_close(model.handle)
 
 
 def test_a_failure_after_the_first_write_needs_a_reset(tmp_path):
@@ -259,7 +273,7 @@ int main(void) {
     ("target", "compiler", "emulator", "expected"),
     [
         ("aarch64+dotprod", "aarch64-linux-gnu-gcc", ["qemu-aarch64"], "2 5 10"),
-        ("aarch64+dotprod", "aarch64-linux-gnu-gcc", ["qemu-aarch64", "-cpu", "cortex-a53"], "needs dotprod"),
+        ("aarch64+dotprod", "aarch64-linux-gnu-gcc", ["qemu-aarch64", "-cpu", "cortex-a53"], "2 5 10"),
         ("x86-64-v2", "cc", ["qemu-x86_64", "-cpu", "Nehalem"], "2 5 10"),
         ("x86-64-v4", "cc", ["qemu-x86_64", "-cpu", "Nehalem"], "is for x86-64-v4, and needs avx, which this CPU"),
     ],

@@ -138,7 +138,7 @@ def test_the_runner_and_the_export_compile_for_macos(name, tmp_path, monkeypatch
 
 @pytest.mark.parametrize(
     ("capabilities", "name"),
-    [({16: 0xFF, 26: 0}, "aarch64"), ({16: 0x10119FFF, 26: 0x2000}, "aarch64+dotprod+fullfp16+i8mm")],
+    [({16: 0xFF, 26: 0}, "aarch64"), ({16: 0x10119FFF, 26: 0x2000}, "aarch64+dotprod")],
 )
 def test_linux_on_arm_finds_its_features(capabilities, name, monkeypatch):
     monkeypatch.setattr(platform, "system", lambda: "Linux")
@@ -146,3 +146,28 @@ def test_linux_on_arm_finds_its_features(capabilities, name, monkeypatch):
     monkeypatch.setattr(targets, "_auxiliary_value", capabilities.get)
     monkeypatch.setattr(targets, "_host_features", targets._host_features.__wrapped__)
     assert targets._host_target().name == name
+
+
+@pytest.mark.parametrize(
+    ("name", "level", "extra"),
+    [
+        ("x86-64-v4+avx512bf16+avx512vnni+avxvnni", "x86-64-v4", "avx512vnni"),
+        ("x86-64-v3+avxvnni", "x86-64-v3", "avxvnni"),
+        ("aarch64+dotprod+fullfp16+i8mm", "aarch64", "dotprod"),
+    ],
+)
+@pytest.mark.parametrize("rounds", [False, True])
+def test_saved_and_exported_code_needs_only_the_features_that_it_uses(name, level, extra, rounds, tmp_path):
+    weight = bg.quantize(np.ones((4, 32), np.float32), "q8_0")
+    with bg.options(eager=True, int8_activations=rounds):
+        program = bg.compile(lambda x: bg.linear(x, weight), bg.Spec((1, 32), "float32"))
+    program.save(tmp_path / "m.bgx", targets=[name])
+    artifact, needed = Artifact.open(tmp_path / "m.bgx"), parse_target(f"{level}+{extra}" if rounds else level)
+    assert set(artifact.manifest.native[0].features) == needed.features
+    header, code, _ = export(artifact, tmp_path, "m", parse_target(name))
+    assert f"for {needed.name} (" in header.read_text()
+    assert (extra.encode() in code.read_bytes()) == rounds
+    if needed.runs_here():
+        with bg.options(target=needed.name):
+            loaded = bg.load(tmp_path / "m.bgx", compile=False)
+        np.testing.assert_allclose(loaded(np.ones((1, 32), np.float32)).numpy(), np.full((1, 4), 32), rtol=1e-3)

@@ -4,7 +4,8 @@ import ctypes
 import functools
 import platform
 import sys
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
 from brograph.ir.dtypes import DType, float64
 from brograph.ir.interrupts import uninterrupted
@@ -22,13 +23,15 @@ _LEVELS: dict[str, tuple[str, frozenset[str], int, int]] = {
 }
 # Features that may be added to a level. LLVM ends the process on some names that it does not know.
 _EXTRAS = {
-    "x86-64-v4": ("avx512vnni", "avx512bf16", "avxvnni"),
+    "x86-64-v4": ("avx512vnni", "avxvnni"),
     "x86-64-v3": ("avxvnni",),
     "x86-64-v2": (),
-    "aarch64": ("dotprod", "fullfp16", "i8mm"),
+    "aarch64": ("dotprod",),
 }
-# Where Linux on AArch64 says that it has a feature: the entry of the auxiliary vector (AT_HWCAP or AT_HWCAP2), and bit.
-HWCAP_BITS = {"neon": (16, 1), "fullfp16": (16, 10), "dotprod": (16, 20), "i8mm": (26, 13)}
+# A target may name these too, but no kernel has a use for them.
+_UNUSED = {"x86-64-v4": ("avx512bf16",), "aarch64": ("fullfp16", "i8mm")}
+# Where Linux on AArch64 says that it has a feature: the entry of the auxiliary vector (AT_HWCAP), and bit.
+HWCAP_BITS = {"neon": (16, 1), "dotprod": (16, 20)}
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,11 @@ class Target:
         """Elements in one vector step. Everything narrower than 64 bits steps as `float32` does."""
         return self.vector_bytes // (8 if dtype == float64 else 4)
 
+    def using(self, extras: Iterable[str]) -> "Target":
+        """This level with only `extras`. LLVM may use any feature that it is given, so it gets no other."""
+        narrow = parse_target("+".join([self.name.partition("+")[0], *extras]))
+        return replace(self, name=narrow.name, features=narrow.features)
+
     def runs_here(self) -> bool:
         return self.arch == _host_arch() and self.features <= _host_features()
 
@@ -75,6 +83,7 @@ def parse_target(text: str) -> Target:
     level, *extras = text.split("+")
     if level not in _LEVELS:
         raise ValueError(f"unknown target {text!r}: use host, {', '.join(_LEVELS)}")
+    extras = [extra for extra in extras if extra not in _UNUSED.get(level, ())]
     for extra in extras:
         if extra not in _EXTRAS[level]:
             known = ", ".join(_EXTRAS[level]) or "none"

@@ -63,6 +63,10 @@ class Unit:
     def source(self, target: Target) -> str:
         raise NotImplementedError
 
+    def extras(self, target: Target) -> tuple[str, ...]:
+        """The features beyond the target's level that the code uses."""
+        return ()
+
     def callees(self) -> tuple["Unit", ...]:
         return ()
 

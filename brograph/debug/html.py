@@ -95,7 +95,7 @@ class _Description:
         code = {}
         for number, (symbol, unit) in enumerate(self.planned.units.items(), 1):
             progress.report(f"compiling kernel {number} of {len(self.planned.units)}")
-            assembly = llvm.assembly(unit.source(self.target), self.target)
+            assembly = llvm.assembly(unit.source(self.target), self.target.using(unit.extras(self.target)))
             code[symbol] = {"llvm": llvm_text(unit, self.target), "asm": assembly}
         return code
 

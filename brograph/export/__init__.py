@@ -12,7 +12,12 @@ from brograph.export.interface import FUNCTIONS, Interface
 from brograph.export.weights import write_weights
 from brograph.frontend.artifact.container import Artifact
 from brograph.frontend.planner import make_plan
+from brograph.mapping import reading
 from brograph.runtime.files import replacing
+
+
+def exported_paths(folder: Path, prefix: str) -> list[Path]:
+    return [folder / f"{prefix}.{suffix}" for suffix in ("h", "o", "weights")]
 
 
 def export(artifact: Artifact, folder: Path, prefix: str, target: Target) -> list[Path]:
@@ -20,14 +25,15 @@ def export(artifact: Artifact, folder: Path, prefix: str, target: Target) -> lis
 
     The artifact's graph is compiled afresh, because its objects could not be joined without a linker.
     """
-    artifact.verify(weights=True)
+    artifact.verify()
     planned = make_plan(artifact.graph(), target, True)
+    target = target.using(planned.plan.extras)
     interface = Interface.of(artifact.manifest, planned.plan, prefix)
-    paths = [folder / f"{prefix}.{suffix}" for suffix in ("h", "o", "weights")]
+    paths = exported_paths(folder, prefix)
     folder.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as stack:
         header, code, weights = (stack.enter_context(replacing(path)) for path in paths)
-        with open(weights, "wb") as file:
+        with open(weights, "w+b") as file, reading(artifact.content):
             weight_file = write_weights(file, artifact, planned.plan)
         sources = [
             entry_source(interface, planned.plan, weight_file, target),

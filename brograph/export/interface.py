@@ -19,7 +19,7 @@ STATUSES = {
     "OK": "The call succeeded.",
     "BAD_ARGUMENT": "A pointer, length or count is wrong. Nothing was computed.",
     "BAD_VALUE": "An input or state holds a value that an op refuses, such as an index out of range.",
-    "BAD_WEIGHTS": "The file of weights cannot be read, or is not the one exported with this code.",
+    "BAD_WEIGHTS": "The file of weights cannot be read, is not the one exported with this code, or has changed.",
     "BAD_STATE": "An earlier call failed while writing the state, which must be reset.",
     "NO_MEMORY": "An allocation failed.",
     "WRONG_CPU": "This CPU lacks instructions that the code needs.",

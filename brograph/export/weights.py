@@ -3,6 +3,8 @@
 import hashlib
 from typing import IO, NamedTuple
 
+import numpy as np
+
 from brograph.frontend import compiler
 from brograph.frontend.artifact.container import Artifact
 from brograph.frontend.artifact.loading import mapped_value, mapped_weights
@@ -17,6 +19,7 @@ class WeightFile(NamedTuple):
     # The bytes that the file starts with. They hold its digest, so the object can tell it from another model's.
     stamp: bytes
     size: int
+    checksum: int
     # The offset of each of the plan's weights, and of each state's first value unless that is all zeros.
     weights: list[int]
     states: list[int | None]
@@ -37,7 +40,18 @@ def write_weights(file: IO[bytes], artifact: Artifact, plan: Plan) -> WeightFile
     sources += [compiler.folded(fold, [sources[source] for source in fold.sources]) for fold in plan.folds]
     weights = [add(sources[weight.source].borrow(weight.layout)) for weight in plan.weights]
     states = [add(mapped_value(artifact, each).borrow()) if each.forms else None for each in artifact.manifest.written]
+    file.write(bytes(-file.tell() % ALIGNMENT))
     size, stamp = file.tell(), _MAGIC + digest.digest()
     file.seek(0)
     file.write(stamp)
-    return WeightFile(stamp, size, weights, states)
+    return WeightFile(stamp, size, _checksum(file), weights, states)
+
+
+def _checksum(file: IO[bytes]) -> int:
+    """The sum of each 64-bit word times an odd number for its place, which C can check with no library."""
+    file.seek(0)
+    total = count = 0
+    while len(words := np.frombuffer(file.read(2**20), "<u8")):
+        total += int(words @ (2 * np.arange(count, count + len(words), dtype=np.uint64) + 1))
+        count += len(words)
+    return total % 2**64

@@ -132,7 +132,7 @@ def object_codes(units: Mapping[str, "Unit"], store: Store, counted: Counters) -
         code = store.object_code(symbol)
         if code is None:
             progress.report(f"compiling kernel {len(codes) + 1} of {len(units)}")
-            code = llvm.object_code(unit.source(store.target), store.target)
+            code = llvm.object_code(unit.source(store.target), store.target.using(unit.extras(store.target)))
             store.keep_object_code(symbol, code)
             counted.kernels_compiled += isinstance(unit, Kernel)
         else:
@@ -148,7 +148,7 @@ def runner_code(store: Store) -> bytes:
             from brograph.codegen import llvm
             from brograph.codegen.render import render
 
-        code = llvm.object_code(render("runner", target=store.target), store.target)
+        code = llvm.object_code(render("runner", target=store.target), store.target.using(()))
         store.keep_object_code(_RUNNER, code)
     return code
 

@@ -54,6 +54,7 @@ def make_plan(graph: Graph, target: Target, specialise: bool) -> Planned:
         slots=tuple(planner.slots),
         requirements=graph.requirements,
         first_write=sum(map(len, spans[: [*writes, True].index(True)])),
+        extras=tuple(sorted({extra for unit in planner.symbols for extra in unit.extras(target)})),
     )
     return Planned(plan, {symbol: unit for unit, symbol in planner.symbols.items()}, decided, scope.place)
 

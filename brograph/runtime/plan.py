@@ -97,6 +97,8 @@ class Plan:
     requirements: tuple[Requirement, ...]
     # No step before this one writes over an input.
     first_write: int
+    # The CPU features beyond the target's level that the functions use.
+    extras: tuple[str, ...] = ()
 
     def spans(self) -> list[range]:
         """The numbers of the steps, with all those of an outermost loop together and each other by itself."""

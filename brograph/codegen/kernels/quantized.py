@@ -108,6 +108,10 @@ class IntegerMultiply(Unit):
     def declaration(self) -> str:
         return f"declare void @{self.symbol}(ptr, ptr, ptr, i64, ptr, i64, ptr, i64)"
 
+    def extras(self, target: Target) -> tuple[str, ...]:
+        vnni = "avx512vnni" if "avx512vnni" in target.features else "avxvnni"
+        return {"sdot": ("dotprod",), "vnni": (vnni,)}.get(_dot_product(target, self.tile.lanes), ())
+
     def source(self, target: Target) -> str:
         scheme, math = SCHEMES[self.format], Instructions(target)
         dot = _dot_product(target, self.tile.lanes)

@@ -89,7 +89,7 @@ def _check_types(label: str, nodes: Sequence[Node], records: Sequence[Leaf | Val
 
 
 def _check_section(section: Section, end: int) -> None:
-    offset, size, _ = section
+    offset, size = section.offset, section.size
     _expect(0 <= offset <= offset + size <= end, f"{size} bytes at offset {offset} lie outside the file's sections")
 
 

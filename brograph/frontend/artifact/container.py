@@ -1,13 +1,15 @@
 """The bytes of an artifact: a header, then checksummed sections, and last the manifest that says what they are."""
 
 import hashlib
+import itertools
 import math
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
 import numpy as np
+import xxhash
 
 from brograph import limits
 from brograph.frontend.artifact.checks import check_graph, check_manifest
@@ -17,11 +19,11 @@ from brograph.ir.errors import FormatError
 from brograph.ir.graph import Graph
 from brograph.ir.node import Array
 from brograph.ir.text import parse_graph
-from brograph.mapping import Content, map_file, reading
+from brograph.mapping import Content, MappedFile, map_file, reading
 
 # As in PNG, these bytes do not survive being copied as text.
 MAGIC = b"\x89BGX\r\n\x1a\n"
-VERSION = 1
+VERSION = 2
 # The magic, the version, the length of the file, and the offset and SHA-256 of the manifest, which runs to the end.
 _HEADER = struct.Struct("<8sQQQ32s")
 _VERSION_END = 16
@@ -45,10 +47,10 @@ class Writer:
 
     def add(self, content: bytes | Array) -> Section:
         data = content if isinstance(content, bytes) else bytes_of(content)
-        digest = hashlib.sha256(data).hexdigest()
+        digest = xxhash.xxh3_128_hexdigest(data)
         if digest not in self._written:
             self._file.write(bytes(-self._file.tell() % ALIGNMENT))
-            self._written[digest] = Section(self._file.tell(), len(data), digest)
+            self._written[digest] = Section(self._file.tell(), len(data), xxh3=digest)
             self._file.write(data)
         return self._written[digest]
 
@@ -106,12 +108,28 @@ class Artifact:
         # Unlike `ndarray`, `frombuffer` pins the mapping.
         return np.frombuffer(self.content, form.dtype, count, form.section.offset).reshape(form.shape)
 
-    def verify(self, weights: bool) -> None:
-        """Checks every section, or all but the weights, which would have to be read from the disk."""
-        view = memoryview(self.content)
-        for label, (offset, size, digest) in self._sections(weights):
-            if hashlib.sha256(view[offset : offset + size]).hexdigest() != digest:
-                raise self.error(f"{label} is damaged: its checksum does not match")
+    def verify(self, weights: bool = True) -> None:
+        """Checks every byte, or all but those of the weights."""
+        labels = {section: label for label, section in self._sections(weights)}
+        with reading(self.content):
+            for section, label in labels.items():
+                if not self._matches(section):
+                    raise self.error(f"{label} is damaged: its checksum does not match")
+            for before, after in itertools.pairwise(sorted(labels)):
+                end = before.offset + before.size
+                if 0 < after.offset - end < ALIGNMENT and any(b"".join(self._chunks(end, after.offset))):
+                    raise self.error(f"the padding after {labels[before]} is damaged: it is not zeros")
+
+    def _matches(self, section: Section) -> bool:
+        digest = hashlib.sha256() if section.sha256 else xxhash.xxh3_128()
+        for chunk in self._chunks(section.offset, section.offset + section.size):
+            digest.update(chunk)
+        return digest.hexdigest() == (section.sha256 or section.xxh3)
+
+    def _chunks(self, start: int, stop: int) -> Iterable[memoryview]:
+        if isinstance(self.content, MappedFile):
+            return self.content.chunks(start, stop)
+        return [memoryview(self.content)[start:stop]]
 
     def _sections(self, weights: bool) -> Iterator[tuple[str, Section]]:
         manifest = self.manifest

@@ -34,7 +34,7 @@ def load(path: str | os.PathLike[str], *, compile: bool = True) -> Program:
 
 
 def restore(artifact: Artifact, may_compile: bool) -> Program:
-    artifact.verify(weights=False)
+    artifact.verify()
     manifest, graph = artifact.manifest, artifact.graph()
     weights = mapped_weights(artifact)
     native = None if options.EAGER.get() else _chosen_code(artifact, may_compile)

@@ -19,11 +19,12 @@ class NotSavable(ValueError):
 
 
 class Section(NamedTuple):
-    """A run of the file's bytes."""
+    """A run of the file's bytes, with its SHA-256 in format 1 and its 128-bit XXH3 from then on."""
 
     offset: int
     size: int
-    sha256: str
+    sha256: str = ""
+    xxh3: str = ""
 
 
 class Leaf(NamedTuple):

@@ -38,18 +38,18 @@ def abi() -> str:
 def write_code(writer: Writer, graph: Graph, target: Target) -> tuple[Native, Plan]:
     plan, objects, runner = compiler.ahead_of_time(graph, target)
     sections = writer.add(plan_codec().write(plan)), tuple(map(writer.add, objects)), writer.add(runner)
-    return Native(target.name, target.triple, tuple(sorted(target.features)), abi(), *sections), plan
+    return Native(target.name, target.triple, tuple(sorted(target.using(plan.extras).features)), abi(), *sections), plan
 
 
 def misfit(native: Native, wanted: Target) -> str | None:
     """Why the code cannot be used by a process that compiles for `wanted`, or None if it can."""
     if native.system != wanted.triple:
         return f"it is for {native.system}"
+    if native.abi != abi():
+        return "it was made by another release"
     if lacking := sorted(set(native.features) - wanted.features):
         return f"it needs {', '.join(lacking)}"
-    if not replace(wanted, features=frozenset(native.features)).runs_here():
-        return "this CPU cannot run it"
-    return None if native.abi == abi() else "it was made by another release"
+    return None if replace(wanted, features=frozenset(native.features)).runs_here() else "this CPU cannot run it"
 
 
 def best_fit(artifact: Artifact, wanted: Target) -> Native | None:
