@@ -4,6 +4,8 @@ import atexit
 import contextlib
 import ctypes
 import faulthandler
+import gc
+import itertools
 import multiprocessing
 import os
 import pickle
@@ -21,6 +23,7 @@ import numpy as np
 from numpy.testing import assert_array_equal
 
 import brograph as bg
+from brograph.ir.errors import CompilerError
 
 PATIENCE_SECONDS = 300
 LARGE = np.arange(500_000, dtype=np.float32)
@@ -230,6 +233,109 @@ def forks_while_other_threads_call_and_compile():
         in_child(child)
 
 
+def fork_while_a_first_compile_is_at(is_the_place):
+    """Another thread stays for a while where `is_the_place(frame)` first holds, and the child compiles the same."""
+    arrived, forked = threading.Event(), threading.Event()
+
+    def linger(frame, event, _):
+        if event == "call" and is_the_place(frame):
+            sys.setprofile(None)
+            arrived.set()
+            forked.wait(0.2)  # The fork may be waiting for it.
+
+    def compute():
+        with tempfile.TemporaryDirectory() as folder, bg.options(cache_dir=folder):
+            assert_computes(affine())
+
+    def work():
+        sys.setprofile(linger)
+        compute()
+
+    os.register_at_fork(after_in_parent=forked.set)
+    with ThreadPoolExecutor(1) as pool:
+        compiling = pool.submit(work)
+        assert arrived.wait(PATIENCE_SECONDS / 4), compiling.result()
+        in_child(compute)
+        compiling.result()
+
+
+def within(path, function):
+    return lambda frame: frame.f_code.co_name == function and frame.f_code.co_filename.endswith(path)
+
+
+def forks_during_an_import():
+    # It goes on to take the lock of `logging`, which a fork takes too.
+    fork_while_a_first_compile_is_at(within("networkx/__init__.py", "<module>"))
+
+
+def forks_during_a_cached_property():
+    fork_while_a_first_compile_is_at(within("networkx/classes/digraph.py", "in_degree"))
+
+
+def forks_at_any_moment_of_a_first_compile():
+    places = [
+        within("llvmlite/__init__.py", "<module>"),
+        within("llvmlite/binding/ffi.py", "<module>"),
+        within("jinja2/environment.py", "<module>"),
+        within("jinja2/utils.py", "__setitem__"),
+        within("graph.py", "in_order"),
+        within("graph.py", "structure"),
+        within("llvmlite/binding/targets.py", "emit_object"),
+        within("llvmlite/binding/orcjit.py", "link"),
+    ]
+    for place in places:
+        in_child(lambda place=place: fork_while_a_first_compile_is_at(place))
+
+
+def nothing_is_imported_where_a_fork_could_come():
+    from brograph import nn, optim
+    from brograph.ir import interrupts
+
+    exposed = []
+    sys.addaudithook(lambda event, args: event != "import" or interrupts._inside._is_owned() or exposed.append(args[0]))
+    model = nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.5))
+    optimiser, x = optim.AdamW(model.parameters(), lr=0.1), np.ones((2, 4), np.float32)
+    for eager in (False, True):
+        with tempfile.TemporaryDirectory() as folder, bg.options(cache_dir=folder, eager=eager):
+            bg.jit(lambda x: optimiser.step(nn.value_and_grad(model, lambda: model(x).sum())()[1]))(x)
+            nn.save_checkpoint(f"{folder}/saved.safetensors", model, optimiser)
+            nn.load_checkpoint(f"{folder}/saved.safetensors", model, optimiser)
+    assert not exposed, exposed
+
+
+def an_error_of_llvm_can_be_collected():
+    from brograph.codegen import linking, llvm
+    from brograph.codegen.target import parse_target
+
+    target, unverified = parse_target("host"), "define i64 @f() {\n %a = add i64 %a, 1\n ret i64 %a }"
+    for fail in (
+        lambda: llvm.object_code(unverified, target),
+        lambda: linking.linked_object([unverified], {}, target),
+        lambda: linking.linked_object(["", ""], {"missing": "f"}, target),
+    ):
+        try:
+            fail()
+        except (CompilerError, NameError) as error:
+            error.cycle = error
+        else:
+            raise AssertionError("no error")
+        gc.collect()
+
+
+def an_exit_function_may_wait_for_a_thread_that_compiles():
+    exiting = threading.Event()
+
+    def work():
+        exiting.wait()
+        assert (bg.asarray(LARGE[:2]) - 3).tolist() == [-3, -2]
+
+    worker = threading.Thread(target=work, daemon=True)
+    worker.start()
+    atexit.register(worker.join)
+    atexit.register(exiting.set)
+    assert_computes(affine())
+
+
 def pools_of_processes_take_programs():
     program = affine()
     assert_computes(program)
@@ -253,6 +359,25 @@ def many_threads_start_at_once():
         list(pool.map(job, range(barrier.parties)))
     while thread_count() > before + 1:  # One pool, of one worker, however many threads raced to make it.
         time.sleep(0.01)
+
+
+def threads_meet_inside_the_keys_of_caches():
+    """The keys compare in Python, and here they let another thread in each time."""
+    start, delays = threading.Barrier(4), itertools.cycle((0, 1e-4, 0, 0, 3e-4))
+
+    def give_way(frame, event, _):
+        if event == "call" and frame.f_code.co_name == "__eq__":
+            time.sleep(next(delays))
+
+    def job(_):
+        sys.setprofile(give_way)
+        for length in range(1, 25):
+            start.wait(PATIENCE_SECONDS / 4)
+            assert_computes(bg.jit(lambda x: x * 2 + 1), LARGE[:length])
+
+    with ThreadPoolExecutor(start.parties) as pool:
+        list(pool.map(job, range(start.parties)))
+    gc.collect()
 
 
 def thread_count():

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import process_scenarios as scenarios
 import pytest
@@ -13,6 +14,11 @@ QUICK = [
     scenarios.ctrl_c_waits_for_writes_unless_it_is_repeated,
     scenarios.a_handler_that_returns_leaves_the_call_right,
     scenarios.forks_while_other_threads_call_and_compile,
+    scenarios.forks_during_an_import,
+    scenarios.forks_during_a_cached_property,
+    scenarios.nothing_is_imported_where_a_fork_could_come,
+    scenarios.an_error_of_llvm_can_be_collected,
+    scenarios.an_exit_function_may_wait_for_a_thread_that_compiles,
     scenarios.a_failed_allocation_harms_nothing,
     scenarios.sizes_beyond_any_memory_are_refused,
     scenarios.exit_with_daemon_threads_in_calls,
@@ -20,6 +26,7 @@ QUICK = [
 SLOW = [
     scenarios.ctrl_c_ends_a_long_program,
     scenarios.ctrl_c_at_any_moment_of_a_compile,
+    scenarios.forks_at_any_moment_of_a_first_compile,
     scenarios.pools_of_processes_take_programs,
     scenarios.many_threads_start_at_once,
     scenarios.a_quota_limits_the_threads,
@@ -31,6 +38,19 @@ SLOW = [
 @pytest.mark.parametrize("scenario", [*QUICK, *(pytest.param(each, marks=pytest.mark.slow) for each in SLOW)])
 def test_a_process(scenario):
     scenarios.play(scenarios.__file__, scenario.__name__)
+
+
+def test_threads_that_share_caches_use_no_freed_memory(monkeypatch):
+    monkeypatch.setenv("PYTHONMALLOC", "debug")
+    scenarios.play(scenarios.__file__, scenarios.threads_meet_inside_the_keys_of_caches.__name__)
+
+
+@pytest.mark.slow
+def test_first_compiles_under_stress(monkeypatch):
+    monkeypatch.setenv("PYTHONMALLOC", "debug")
+    command = [sys.executable, Path(__file__).with_name("stress_threads.py"), "40"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.stdout == "40 runs, 0 failed\n", done.stderr
 
 
 def pretending(pretence, monkeypatch):

@@ -1,10 +1,13 @@
 """The only mutable thing, and the rules that let a compiled call write it in place."""
 
+import itertools
+import operator
 import os
+import signal
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias, TypeVar
 
 from brograph.frontend.arrays import aligned_copy
 from brograph.frontend.lazy import keep_when_computed
@@ -13,8 +16,17 @@ from brograph.frontend.tensor import Tensor, asarray, realize, scalar_dtype
 from brograph.frontend.tracing import active_trace
 from brograph.ir.buffer import aligned_empty
 from brograph.ir.dtypes import DType
+from brograph.ir.interrupts import handlers_delayed
 from brograph.ir.node import Array, Node, type_text
-from brograph.runtime.executable import Interrupted, PartialUpdate
+from brograph.ir.primitives.leaves import constant
+from brograph.runtime.executable import Interrupted, Outcome, PartialUpdate, Progress, followed
+
+Result = TypeVar("Result")
+_Run: TypeAlias = Callable[[list[Array]], list[Array]]
+
+_PATIENCE_SECONDS = 1.0
+_lock_of = operator.attrgetter("_lock")
+_release = operator.methodcaller("release")
 
 
 class State:
@@ -24,12 +36,14 @@ class State:
     updated in place. A tensor or a NumPy view that was read earlier keeps its old value.
     """
 
-    __slots__ = ("__weakref__", "_absence", "_dtype", "_lock", "_shape", "_shared", "_tensor", "name")
+    __slots__ = ("__weakref__", "_absence", "_dtype", "_lock", "_shape", "_shared", "_tensor", "_update", "name")
 
-    # None while a call writes it and after such a call has failed, and then `_absence` says which.
+    # None after a call has failed while writing it, and then `_absence` says why.
     _tensor: Tensor | None
     # Whether anything else may hold `_tensor`. If not, it is a bare array, which the next call may overwrite.
     _shared: bool
+    # The call that is writing it.
+    _update: "_Update | None"
 
     def __init__(self, tensor: Any, *, name: str | None = None) -> None:
         if active_trace() is not None:
@@ -40,8 +54,8 @@ class State:
         self.name = name
         self._shape, self._dtype = tensor._value.shape, tensor.dtype
         self._lock = threading.RLock()
-        self._absence = ""
-        self._assign(tensor)
+        self._tensor, self._shared, self._update, self._absence = tensor, True, None, ""
+        _keep(tensor)
         _living.add(self)
 
     @property
@@ -64,23 +78,25 @@ class State:
 
     @value.setter
     def value(self, value: Any) -> None:
+        tensor = self._accept(value)
+        trace = active_trace()
+        if trace is not None:
+            trace.write(self, tensor._node)
+            return
+        _keep(tensor)
+        with self._lock:
+            _complete_updates([self])
+            self._tensor, self._shared = tensor, True
+
+    def _accept(self, value: Any) -> Tensor:
+        """A value that is about to be assigned, as a tensor."""
         tensor = asarray(value, dtype=scalar_dtype(value, self.dtype))
         if tensor.dtype != self.dtype or tensor._value.shape != self.shape:
             error = TypeError if tensor.dtype != self.dtype else ValueError
             given = type_text(tensor.shape, tensor.dtype)
             raise error(f"{self!r}: an assignment must keep the shape and dtype, but got {given}")
         note_assigned(self)
-        trace = active_trace()
-        if trace is not None:
-            trace.write(self, tensor._node)
-            return
-        with self._lock:
-            self._assign(tensor)
-
-    def _assign(self, tensor: Tensor) -> None:
-        if isinstance(tensor._value, Node):
-            keep_when_computed(tensor._value, tensor)
-        self._tensor, self._shared = tensor, True
+        return tensor
 
     def _current(self) -> Tensor:
         if self._tensor is None:
@@ -88,8 +104,13 @@ class State:
         return self._tensor
 
     def _share(self) -> Tensor:
-        self._shared = True
-        return self._current()
+        if (update := self._update) is not None and not update.end_if_begun() and not self._shared:
+            return self._copy()  # The call is yet to overwrite it.
+        tensor, self._shared = self._tensor, True
+        return self._current() if tensor is None else tensor
+
+    def _copy(self) -> Tensor:
+        return Tensor(aligned_copy(self._current().numpy(), self.dtype))
 
     def _writable(self, keep_contents: bool) -> Array:
         if self._tensor is not None and not self._shared:
@@ -110,6 +131,107 @@ class State:
         return _restored, (self.value, self.name)
 
 
+class _Update(Progress):
+    """A call that writes states in place.
+
+    It holds their locks, so nobody else can find it under way but a signal's handler or a custom op on its own thread.
+    Those see the states as they were before it, or else complete it. They may come between any two calls here.
+    """
+
+    # What the call writes, from when it has chosen that.
+    arrays: list[Array] | None = None
+    # Whether a handler has taken the states over. Then the call must not count on being alone with their arrays.
+    is_overtaken = False
+
+    def __init__(self, states: Sequence[State], keep_contents: Sequence[bool], run: _Run, is_repeat: bool) -> None:
+        self.states, self.keep_contents, self.run, self.is_repeat = states, keep_contents, run, is_repeat
+
+    def perform(self) -> list[Array]:
+        pairs = list(zip(self.states, self.keep_contents, strict=True))
+        _complete_updates(self.states)
+        if assigned := [state._current() for state, keep in pairs if keep and state._shared]:
+            realize(assigned)
+        key, failure = 0, None
+        try:
+            for state in self.states:
+                state._update = self
+            arrays = [state._writable(keep) for state, keep in pairs]
+            self.arrays = None if self.is_overtaken else arrays
+            if self.arrays is not None:
+                followed[key := id(arrays[-1])] = self
+                results = self.run(arrays)
+                self.end(Outcome.WRITTEN)
+                return results
+            self.end(Outcome.UNTOUCHED)
+        except (PartialUpdate, Interrupted) as stop:
+            failure = stop.__cause__ or stop
+            self.end(Outcome.DAMAGED if isinstance(stop, PartialUpdate) else Outcome.WRITTEN, _failed(failure))
+        except BaseException as error:
+            outcome = Outcome.DAMAGED
+            try:
+                outcome = self.wind_up()
+            finally:
+                self.end(outcome, _failed(error))
+            raise
+        finally:
+            self.finish = None  # It holds every array of the call, in a cycle.
+            followed.pop(key, None)
+        if failure is not None:
+            raise failure
+        return update_in_place(self.states, self.keep_contents, self.run)
+
+    def end(self, outcome: Outcome, absence: str = "") -> None:
+        """Gives the outcome to the states that do not have it yet."""
+        self.outcome = outcome
+        if outcome is Outcome.WRITTEN:
+            for state, array in zip(self.states, self.arrays or (), strict=True):
+                tensor = Tensor(array)
+                if state._update is self:
+                    state._tensor, state._shared, state._update = tensor, self.is_overtaken, None
+            return
+        for state in self.states:
+            if state._update is self:
+                if outcome is Outcome.DAMAGED:
+                    state._tensor, state._absence = None, absence
+                state._update = None
+
+    def end_if_begun(self) -> bool:
+        """Whether the call has begun to write, in which case it is now over."""
+        outcome = self.wind_up()
+        if outcome is not Outcome.UNTOUCHED:
+            self.is_overtaken = True
+            self.end(outcome, _failed(None))
+        return outcome is not Outcome.UNTOUCHED
+
+    def complete(self) -> None:
+        """Makes way for an assignment or another call, which the rest of this one must not undo."""
+        if self.end_if_begun():
+            return
+        if self.is_repeat:
+            raise RuntimeError("a custom_op cannot assign a state that its own call writes: return the value instead")
+        is_under_way = self.arrays is not None and self.outcome is None
+        with handlers_delayed(but=signal.default_int_handler):
+            self.is_overtaken = True
+            for state in self.states:
+                if state._update is self:
+                    # The interrupted call keeps the arrays that it has, and nobody will read what it writes there.
+                    if is_under_way and not state._shared:
+                        state._tensor = state._copy()
+                    state._update = None
+            if is_under_way:
+                _locked(self.states, _Update(self.states, self.keep_contents, self.run, True).perform)
+
+
+def _failed(error: BaseException | None) -> str:
+    return f"a call failed while writing it{'' if error is None else f' ({error!r})'}: assign it a value"
+
+
+def _complete_updates(states: Iterable[State]) -> None:
+    for state in states:
+        if (update := state._update) is not None:
+            update.complete()
+
+
 _living: weakref.WeakSet[State] = weakref.WeakSet()
 
 
@@ -120,8 +242,9 @@ def _free_after_fork() -> None:
             state._lock.release()
             continue
         state._lock = threading.RLock()
-        if state._tensor is None:
-            state._absence = "another thread was writing it when this process was forked: assign it a value"
+        if (update := state._update) is not None:
+            outcome = update.outcome or (Outcome.DAMAGED if update.finish else Outcome.UNTOUCHED)
+            update.end(outcome, "another thread was writing it when this process was forked: assign it a value")
 
 
 os.register_at_fork(after_in_child=_free_after_fork)
@@ -131,76 +254,61 @@ def _restored(tensor: Tensor, name: str | None) -> State:
     return State(tensor, name=name)
 
 
-class _Locked:
-    """Holds the states' locks, taken always in one order so that two calls cannot each wait for the other."""
+def _locked(states: Iterable[State], action: Callable[[], Result]) -> Result:
+    """Calls `action` with the states' locks, taken always in one order so that two calls cannot wait for each other.
 
-    def __init__(self, states: Iterable[State]) -> None:
-        self._states = sorted(states, key=id)
-        self._held: list[State] = []
-
-    def __enter__(self) -> None:
+    A handler takes its locks after those of the call that it interrupts, so whoever waits long lets go and tries again.
+    """
+    locks = sorted(map(_lock_of, states), key=id)
+    patience = _PATIENCE_SECONDS
+    while True:
+        # Taken and released within one call into C each, where no handler can raise and leave one held.
+        held: list[Any] = []
+        releasing = map(_release, held)
         try:
-            for state in self._states:
-                state._lock.acquire()
-                self._held.append(state)
-        except BaseException:
-            self.__exit__()
-            raise
-
-    def __exit__(self, *_: object) -> None:
-        for state in self._held:
-            state._lock.release()
+            held.extend(itertools.takewhile(operator.methodcaller("acquire", True, patience), locks))
+            if len(held) == len(locks):
+                return action()
+        finally:
+            any(releasing)
+        patience *= 2
 
 
 def read_together(states: Sequence[State]) -> list[Tensor]:
-    """The values at one moment between calls, even while tracing. No call will overwrite them."""
-    with _Locked(states):
-        return [state._share() for state in states]
+    """The values at one moment between calls, even while tracing or in a handler. No call will overwrite them."""
+    return _locked(states, lambda: [state._share() for state in states])
 
 
 def assign_together(states: Sequence[State], tensors: Sequence[Tensor]) -> None:
-    with _Locked(states):
+    """Nobody sees only some of them assigned: no thread, no handler, no child and no caller after Ctrl-C."""
+    if active_trace() is not None:
         for state, tensor in zip(states, tensors, strict=True):
             state.value = tensor
+        return
+    values = [state._accept(tensor) for state, tensor in zip(states, tensors, strict=True)]
+    changes = [(state, "_tensor", value) for state, value in zip(states, values, strict=True)]
+    changes += [(state, "_shared", True) for state in states]
+
+    def assign() -> list[Tensor | None]:
+        _complete_updates(states)
+        # Kept alive, since freeing one may run Python code, and all the changes must be one call into C.
+        old = [state._tensor for state in states]
+        any(itertools.starmap(setattr, changes))
+        return old
+
+    for value in values:
+        _keep(value)
+    _locked(states, assign)
 
 
-def update_in_place(
-    states: Sequence[State], keep_contents: Sequence[bool], run: Callable[[list[Array]], list[Array]]
-) -> list[Array]:
-    """Lets `run` overwrite an array for each state, and makes those the new values. Returns what `run` does."""
-    with _Locked(states):
-        pairs = list(zip(states, keep_contents, strict=True))
-        if assigned := [state._current() for state, keep in pairs if keep and state._shared]:
-            realize(assigned)
-        before = [(state._tensor, state._absence) for state in states]
-        arrays = [state._writable(keep) for state, keep in pairs]
-        results = None
-        try:
-            _empty(states, "the call that is running writes it")
-            results = run(arrays)
-            _fill(zip(states, arrays, strict=True))
-            return results
-        except PartialUpdate as partial:
-            failure = partial.__cause__ or partial
-            _empty(states, f"a call failed while writing it ({failure!r}): assign it a value")
-        except Interrupted as interruption:
-            failure = interruption.__cause__ or interruption
-            _fill(zip(states, arrays, strict=True))
-        except BaseException:
-            if results is not None:  # A signal came while the states were being filled.
-                _fill(zip(states, arrays, strict=True))
-                raise
-            for state, previous in zip(states, before, strict=True):
-                state._tensor, state._absence = previous
-            raise
-    raise failure
+def update_in_place(states: Sequence[State], keep_contents: Sequence[bool], run: _Run) -> list[Array]:
+    """Lets `run` overwrite an array for each state, and makes those the new values. Returns what `run` does.
+
+    `run` passes the arrays last to a `Bound`.
+    """
+    return _locked(states, _Update(states, keep_contents, run, False).perform)
 
 
-def _fill(pairs: Iterable[tuple[State, Array]]) -> None:
-    for state, array in pairs:
-        state._tensor, state._shared = Tensor(array), False
-
-
-def _empty(states: Sequence[State], reason: str) -> None:
-    for state in states:
-        state._tensor, state._absence = None, reason
+def _keep(tensor: Tensor) -> None:
+    if isinstance(tensor._value, Node) and tensor._value.primitive is not constant:
+        keep_when_computed(tensor._value, tensor)

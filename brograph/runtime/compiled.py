@@ -20,7 +20,7 @@ from brograph.ir.node import Array
 from brograph.ir.primitives.custom import custom
 from brograph.runtime import runner as native
 from brograph.runtime.counters import Counters
-from brograph.runtime.executable import Interrupted, PartialUpdate
+from brograph.runtime.executable import Outcome, Progress, followed, write_back
 from brograph.runtime.loader import Library
 from brograph.runtime.plan import EagerStep, Fold, Jump, KernelStep, Place, Plan
 
@@ -89,7 +89,9 @@ class Bound:
         self._scratch_bytes = 0
         self._segments = self._make_segments()
         self._launches = sum(isinstance(step, KernelStep) for step in plan.steps)
-        is_plain = len(self._segments) == 1 and len(self._fresh) == len(plan.outputs)
+        self._updated = [each.updates for each in plan.outputs if each.updates is not None]
+        self._calls_after_writing = any(isinstance(step, EagerStep) for step in plan.steps[plan.first_write :])
+        is_plain = len(self._segments) == 1 and not self._updated
         self._only_table = self._segments[0].table if is_plain else None
         if self._arena_bytes > _LARGE_ARENA_BYTES:
             weakref.finalize(self, native.release_workspaces, _LARGE_ARENA_BYTES)
@@ -97,6 +99,8 @@ class Bound:
     def run(self, arrays: Sequence[Array], threads: int) -> list[Array]:
         outputs = [make(shape, dtype) for make, shape, dtype in self._fresh]
         if self._only_table is None:
+            if self._calls_after_writing:
+                return self._run_aside(arrays, outputs, threads)
             return self._run_in_segments([*arrays, *outputs], threads)
         self._counters.kernel_launches += self._launches
         try:
@@ -105,50 +109,66 @@ class Bound:
             raise self._refusal(fault, 0) from None
         return outputs
 
+    def _run_aside(self, arrays: Sequence[Array], outputs: list[Array], threads: int) -> list[Array]:
+        """On copies of the updated inputs, since a custom op that fails after a write would leave them half done."""
+        copies = {number: aligned_empty(arrays[number].shape, arrays[number].dtype) for number in self._updated}
+        for number, copy in copies.items():
+            copy[...] = arrays[number]
+        self._run_in_segments([*(copies.get(number, each) for number, each in enumerate(arrays)), *outputs], threads)
+        write_back(arrays, [(arrays[number], copy) for number, copy in copies.items()])
+        every = [*arrays, *outputs]
+        return [every[number] for number in self._output_arrays]
+
     def _run_in_segments(self, arrays: list[Array], threads: int) -> list[Array]:
         self._counters.kernel_launches += self._launches
-        first_write, start, stop = self._plan.first_write, 0, 0
-        # The next step to run, or None if one may have been left half done.
-        reached: int | None = 0
-        # Around everything, because a signal may also arrive between the segments or after the last.
-        try:
-            with self._runner.workspace(self._arena_bytes, self._scratch_bytes, threads) as workspace:
-                for start, table in self._segments:
+        progress = followed.get(id(arrays[self._plan.input_count - 1])) if self._updated else None
+        with self._runner.workspace(self._arena_bytes, self._scratch_bytes, threads) as workspace:
+            for start, table in self._segments:
+                try:
                     if table is None:
                         self._call(self._plan.steps[start], arrays, workspace.arena)
-                        reached = stop = start + 1
-                        continue
-                    stop = start + table.step_count
-                    workspace.forget_stop()
-                    try:
+                    elif progress and start + table.step_count > self._plan.first_write:
+                        self._write(start, table, arrays, threads, workspace, progress)
+                    else:
                         self._runner.run(table, arrays, threads, self._constants, workspace)
-                        reached = stop
-                    except BaseException:
-                        reached = None  # In case of a second signal.
-                        reached = self._wind_up(start, table, arrays, threads, workspace)
-                        raise
-            return [arrays[number] for number in self._output_arrays]
-        except native.KernelFault as fault:
-            if start + fault.step >= first_write:
-                raise PartialUpdate from self._refusal(fault, start)
-            raise self._refusal(fault, start) from None
-        except BaseException as error:
-            if (stop if reached is None else reached) <= first_write:
-                raise
-            raise (Interrupted if reached == len(self._plan.steps) else PartialUpdate) from error
+                except native.KernelFault as fault:
+                    raise self._refusal(fault, start) from None
+        return [arrays[number] for number in self._output_arrays]
 
-    def _wind_up(
-        self, start: int, table: native.Table, arrays: list[Array], threads: int, workspace: native.Workspace
-    ) -> int | None:
-        """Finishes a segment that an exception has left, if it has begun to write. Returns the step that it reached."""
-        check, step = workspace.stop()
-        if check == native.PAUSED and start + step > self._plan.first_write:
-            with contextlib.suppress(native.KernelFault):
-                self._runner.resume(table, arrays, threads, self._constants, workspace)
+    def _write(
+        self,
+        start: int,
+        table: native.Table,
+        arrays: list[Array],
+        threads: int,
+        workspace: native.Workspace,
+        progress: Progress,
+    ) -> None:
+        """Runs the last segment, which has every write."""
+        first_write = self._plan.first_write - start
+
+        def finish() -> Outcome:
             check, step = workspace.stop()
-        if check in (0, native.NOT_STARTED):
-            return start + (0 if check else table.step_count)
-        return start + step if check == native.PAUSED or start + step < self._plan.first_write else None
+            if check == native.PAUSED and step > first_write:
+                with contextlib.suppress(native.KernelFault):
+                    self._runner.resume(table, arrays, threads, self._constants, workspace)
+                check, step = workspace.stop()
+            if check == 0:
+                return Outcome.WRITTEN
+            is_untouched = check in (native.PAUSED, native.NOT_STARTED) or step < first_write
+            return Outcome.UNTOUCHED if is_untouched else Outcome.DAMAGED
+
+        workspace.forget_stop()
+        outcome = Outcome.DAMAGED  # If a second exception cuts `finish` short.
+        try:
+            progress.finish = finish
+            self._runner.run(table, arrays, threads, self._constants, workspace)
+            outcome = Outcome.WRITTEN
+        except BaseException:
+            outcome = finish()
+            raise
+        finally:
+            progress.outcome = outcome
 
     def profile(self, arrays: Sequence[Array], threads: int) -> list[int]:
         """Runs the plan, and returns the nanoseconds that each of its spans took."""

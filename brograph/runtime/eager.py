@@ -11,7 +11,7 @@ from brograph.ir.interpret import interpret
 from brograph.ir.node import Array
 from brograph.mapping import reading
 from brograph.runtime.counters import counters
-from brograph.runtime.executable import PartialUpdate
+from brograph.runtime.executable import write_back
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,10 +37,6 @@ class Interpreted:
             values, count = interpret(self.graph, inputs, self.symbols)
             outputs = [np.array(value, order="C") for value in values]
         counters.eager_ops += count
-        try:
-            for output, source in self.graph.updates.items():
-                inputs[source][...] = outputs[output]
-                outputs[output] = inputs[source]
-        except BaseException as error:
-            raise PartialUpdate from error
-        return outputs
+        if updates := self.graph.updates:
+            write_back(arrays, [(inputs[source], outputs[output]) for output, source in updates.items()])
+        return [inputs[updates[number]] if number in updates else output for number, output in enumerate(outputs)]

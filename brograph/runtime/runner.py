@@ -234,12 +234,14 @@ class Runner:
         items = id(arrays) + _ITEMS_OFFSET
         # No other thread handles signals, so a pause would only make it queue for the GIL.
         may_pause = threading.get_ident() == threading.main_thread().ident
-        while (check := workspace.stop()[0]) == PAUSED:
-            request = _pack_request(
-                self._pool.address, table.address, workspace.address, threads, timings, _DATA_OFFSET, items, len(arrays)
-            )
-            self._resume(request + constants, may_pause)
-        if check:
+        header = table.address, workspace.address, threads, timings, _DATA_OFFSET, items, len(arrays)
+        record = workspace._record
+        while True:
+            request = _pack_request(self._pool.address, *header) + constants
+            # A handler may take the run to its end. Python runs none between this test and this call.
+            if record.fault_check != PAUSED or not self._resume(request, may_pause):
+                break
+        if record.fault_check:
             raise workspace.fault()
 
     def profile(
