@@ -14,7 +14,7 @@ import tempfile
 import threading
 import warnings
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 
 import numpy as np
 from numpy.testing import assert_array_equal
@@ -32,14 +32,18 @@ def one_run(seed):
 
     def job(number):
         for length in range(17, 17 + ROUNDS):
-            start.wait(PATIENCE_SECONDS)
+            start.wait()
             x = np.arange(length, dtype=np.float32) + number
             assert_array_equal(function(x).numpy(), x * 2 + 1)
 
     sys.setswitchinterval(choose((1e-6, 1e-5, 1e-4)))
     gc.set_threshold(choose((10, 100, 700)), choose((2, 10)), choose((2, 10)))
     with ThreadPoolExecutor(THREADS) as pool:
-        list(pool.map(job, range(THREADS)))
+        jobs = [pool.submit(job, number) for number in range(THREADS)]
+        done, _ = wait(jobs, return_when=FIRST_EXCEPTION)
+        start.abort()
+        for each in done:
+            each.result()
     gc.collect()
 
 

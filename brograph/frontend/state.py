@@ -26,6 +26,7 @@ _Run: TypeAlias = Callable[[list[Array]], list[Array]]
 
 _PATIENCE_SECONDS = 1.0
 _lock_of = operator.attrgetter("_lock")
+_is_shared = operator.attrgetter("_shared")
 _release = operator.methodcaller("release")
 
 
@@ -114,8 +115,7 @@ class State:
 
     def _writable(self, keep_contents: bool) -> Array:
         if self._tensor is not None and not self._shared:
-            assert not isinstance(self._tensor._value, Node)
-            return self._tensor._value
+            return self._tensor._value  # type: ignore[return-value]
         if keep_contents:
             return aligned_copy(self._current().numpy(), self.dtype)
         return aligned_empty(self.shape, self.dtype)
@@ -147,15 +147,14 @@ class _Update(Progress):
         self.states, self.keep_contents, self.run, self.is_repeat = states, keep_contents, run, is_repeat
 
     def perform(self) -> list[Array]:
-        pairs = list(zip(self.states, self.keep_contents, strict=True))
         _complete_updates(self.states)
-        if assigned := [state._current() for state, keep in pairs if keep and state._shared]:
-            realize(assigned)
+        if any(map(_is_shared, self.states)):
+            realize([state._current() for state in itertools.compress(self.states, self.keep_contents)])
         key, failure = 0, None
         try:
             for state in self.states:
                 state._update = self
-            arrays = [state._writable(keep) for state, keep in pairs]
+            arrays = list(map(State._writable, self.states, self.keep_contents))
             self.arrays = None if self.is_overtaken else arrays
             if self.arrays is not None:
                 followed[key := id(arrays[-1])] = self
@@ -185,7 +184,9 @@ class _Update(Progress):
         self.outcome = outcome
         if outcome is Outcome.WRITTEN:
             for state, array in zip(self.states, self.arrays or (), strict=True):
-                tensor = Tensor(array)
+                tensor = state._tensor
+                if tensor is None or tensor._value is not array:
+                    tensor = Tensor(array)
                 if state._update is self:
                     state._tensor, state._shared, state._update = tensor, self.is_overtaken, None
             return

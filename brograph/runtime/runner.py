@@ -5,7 +5,7 @@ import ctypes
 import struct
 import threading
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import NamedTuple
 
@@ -115,6 +115,12 @@ class Workspace:
         self.arena = self._scratch = _aligned(0)
         self._record.arena = self.arena.ctypes.data
         self.arena_bytes = self.scratch_bytes = self.threads = 0
+
+    def __enter__(self) -> "Workspace":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _idle.append(self)
 
     @property
     def nbytes(self) -> int:
@@ -257,18 +263,15 @@ class Runner:
         self.run(table, arrays, threads, constants, workspace, timings.buffer_info()[0])
         return timings.tolist()
 
-    @contextlib.contextmanager
-    def workspace(self, arena_bytes: int, scratch_bytes: int, threads: int) -> Iterator[Workspace]:
-        """Lends a workspace whose arena, of at least `arena_bytes`, lasts from one run to the next."""
+    def workspace(self, arena_bytes: int, scratch_bytes: int, threads: int) -> Workspace:
+        """Lends, for a `with` block, a workspace whose arena of at least `arena_bytes` lasts from run to run."""
         try:
             space = _idle.pop()
         except IndexError:
             space = Workspace()
-        try:
+        if arena_bytes > space.arena_bytes or scratch_bytes > space.scratch_bytes or threads > space.threads:
             space.reserve(arena_bytes, scratch_bytes, threads)
-            yield space
-        finally:
-            _idle.append(space)
+        return space
 
 
 def _aligned(size: int) -> np.ndarray:
