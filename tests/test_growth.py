@@ -63,6 +63,58 @@ def test_a_reduction_does_not_store_its_operand(name, length):
     assert working_bytes(reduced, bg.Spec((length,), "float32"), n=8000) < 2**22
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x[x.astype("int32")].sum(),
+        lambda x: bg.concat([x * 2, x * 3]).sum(),
+        lambda x: abs(bg.diff(bg.exp(x))).sum(),
+        lambda x: bg.masked_mean(x * 2, x > 0),
+        lambda x: bg.mse_loss(x, x * 2),
+        lambda x: bg.vecdot(x, x * 2),
+    ],
+)
+def test_other_long_operands_are_not_stored(function):
+    assert working_bytes(function, bg.Spec((10_000_019,), "float32")) < 2**20
+
+
+@pytest.mark.parametrize("place", [5, -1])
+def test_a_bad_index_under_a_long_reduction_is_refused_before_a_state_is_written(place):
+    table, total, indices = bg.asarray([1, 2]), bg.State(0), np.ones(2**18 + 3, np.int32)
+
+    @bg.jit
+    def add(indices):
+        total.value += table[indices].sum()
+
+    add(indices)
+    indices[place] = 2
+    with pytest.raises(IndexError, match="index 2 is out of range"):
+        add(indices)
+    with pytest.raises(IndexError, match="index 2 is out of range"):
+        table[indices].sum().item()
+    assert total.value.item() == 2 * indices.size
+
+
+@pytest.mark.parametrize("length", [8000, "n"])
+@pytest.mark.parametrize("name", REDUCTIONS)
+def test_distances_between_points_are_not_stored(name, length):
+    def reduced(a):
+        return REDUCTIONS[name](bg.sqrt(((a[:, None] - a) ** 2).sum(-1)))
+
+    assert working_bytes(reduced, bg.Spec((length, 3), "float32"), n=8000) < 2**22
+
+
+@pytest.mark.parametrize("combine", ["sum", "max"])
+def test_short_reductions_that_are_written_out_are_right(combine):
+    def nearest(a, b):
+        return getattr(abs(a[:, None] - b), combine)(-1).min(1)
+
+    a, b = (np.random.default_rng(0).integers(-99, 99, (length, 3)).astype(np.float32) for length in (37, 53))
+    program = bg.compile(nearest, bg.Spec(("n", 3), "float32"), bg.Spec(("m", 3), "float32"))
+    assert bg.dump(program, "reductions").count("reduce(") == 1
+    np.testing.assert_array_equal(program(a, b + 7).numpy(), nearest(a, b + 7))
+
+
 @pytest.mark.parametrize("shape", [(2**31 + 1000,), (1_000_003,), (3, 2**29 + 1), (2**29 + 1, 3), (7, 11, 1_000_003)])
 @pytest.mark.parametrize("op", [bg.sum, bg.mean, bg.var, bg.argmin, bg.count_nonzero])
 def test_a_reduction_does_not_store_its_widened_operand(op, shape):

@@ -15,7 +15,7 @@ from brograph.ir.indexing import STRIDED_VIEWS, pattern_of, without_reshapes
 from brograph.ir.lengths import Shape, at_most, estimate
 from brograph.ir.matrices import Matrices, even_matrices, left_matrices
 from brograph.ir.node import Kind, Node
-from brograph.ir.passes.reductions import LONG
+from brograph.ir.passes.reductions import HUGE, LONG
 
 # These bound a kernel's compile time, and the depth to which its lowering recurses.
 MAX_OPERATIONS = 64
@@ -30,7 +30,6 @@ _SMALL = 4096
 # A long value that only reductions read is computed again by each: if that repeats no more work than a trip through
 # memory costs, and whatever it costs if the value is huge. The limit on passes keeps iterations from going quadratic.
 _MEMORY_COST = 32
-_HUGE = 2**22
 _MAX_PASSES = 8
 
 _KINDS: dict[str, GroupKind] = {
@@ -125,7 +124,7 @@ class _Inliner:
             is_plain = _kind(node) == "map" and node.name not in ("input", "check")
             if is_plain:
                 below = sum(self.cost[operand] for operand in set(node.operands))
-                self.cost[node] = min(node.primitive.cost + below, _HUGE)
+                self.cost[node] = min(node.primitive.cost + below, HUGE)
             if is_plain and all(operand in self.free for operand in node.operands):
                 cost = node.primitive.cost + sum(self.free[operand] for operand in node.operands)
                 if cost <= 4 * _CHEAP:
@@ -194,11 +193,15 @@ class _Inliner:
         size = node.size
         if len(uses) == 1 or node in self.after_product or (isinstance(size, int) and size < LONG):
             return False
-        for root, path in uses:
-            if root.name != "reduce" or path.repeats or self.operations[root] + len(uses) > MAX_OPERATIONS:
-                return False
+        # A check that runs apart stores nothing either.
+        if any(root.name != "reduce" and root not in self.graph.kept for root, _ in uses):
+            return False
+        if any(self.operations[root] + len(uses) > MAX_OPERATIONS for root, _ in uses):
+            return False
+        if node.primitive.cost > _CHEAP and any(path.repeats for _, path in uses):
+            return False
         passes = sum(estimate(self.groups[use.root].size) for use in uses) / max(estimate(size), 1)
-        is_huge = not isinstance(size, int) or size >= _HUGE
+        is_huge = not isinstance(size, int) or size >= HUGE
         return passes <= _MAX_PASSES and (is_huge or (passes - 1) * self.cost[node] <= _MEMORY_COST)
 
     def _inline(self, node: Node, uses: list[_Use]) -> None:
