@@ -19,6 +19,7 @@ A tensor argument may also be a NumPy array or a nested list. The [guide](guide.
 [brotensor.md](brotensor.md) finds them by their names in brotensor."""
 
 # The modules of each family. A star marks one whose docstring states rules that its ops do not repeat.
+# That docstring opens the family's section, as a namespace's does, so it has to hold for the whole family.
 FAMILIES = {
     "Creation": "creation",
     "Elementwise": "elementwise* functions",
@@ -32,11 +33,13 @@ FAMILIES = {
     "Norms": "norms*",
     "Softmax and losses": "losses*",
     "Attention": "attention multi_head attention_maps kv_cache rope",
-    "Sampling": "sampling masked_diffusion*",
+    "Sampling": "sampling",
+    "Masked diffusion": "masked_diffusion*",
     "Recurrent layers": "recurrent*",
     "Convolutions": "convolutions",
     "Images": "spatial pooling interpolation",
-    "Audio": "fourier spectrograms codebooks",
+    "Fourier transforms": "fourier",
+    "Audio": "spectrograms codebooks",
     "Diffusion": "diffusion*",
     "StyleGAN": "stylegan*",
     "Quantised weights": "quantized",
