@@ -72,6 +72,13 @@ def computed_in(dtype: DType) -> DType:
     return float32 if dtype in HALVES else dtype
 
 
+def exact_float(dtype: DType) -> DType:
+    """The dtype to compute in where fractions are needed, but large integers must stay apart."""
+    if dtype in INEXACT:
+        return computed_in(dtype)
+    return float64 if dtype.itemsize >= 4 else float32
+
+
 def extremes(dtype: DType) -> tuple[int | float, int | float]:
     """The lowest and the highest value."""
     if dtype in FLOATS:

@@ -8,6 +8,7 @@ from brograph.ir.primitives.views import replace_axis
 from brograph.ops.arguments import DTypeLike, as_axis, as_dtype, as_int
 from brograph.ops.broadcasting import shaped_as
 from brograph.ops.operands import TensorLike, as_node, as_operand, common_dtype, computable, require_rank, rounded
+from brograph.ops.reductions import total_dtype
 
 
 def _cumulative(
@@ -19,7 +20,7 @@ def _cumulative(
             raise ValueError(f"{op}: axis may be left out only for a 1-d tensor, but got shape {node.shape}")
         node, axis = build.reshape(node, [node.size]), 0
     axis = as_axis(op, axis, node.ndim)
-    chosen = as_dtype(op, dtype, node.dtype if node.dtype in dtypes.FLOATS else dtypes.int64)
+    chosen = as_dtype(op, dtype, total_dtype(node.dtype))
     if chosen == dtypes.bool_:
         raise TypeError(f"{op}: dtype must be an integer or a float, but got bool")
     result = primitive(build.widen(build.convert(node, chosen)), axis=axis, reverse=False)
@@ -52,6 +53,8 @@ def diff(
     axis = as_axis("diff", axis, node.ndim)
     if as_int("diff", "n", n) < 0:
         raise ValueError(f"diff: n must not be negative, but got {n}")
+    if n == 0:
+        return Tensor(node)
     given = {"prepend": prepend, "x": Tensor(node), "append": append}
     operands = {name: as_operand("diff", value) for name, value in given.items() if value is not None}
     dtype = common_dtype("diff", operands.values())

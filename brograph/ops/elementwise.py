@@ -40,15 +40,26 @@ class _Takes(NamedTuple):
     allowed: Collection[DType]
     # Whether bools and integers become float32.
     fractional: bool = False
+    # Whether the result is bool, and so does not limit the precision that the operands are compared in.
+    compares: bool = False
 
 
 _ANY = _Takes("any", dtypes.ALL)
+_COMPARED = _Takes("any", dtypes.ALL, compares=True)
 REALS = _Takes("any", dtypes.ALL, fractional=True)
 NUMBERS = _Takes("integer or float", dtypes.INTEGERS | dtypes.INEXACT)
 _INTEGERS = _Takes("integer", dtypes.INTEGERS)
 _BITS = _Takes("integer or bool", pointwise.BITS)
 _BOOLS = _Takes("bool", [dtypes.bool_])
 _UNROUNDED = (dtypes.float32, dtypes.bool_)
+
+
+def comparison_dtype(dtype: DType, operands: Sequence[Operand]) -> DType:
+    """The promoted `dtype`, unless it is a float that would make neighbours among the operands' integers equal."""
+    integers = [each.dtype for each in operands if isinstance(each, Node) and each.dtype in dtypes.INTEGERS]
+    if dtype not in dtypes.FLOATS or not integers:
+        return dtype
+    return dtypes.promote(dtype, dtypes.exact_float(integers[0]))
 
 
 def prepared(op: str, takes: _Takes, values: Sequence[TensorLike]) -> tuple[list[Node], DType]:
@@ -59,6 +70,8 @@ def prepared(op: str, takes: _Takes, values: Sequence[TensorLike]) -> tuple[list
         raise TypeError(f"{op}: needs {takes.description} operands, but got {dtype}")
     if takes.fractional:
         dtype = float_dtype(dtype)
+    if takes.compares:
+        dtype = comparison_dtype(dtype, operands)
     shape = common_shape(op, [operand.shape for operand in operands if isinstance(operand, Node)] or [()])
 
     def ready(operand: Operand) -> Node:
@@ -164,32 +177,32 @@ def minimum(x1: TensorLike, x2: TensorLike, /) -> Any:
 
 def equal(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1 == x2`."""
-    return apply("equal", _ANY, pointwise.equal, x1, x2)
+    return apply("equal", _COMPARED, pointwise.equal, x1, x2)
 
 
 def not_equal(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1 != x2`."""
-    return apply("not_equal", _ANY, pointwise.not_equal, x1, x2)
+    return apply("not_equal", _COMPARED, pointwise.not_equal, x1, x2)
 
 
 def less(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1 < x2`."""
-    return apply("less", _ANY, pointwise.less, x1, x2)
+    return apply("less", _COMPARED, pointwise.less, x1, x2)
 
 
 def less_equal(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1 <= x2`."""
-    return apply("less_equal", _ANY, pointwise.less_equal, x1, x2)
+    return apply("less_equal", _COMPARED, pointwise.less_equal, x1, x2)
 
 
 def greater(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1 > x2`."""
-    return apply("greater", _ANY, Node.__gt__, x1, x2)
+    return apply("greater", _COMPARED, Node.__gt__, x1, x2)
 
 
 def greater_equal(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1 >= x2`."""
-    return apply("greater_equal", _ANY, Node.__ge__, x1, x2)
+    return apply("greater_equal", _COMPARED, Node.__ge__, x1, x2)
 
 
 def logical_and(x1: TensorLike, x2: TensorLike, /) -> Tensor:
@@ -308,7 +321,7 @@ def tan(x: TensorLike, /) -> Tensor:
 
 
 def atan2(x1: TensorLike, x2: TensorLike, /) -> Tensor:
-    """The angle of the point `(x2, x1)`, from -pi to pi."""
+    """The angle of the point `(x2, x1)`, from -pi to pi. At the origin the gradient is 0."""
     return apply("atan2", REALS, pointwise.atan2, x1, x2)
 
 

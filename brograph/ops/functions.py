@@ -91,8 +91,8 @@ def signbit(x: TensorLike, /) -> Tensor:
 
 
 def copysign(x1: TensorLike, x2: TensorLike, /) -> Tensor:
-    """The magnitude of `x1` with the sign bit of `x2`."""
-    return apply("copysign", REALS, functions.copysign, x1, x2)
+    """The magnitude of `x1` with the sign bit of `x2`. At 0 the gradient is 0."""
+    return apply("copysign", REALS, lambda size, sign: functions.copysign(pointwise.abs_(size), sign), x1, x2)
 
 
 def nextafter(x1: TensorLike, x2: TensorLike, /) -> Tensor:

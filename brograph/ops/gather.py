@@ -91,7 +91,7 @@ def index_add(x: TensorLike, axis: int, index: TensorLike, source: TensorLike, *
 
 
 def index_copy(x: TensorLike, axis: int, index: TensorLike, source: TensorLike) -> Tensor:
-    """`x` with slice `index[m]` of `axis` replaced by slice `m` of `source`. Which repeat wins is unspecified."""
+    """`x` with slice `index[m]` of `axis` replaced by slice `m` of `source`. The last of repeats wins."""
     node = as_node("index_copy", x)
     axis = as_axis("index_copy", axis, node.ndim)
     positions, values = _scatter_operands("index_copy", node, axis, index, source)

@@ -9,6 +9,8 @@ from brograph.frontend.dim import Dim
 from brograph.frontend.quantized import QuantizedTensor
 from brograph.frontend.tensor import Tensor
 from brograph.ir import build
+from brograph.ir.lengths import Sym
+from brograph.ir.requirements import require_at_most
 from brograph.ops import elementwise, indexing, namespace, products, reductions, shapes
 
 _OPERAND_TYPES = (Tensor, QuantizedTensor, int, float, complex, Dim, np.ndarray, np.generic, list, tuple)
@@ -83,8 +85,12 @@ def _reshape(self: Tensor, *shape: Any) -> Tensor:
 
 
 def _squeeze(self: Tensor, axis: int | Sequence[int] | None = None) -> Tensor:
-    """Removes the given axes, or all whose length is known to be 1."""
+    """Removes the given axes, or all of length 1. The rank cannot depend on a call, so a symbolic one is refused."""
     if axis is None:
+        for length in self._node.shape:
+            if isinstance(length, Sym):
+                problem = f"squeeze: cannot drop the symbolic length {length} when it is 1: name the axes to drop"
+                require_at_most(1, (length - 1) * (length - 1), problem)
         axis = [each for each, length in enumerate(self._node.shape) if length == 1]
     return shapes.squeeze(self, axis)
 

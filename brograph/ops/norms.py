@@ -151,10 +151,7 @@ def _norm(x: Node, p: float, axis: int) -> Node:
     if p == 1:
         return build.reduce(pointwise.abs_(x), "add", [axis])
     total = build.reduce(x * x if p == 2 else elementwise("power", pointwise.abs_(x), p), "add", [axis])
-    # The root is infinitely steep at 0, so a zero vector goes around it.
-    zero = elementwise("equal", total, 0)
-    total = build.where(zero, 1, total)
-    return build.where(zero, 0, pointwise.sqrt(total) if p == 2 else elementwise("power", total, 1 / p))
+    return composites.root(total, p)
 
 
 def normalize(x: TensorLike, *, p: float = 2.0, axis: int = 1, eps: float = 1e-12) -> Tensor:

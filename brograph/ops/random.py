@@ -77,14 +77,20 @@ def truncated_normal(
 ) -> Tensor:
     """Standard normal `float32` values within `[lower, upper]`. It uses `64 * size` blocks of the stream.
 
-    Each element is the first of 64 draws that lies within the bounds, or else the last, clipped. So it does not suit
-    far tails or very narrow intervals.
+    Each element is the first of 64 draws that lies within the bounds, or else the last, clipped. That befalls a share
+    `(1 - m) ** 64` of them, where `m` is the interval's probability. Bounds for which that is over half are refused.
     """
     op = "random.truncated_normal"
     with np.errstate(over="ignore"):
         low, high = np.array([as_float(op, "lower", lower), as_float(op, "upper", upper)], np.float32).tolist()
     if not low < high:
         raise ValueError(f"{op}: lower must be below upper in float32, but got {lower} and {upper}")
+    mass = (math.erf(high / math.sqrt(2)) - math.erf(low / math.sqrt(2))) / 2
+    if (1 - mass) ** _ATTEMPTS > 0.5:
+        raise ValueError(
+            f"{op}: only {mass:.2g} of normal values lie from {lower} to {upper}, so most results would be a bound: "
+            "widen the interval, or transform random.uniform"
+        )
     wanted = as_shape(op, shape)
     size = lengths.product(wanted)
     stream, blocks = key_and_blocks(op, key, counter, wanted)

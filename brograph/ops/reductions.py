@@ -6,7 +6,7 @@ import numpy as np
 
 from brograph.frontend.backlog import watched
 from brograph.frontend.tensor import Tensor
-from brograph.ir import build, dtypes
+from brograph.ir import build, dtypes, lengths
 from brograph.ir.dtypes import DType
 from brograph.ir.lengths import product
 from brograph.ir.node import Node, elementwise, full
@@ -25,7 +25,12 @@ def _arguments(op: str, x: TensorLike, axis: Axes) -> tuple[Node, tuple[int, ...
 
 
 def _fractional(x: Node) -> Node:
-    return build.convert(x, dtypes.computed_in(float_dtype(x.dtype)))
+    return build.convert(x, dtypes.exact_float(x.dtype))
+
+
+def total_dtype(dtype: DType) -> DType:
+    """That of a sum or a product, unless another is asked for."""
+    return dtype if dtype in dtypes.INEXACT or dtype == dtypes.uint64 else dtypes.int64
 
 
 def without_axes(x: Node, axes: Sequence[int]) -> Node:
@@ -45,7 +50,7 @@ def _require_elements(op: str, x: Node, axes: Sequence[int]) -> None:
 
 def _accumulate(op: str, combine: str, x: TensorLike, axis: Axes, dtype: DTypeLike | None, keepdims: bool) -> Tensor:
     node, axes = _arguments(op, x, axis)
-    chosen = as_dtype(op, dtype, node.dtype if node.dtype in dtypes.INEXACT else dtypes.int64)
+    chosen = as_dtype(op, dtype, total_dtype(node.dtype))
     if chosen == dtypes.bool_:
         raise TypeError(f"{op}: dtype must be an integer or a float, but got bool")
     if chosen == dtypes.complex64 and combine != "add":
@@ -55,7 +60,10 @@ def _accumulate(op: str, combine: str, x: TensorLike, axis: Axes, dtype: DTypeLi
 
 
 def sum(x: TensorLike, /, *, axis: Axes = None, dtype: DTypeLike | None = None, keepdims: bool = False) -> Tensor:
-    """The sum, 0 over no elements. `x` is first converted to `dtype`, which for bools and integers is `int64`."""
+    """The sum, 0 over no elements. `x` is first converted to `dtype`, by default its own.
+
+    For bools and integers the default is `int64`, except that `uint64` stays.
+    """
     return _accumulate("sum", "add", x, axis, dtype, keepdims)
 
 
@@ -74,8 +82,13 @@ def mean(x: TensorLike, /, *, axis: Axes = None, keepdims: bool = False) -> Tens
 def _variance(op: str, x: Node, axes: Sequence[int], correction: float) -> Node:
     x = _fractional(x)
     deviation = x - composites.mean(x, axes)
-    freedom = full(product(x.shape[axis] for axis in axes), (), x.dtype) - as_float(op, "correction", correction)
-    return build.reduce(deviation * deviation, "add", axes) / build.where(freedom > 0, freedom, np.nan)
+    count = product(x.shape[axis] for axis in axes)
+    freedom = full(count, (), x.dtype) - as_float(op, "correction", correction)
+    squares, drift = (build.reduce(terms, "add", axes) for terms in (deviation * deviation, deviation))
+    # Takes out what the rounding of the mean has added, so that equal values have a variance of exactly 0.
+    excess = drift / lengths.maximum(count, 1) * drift
+    corrected = build.where(squares < np.inf, elementwise("maximum", squares - excess, 0), squares)
+    return composites.straight_through(squares, corrected) / build.where(freedom > 0, freedom, np.nan)
 
 
 def var(x: TensorLike, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False) -> Tensor:
@@ -85,9 +98,9 @@ def var(x: TensorLike, /, *, axis: Axes = None, correction: float = 0.0, keepdim
 
 
 def std(x: TensorLike, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False) -> Tensor:
-    """The square root of `var`."""
+    """The square root of `var`. Where that is 0, so is the gradient."""
     node, axes = _arguments("std", x, axis)
-    return _finish(pointwise.sqrt(_variance("std", node, axes, correction)), float_dtype(node.dtype), axes, keepdims)
+    return _finish(composites.root(_variance("std", node, axes, correction)), float_dtype(node.dtype), axes, keepdims)
 
 
 def _extreme(op: str, combine: str, x: TensorLike, axis: Axes, keepdims: bool) -> Tensor:

@@ -12,6 +12,7 @@ from brograph.ir.primitives import reductions, views
 from brograph.ir.requirements import require_at_most
 from brograph.ops.arguments import as_axis, require_choice
 from brograph.ops.broadcasting import shaped_as
+from brograph.ops.elementwise import comparison_dtype
 from brograph.ops.operands import TensorLike, as_node, as_operand, common_dtype, computable, integer_node
 from brograph.ops.positions import checked_positions, select
 
@@ -50,7 +51,7 @@ def searchsorted(x1: TensorLike, x2: TensorLike, /, *, side: str = "left", sorte
     operands = [table := as_node(op, x1), as_operand(op, x2)]
     if table.ndim != 1:
         raise ValueError(f"{op}: x1 must be 1-d, but got shape {table.shape}")
-    dtype, length = common_dtype(op, operands), table.size
+    dtype, length = comparison_dtype(common_dtype(op, operands), operands), table.size
     table, wanted = (computable(op, operand, dtype) for operand in operands)
     if sorter is not None:
         order = shaped_as(op, "sorter", integer_node(op, "sorter", sorter), table.shape)

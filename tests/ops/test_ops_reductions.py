@@ -16,7 +16,9 @@ def result_dtype(name, dtype):
         return "int64"
     if dtype in FLOATS or name in ("max", "min"):
         return dtype
-    return "int64" if name in ("sum", "prod") else "float32"
+    if name in ("sum", "prod"):
+        return "uint64" if dtype == "uint64" else "int64"
+    return "float32"
 
 
 def compare(name, x, **options):

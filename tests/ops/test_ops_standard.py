@@ -56,7 +56,7 @@ def test_one_compiled_program_serves_every_length(name):
 @pytest.mark.parametrize("dtype", ALL)
 @pytest.mark.parametrize("name", ["cumulative_sum", "cumulative_prod"])
 def test_cumulative_dtypes(eager, name, dtype):
-    x, result = draw((7,), dtype), dtype if dtype in FLOATS else "int64"
+    x, result = draw((7,), dtype), dtype if dtype in (*FLOATS, "uint64") else "int64"
     check(getattr(bg, name), getattr(np, name), x, dtype=result)
     assert getattr(bg, name)(x[:0], include_initial=True).tolist() == [name == "cumulative_prod"]
 

@@ -145,6 +145,13 @@ def mean(x: Node, axes: Sequence[int]) -> Node:
     return build.reduce(x, "add", axes) / product(x.shape[axis] for axis in axes)
 
 
+def root(total: Node, order: float = 2) -> Node:
+    """The root that ends a norm. It is infinitely steep at 0, so that goes around it and has the gradient 0."""
+    zero = is_zero(total)
+    total = build.where(zero, 1, total)
+    return build.where(zero, 0, sqrt(total) if order == 2 else elementwise("power", total, 1 / order))
+
+
 class Standardize(NamedTuple):
     axes: tuple[int, ...]
     # Whether to subtract the mean first, as layer norm does and RMS norm does not.

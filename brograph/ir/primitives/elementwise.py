@@ -98,6 +98,12 @@ def _power_by_exponent(g: Node, y: Node, base: Node, _: Node) -> Node:
     return g * (y * log(_where(is_zero(base), 1, base)))
 
 
+def _over_squares(x: Node, other: Node) -> Node:
+    """`x / (x**2 + other**2)`, and 0 at the origin."""
+    squares = x * x + other * other
+    return _where(is_zero(squares), 0, x / _where(is_zero(squares), 1, squares))
+
+
 def _gelu_gradient(g: Node, _: Node, x: Node) -> Node:
     density = exp_nonpositive(x * x * -0.5) * (2 * math.pi) ** -0.5
     return g * (erf(x * 0.5**0.5) * 0.5 + 0.5 + x * density)
@@ -207,7 +213,7 @@ atan2: Primitive = _define(
     WIDE_FLOATS,
     _in_float64(np.arctan2),
     cost=100,
-    gradient=partials(lambda g, y, a, b: g * (b / (a * a + b * b)), lambda g, y, a, b: -g * (a / (a * a + b * b))),
+    gradient=partials(lambda g, y, a, b: g * _over_squares(b, a), lambda g, y, a, b: -g * _over_squares(a, b)),
 )
 
 # A buffer of its own with the same contents: what an update writes into, and what makes an output out of an input.
