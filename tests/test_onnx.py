@@ -142,7 +142,7 @@ def test_a_slice_of_a_symbolic_axis_is_clamped(step, eager):
     for start, end in itertools.product([-END - 1, -9, -3, -1, 0, 1, 3, 9, END], repeat=2):
         x = random(6)
         model = load(one_node("Slice", [x, [start], [end], [0], [step]], symbolic=[0])[0])
-        expected = x[max(start, -6) : end : step]
+        expected = x[max(start, -6) : None if end == END else end : step]
         assert_close(model(x), [expected])
         try:
             assert_close(model.compile()(x), [expected])

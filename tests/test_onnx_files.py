@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -36,10 +37,62 @@ def save_external(folder, **entries):
     return folder / "model.onnx"
 
 
+def save_table(folder, seed=0, rows=4096):
+    """A model that reads rows of a table in `table.bin`, which is large enough to be mapped."""
+    table = random(rows, 16, seed=seed)
+    proto = parse("g (int64[n] ids) => (float[n, 16] y) { y = Gather(table, ids) }", table=table)
+    folder.mkdir(exist_ok=True)
+    onnx.save(proto, folder / "model.onnx", save_as_external_data=True, location="table.bin")
+    return folder / "model.onnx", table
+
+
 def test_external_data_is_mapped(tmp_path):
+    path, table = save_table(tmp_path)
+    model = load(path)
+    assert str(tmp_path / "table.bin") in Path("/proc/self/maps").read_text() or sys.platform != "linux"
+    assert_close(model([3, 4000]), [table[[3, 4000]]])
+
+
+@pytest.mark.parametrize("rows", [4096, 64])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_external_data_that_is_written_into_raises(tmp_path, rows, compiled):
+    (path, table), _ = save_table(tmp_path), save_table(tmp_path / "other", 1, rows)
+    model = load(path).compile() if compiled else load(path)
+    assert_close(model(ids := np.array([3, 4000])), [table[ids]])
+    shutil.copyfile(tmp_path / "other" / "table.bin", tmp_path / "table.bin")
+    for each in (ids, ids[1:]):
+        with pytest.raises(bg.FormatError, match=r"table\.bin: was written into"):
+            model(each)[0].numpy()
+
+
+def test_small_external_data_outlives_its_file(tmp_path):
     model = load(save_external(tmp_path))
-    assert str(tmp_path / "weights.bin") in Path("/proc/self/maps").read_text() or sys.platform != "linux"
+    (tmp_path / "weights.bin").write_bytes(b"")
     assert_close(model(X), [X @ WEIGHT])
+
+
+@pytest.mark.parametrize("length", [100, 2**14])
+def test_there_may_be_more_external_files_than_descriptors(tmp_path, length):
+    parts = {f"w{number}": np.full(length, number, np.float32) for number in range(1100)}
+    proto = parse(f"g (float[1] x) => (float[{length}] y) {{ y = Sum(x, {', '.join(parts)}) }}", **parts)
+    onnx.save(
+        proto, tmp_path / "model.onnx", save_as_external_data=True, all_tensors_to_one_file=False, size_threshold=0
+    )
+    code = (
+        "import resource, sys; resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))\n"
+        "import brograph as bg, brograph.onnx\n"
+        "with bg.options(eager=True): print(brograph.onnx.load(sys.argv[1])([0])[0].numpy()[-1])"
+    )
+    done = subprocess.run([sys.executable, "-c", code, tmp_path / "model.onnx"], capture_output=True, text=True)
+    assert done.stdout == f"{sum(range(1100))}.0\n", done.stderr
+
+
+@pytest.mark.parametrize("name", ["model.onnx", "weights.bin"])
+def test_a_git_lfs_pointer_is_named(tmp_path, name):
+    path = save_external(tmp_path)
+    (tmp_path / name).write_text(f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 2404\n")
+    with pytest.raises(bg.FormatError, match=f"{name}: is a Git LFS pointer.*git lfs pull"):
+        load(path)
 
 
 def test_the_symlinks_of_a_hugging_face_cache_load(tmp_path):
@@ -197,7 +250,7 @@ def test_a_mistake_gives_one_message(command, line, message):
 def test_without_the_extra_the_message_names_it():
     code = "import sys; sys.modules['onnx'] = None; from brograph.cli import main; main(['info', 'model.onnx'])"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=ROOT)
-    assert done.returncode == 2 and "pip install 'brograph[onnx]'" in done.stderr
+    assert done.returncode == 2 and "pip install '.[onnx]'" in done.stderr
 
 
 def test_the_manual_lists_the_converters():

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from brograph.ir import dtypes, lengths
 from brograph.ir.lengths import Length, Sym
 from brograph.ir.node import elementwise, full
+from brograph.ir.requirements import require_at_most
 
 if TYPE_CHECKING:
     from brograph.frontend.tensor import Tensor
@@ -99,6 +100,10 @@ class Dim:
         )
 
     __int__ = __float__ = __bool__ = __index__
+
+    def require_at_least(self, least: int, message: str) -> None:
+        """Makes each call of the program at which this length is below `least` raise `ValueError(message)`."""
+        require_at_most(least, self._length, message)
 
     def __neg__(self) -> "int | Dim":
         return wrap_length(-self._length)

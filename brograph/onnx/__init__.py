@@ -3,7 +3,8 @@
 try:
     import onnx as _onnx  # noqa: F401
 except ModuleNotFoundError as error:
-    raise ModuleNotFoundError("ONNX models need the onnx package: pip install 'brograph[onnx]'", name="onnx") from error
+    advice = "pip install '.[onnx]' in a clone of brograph"
+    raise ModuleNotFoundError(f"ONNX models need the onnx package: run {advice}", name="onnx") from error
 
 from brograph.onnx.model import Model, load
 

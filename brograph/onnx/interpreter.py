@@ -11,7 +11,7 @@ import numpy as np
 
 import brograph as bg
 from brograph import limits
-from brograph.onnx import fallback
+from brograph.onnx import fallback, halves
 from brograph.onnx.definitions import function_body, may_take
 from brograph.onnx.graph import Graph, Node
 from brograph.onnx.registry import (
@@ -51,7 +51,7 @@ def run_node(graph: Graph, node: Node, values: ChainMap[str, Value], warned: set
             limits.require_shape(result.shape, "its result")
     # A converter computes with its node's numbers, so a stride of 0 or a scale of infinity is an arithmetic error.
     except (ValueError, TypeError, IndexError, ArithmeticError) as error:
-        kinds = ValueNeededError, IndexError, TypeError
+        kinds = ValueNeededError, bg.FormatError, IndexError, TypeError
         raise next((kind for kind in kinds if isinstance(error, kind)), ValueError)(f"{node}: {error}") from error
     values.update((name, result) for name, result in zip(node.outputs, results, strict=False) if name)
     for name in graph.last_reads[node]:
@@ -65,10 +65,13 @@ class _Call:
     def wants(self, output: int) -> bool:
         return any(self.node.outputs[output : output + 1])
 
-    def run(self, graph: Graph, *inputs: Value) -> list[Value]:
+    def _inlined(self, graph: Graph, inputs: Sequence[Value]) -> list[Value]:
         if len(inputs) > len(graph.inputs):
             raise ValueError(f"its body takes {len(graph.inputs)} inputs, but is given {len(inputs)}")
         return run(graph, inputs, self._values, self._warned)
+
+    def run(self, graph: Graph, *inputs: Value) -> list[Value]:
+        return list(map(halves.rounded, self._inlined(graph, inputs)))
 
     def read(self, value: Value) -> Array:
         if value is None or isinstance(value, list):
@@ -86,20 +89,25 @@ class _Call:
 
     def results(self) -> Sequence[Value]:
         node = self.node
-        inputs = [self._values[name] if name else None for name in node.inputs]
+        given = [self._values[name] if name else None for name in node.inputs]
         if node.function is not None:
-            return self.run(node.function, *inputs)
+            return self._inlined(node.function, given)
+        inputs = list(map(halves.rounded, given))
         for position, (name, value) in enumerate(zip(node.inputs, inputs, strict=True)):
             if name and (value is None or isinstance(value, list)) and not may_take(node, position, value):
                 raise TypeError(f"its input {name!r} must be a tensor, not a sequence or an absent value")
         reason = "no converter"
         if (converter := converter_for(node)) is not None:
             try:
-                return self._folded(inputs) or self._apply(converter, inputs, as_tensor)
+                results = self._converted(converter, inputs)
+                if (wide := halves.wide_inputs(node, given)) is None:
+                    return results
+                # The first results give only their types, and are never computed.
+                return list(map(halves.typed_like, self._converted(converter, wide), results))
             except DeclinedError as error:
                 reason = f"no converter for {error}"
         if (body := function_body(node, inputs)) is not None:
-            return self.run(body, *inputs[: len(body.inputs)])
+            return self._inlined(body, given[: len(body.inputs)])
         try:
             results = fallback.evaluate(self, inputs)
         except NotImplementedError:
@@ -111,6 +119,9 @@ class _Call:
             )
             warnings.warn(message, RuntimeWarning, stacklevel=1)
         return results
+
+    def _converted(self, converter: Converter, inputs: Sequence[Value]) -> Sequence[Value]:
+        return self._folded(inputs) or self._apply(converter, inputs, as_tensor)
 
     def _folded(self, inputs: Sequence[Value]) -> list[Value] | None:
         folder = FOLDERS.get(self.node.op)
@@ -158,4 +169,5 @@ def _as_number(element: Any) -> Any:
 
 def _tensors(values: Iterable[Value]) -> Iterable[bg.Tensor]:
     elements = (each for value in values for each in (value if isinstance(value, list) else [value]))
-    return (each for each in elements if isinstance(each, bg.Tensor))
+    computed = (each.wide if isinstance(each, halves.Unrounded) else each for each in elements)
+    return (each for each in computed if isinstance(each, bg.Tensor))

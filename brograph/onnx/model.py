@@ -13,8 +13,10 @@ import onnx
 from google.protobuf.message import DecodeError
 
 import brograph as bg
+from brograph.mapping import refuse_lfs_pointer
 from brograph.onnx import interpreter
 from brograph.onnx.graph import Graph
+from brograph.onnx.halves import rounded
 from brograph.onnx.reader import Reader, opsets_of, require_closed
 from brograph.onnx.registry import ValueNeededError
 from brograph.onnx.stages import Stages
@@ -91,7 +93,8 @@ class Model:
         return self._apply(*inputs.values())
 
     def _apply(self, *inputs: bg.Tensor) -> tuple[bg.Tensor, ...]:
-        return tuple(as_tensor(interpreter.run(self._graph, inputs, ChainMap(), self._warned)))
+        results = interpreter.run(self._graph, inputs, ChainMap(), self._warned)
+        return tuple(as_tensor(rounded(each)) for each in results)
 
     def _require_inputs(self, names: Mapping[str, Any]) -> None:
         if unknown := [name for name in names if name not in self._graph.inputs]:
@@ -135,23 +138,24 @@ def _require_shape(spec: bg.Spec, shape: tuple[Any, ...]) -> None:
 def load(path_or_proto: str | os.PathLike[str] | bytes | onnx.ModelProto) -> Model:
     """The model in an `.onnx` file, in the bytes of one, or in a `ModelProto`, which is left unchanged.
 
-    External data is mapped, not read, so its file must not be written into while the model is in use. A damaged model
-    raises `FormatError`, and so does one that cannot run, with a list of all that it lacks.
+    External data is mapped, not read: a call that needs it raises `FormatError` if its file has been written into. So
+    does loading a damaged model, or one that cannot run, with a list of all that it lacks.
     """
     path = Path(path_or_proto) if isinstance(path_or_proto, str | os.PathLike) else None
     source = path_or_proto if path is None else path.read_bytes()
     if not isinstance(source, bytes | onnx.ModelProto):
         raise TypeError(f"load: needs a path, bytes or a ModelProto, but got {type(source).__name__}")
+    name = path or "the ONNX model"
+    if isinstance(source, bytes):
+        refuse_lfs_pointer(name, source)
     try:
         source = _parsed(source) if isinstance(source, bytes) else source
         return _model(source, path)
     except bg.FormatError as error:
-        raise bg.FormatError(f"{path or 'the ONNX model'}: {error}") from None
+        raise bg.FormatError(f"{name}: {error}") from None
 
 
 def _parsed(data: bytes) -> onnx.ModelProto:
-    if data.startswith(b"version https://git-lfs"):
-        raise bg.FormatError("is a Git LFS pointer, not the model: run 'git lfs pull'")
     try:
         return onnx.ModelProto.FromString(data)
     except DecodeError as error:

@@ -137,7 +137,8 @@ class Reader:
             case AttributeProto.GRAPH:
                 return self.graph(proto.g, opsets)
             case AttributeProto.TENSOR:
-                return self._tensors.dense(proto.t) if proto.t.data_type in DTYPES else type_name(proto.t.data_type)
+                code = proto.t.data_type
+                return self._tensors.dense(proto.t).copy() if code in DTYPES else type_name(code)
             case AttributeProto.STRING:
                 return proto.s.decode(errors="replace")
             case AttributeProto.STRINGS:

@@ -15,6 +15,7 @@ import numpy as np
 import brograph as bg
 from brograph.frontend.options import EAGER, TARGET
 from brograph.onnx.graph import Graph
+from brograph.onnx.halves import rounded
 from brograph.onnx.interpreter import run_node
 from brograph.onnx.registry import ValueNeededError
 from brograph.onnx.values import Known, Value, as_tensor
@@ -64,10 +65,10 @@ class Stages:
                 values.update(stage.program(np.zeros((0, *symbols), bool), [values[name] for name in stage.inputs]))
             values.update(stage.known)
             if stage.end == len(graph.nodes):
-                return bg.realize(tuple(as_tensor(values[name]) for name in graph.outputs))
+                return bg.realize(tuple(as_tensor(rounded(values[name])) for name in graph.outputs))
             node = graph.nodes[stage.end]
             run_node(graph, node, values, self._warned)
-            entering = {name: as_tensor(values[name]) for name in node.outputs if name}
+            entering = {name: as_tensor(rounded(values[name])) for name in node.outputs if name}
             if not all(isinstance(each, bg.Tensor) for each in entering.values()):
                 return None
             values.update(bg.realize(entering))
@@ -151,5 +152,5 @@ class Stages:
     def _computed(self, live: Mapping[str, Value]) -> dict[str, bg.Tensor]:
         if any(isinstance(each, list) for each in live.values()):
             raise TypeError("a sequence cannot pass from one program to the next")
-        tensors = {name: each for name, each in live.items() if isinstance(each, bg.Tensor)}
+        tensors = {name: rounded(each) for name, each in live.items() if isinstance(rounded(each), bg.Tensor)}
         return {name: each for name, each in tensors.items() if id(each) not in self._weights}

@@ -85,7 +85,12 @@ def _op_problem(node: Node) -> str | None:
     if schema is not None:
         _require_complete(node, schema)
     _require_attribute_types(node, schema)
-    if converter_for(node) is not None or is_function(schema):
+    if converter_for(node) is not None:
+        return None
+    # ONNX's definitions and its evaluator would pass over these.
+    if schema is not None and (unknown := node.attributes.keys() - schema.attributes.keys()):
+        return f"{node.op} with the attribute {min(unknown)!r}"
+    if is_function(schema):
         return None
     if node.proto and schema is not None and not node.subgraphs:
         try:

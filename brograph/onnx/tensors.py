@@ -1,7 +1,6 @@
 """Reads the tensors that a model stores, in the file itself or beside it."""
 
 import math
-import mmap
 import sys
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -11,6 +10,7 @@ from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
 import brograph as bg
 from brograph import limits
+from brograph.mapping import Content, map_file
 from brograph.onnx.values import Array
 
 _NAMES = "BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64 FLOAT16 BFLOAT16 FLOAT DOUBLE"
@@ -39,7 +39,7 @@ class TensorReader:
 
     def __init__(self, path: Path | None) -> None:
         self._path = path
-        self._mapped: dict[str, mmap.mmap | bytes] = {}
+        self._mapped: dict[str, Content] = {}
 
     def dense(self, proto: TensorProto) -> Array:
         """The tensor's values. External data is mapped, not read."""
@@ -69,9 +69,7 @@ class TensorReader:
         entries = {entry.key: entry.value for entry in proto.external_data}
         location = entries.get("location", "")
         if location not in self._mapped:
-            with open(self._data_file(location), "rb") as file:
-                is_empty = not file.read(1)
-                self._mapped[location] = b"" if is_empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            self._mapped[location] = map_file(self._data_file(location))
         mapped = self._mapped[location]
         dtype = DTYPES.get(proto.data_type)
         offset = int(entries.get("offset", 0))
@@ -84,7 +82,9 @@ class TensorReader:
         if dtype is None or sys.byteorder != "little":
             data = mapped[offset : offset + length]
             return numpy_helper.to_array(TensorProto(dims=proto.dims, data_type=proto.data_type, raw_data=data))
-        return np.frombuffer(mapped, dtype, math.prod(proto.dims), offset).reshape(tuple(proto.dims))
+        return np.frombuffer(memoryview(mapped).toreadonly(), dtype, math.prod(proto.dims), offset).reshape(
+            tuple(proto.dims)
+        )
 
     def _data_file(self, location: str) -> Path:
         if self._path is None:

@@ -1,6 +1,7 @@
 """What flows along the edges of a model while its graph is being built."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
@@ -11,7 +12,8 @@ import numpy as np
 import brograph as bg
 
 Array: TypeAlias = np.ndarray[Any, Any]
-# A Tensor, a Known, a list of them for a sequence, or None for an optional that is absent.
+# A Tensor, a Known, a list of them for a sequence, or None for an optional that is absent. Between nodes, which
+# converters do not see, it may also be `Unrounded`.
 Value: TypeAlias = Any
 
 # Shapes, axes and pads have at most this many elements. Anything larger is data, and is left to the compiler.
@@ -169,6 +171,19 @@ def checked_axis(axis: int, ndim: int) -> int:
     if not -ndim <= axis < ndim:
         raise ValueError(f"axis {axis} is out of range for {ndim} axes")
     return axis % ndim
+
+
+def require_at_least(length: Any, least: int, message: str) -> None:
+    """Raises `ValueError` now or, for a symbolic length, at each call where it is smaller."""
+    if isinstance(length, bg.Dim):
+        length.require_at_least(least, message)
+    elif length < least:
+        raise ValueError(message)
+
+
+def require_choice(name: str, value: Any, choices: Collection[Any]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {list(choices)}, but got {value!r}")
 
 
 def along(axis: int, key: Any) -> tuple[Any, ...]:

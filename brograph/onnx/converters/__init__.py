@@ -13,6 +13,7 @@ from brograph.onnx.converters import (  # noqa: F401
     pooling,
     products,
     quantization,
+    random,
     recurrent,
     reductions,
     regions,

@@ -73,15 +73,14 @@ def branch(condition: Raw, *, call: Call, then_branch: Graph, else_branch: Graph
 
 @converts("Loop")
 def loop(limit: Raw = None, condition: Raw = None, *initial: Raw, call: Call, body: Graph) -> tuple[Value, ...]:
-    always, carried = Known(np.array(True)), len(initial)
-    first = always if condition is None else condition
+    first, carried = Known(np.array(True)) if condition is None else condition, len(initial)
     if (scalar_of(limit) or 0) >= _ENDLESS:
         limit = None
 
     def step(number: Value, goes_on: Value, state: Sequence[Value]) -> tuple[Value, list[Value], list[Value]]:
         goes_on, *results = call.run(body, number, goes_on, *state)
-        # Without a first condition, ONNX ignores the one that the body gives.
-        return always if condition is None else goes_on, results[:carried], results[carried:]
+        # ONNX Runtime heeds the body's condition even without a first one, and a `break` is exported so.
+        return goes_on, results[:carried], results[carried:]
 
     def counted(count: Any) -> list[Value]:
         def advance(state: list[Tensor], number: Tensor) -> tuple[list[Tensor], list[Tensor]]:

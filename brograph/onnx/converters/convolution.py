@@ -7,11 +7,18 @@ import brograph as bg
 from brograph import Tensor
 from brograph.onnx.converters.indexing import positions_along
 from brograph.onnx.converters.shapes import pad_last_axes
-from brograph.onnx.converters.windows import shared_out, windows
+from brograph.onnx.converters.windows import PADDINGS, shared_out, windows
 from brograph.onnx.registry import DeclinedError, Numbers, converts
-from brograph.onnx.values import laid_along
+from brograph.onnx.values import laid_along, require_choice
 
 Ints = list[int] | None
+
+
+def _kernel(weight: Tensor, declared: Ints) -> tuple[int, ...]:
+    kernel = weight.shape[2:]
+    if declared and any(isinstance(a, int) and a != b for a, b in zip(kernel, declared, strict=True)):
+        raise ValueError(f"kernel_shape is {declared}, but the weight has shape {weight.shape}")
+    return kernel
 
 
 @converts("Conv")
@@ -27,7 +34,7 @@ def conv(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Tensor:
-    found = windows(x.shape[2:], weight.shape[2:], strides, dilations, pads, auto_pad)
+    found = windows(x.shape[2:], _kernel(weight, kernel_shape), strides, dilations, pads, auto_pad)
     if x.ndim > 5:
         raise DeclinedError(f"{x.ndim - 2} spatial axes")
     convolve = (bg.conv1d, bg.conv2d, bg.conv3d)[x.ndim - 3]
@@ -50,8 +57,9 @@ def conv_transpose(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Tensor:
-    rank = x.ndim - 2
-    found = windows(x.shape[2:], weight.shape[2:], strides, dilations, None if auto_pad == "VALID" else pads)
+    require_choice("auto_pad", auto_pad or "NOTSET", PADDINGS)
+    rank, kernel = x.ndim - 2, _kernel(weight, kernel_shape)
+    found = windows(x.shape[2:], kernel, strides, dilations, None if auto_pad == "VALID" else pads)
     extra = output_padding or [0] * rank
     if output_shape or auto_pad.startswith("SAME"):
         wanted = (
@@ -103,7 +111,7 @@ def deformable_conv(
 ) -> Tensor:
     if x.ndim != 4:
         raise DeclinedError(f"{x.ndim - 2} spatial axes")
-    found = windows(x.shape[2:], weight.shape[2:], strides, dilations, pads)
+    found = windows(x.shape[2:], _kernel(weight, kernel_shape), strides, dilations, pads)
     padded = pad_last_axes(x, found.before, found.after)
     return bg.deform_conv2d(padded, offset, weight, bias, stride=found.strides, dilation=found.dilations, mask=mask)
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import brograph as bg
 from brograph import Tensor
-from brograph.onnx.converters.folding import cast_known
-from brograph.onnx.registry import Call, DeclinedError, Raw, converts
+from brograph.onnx.converters.folding import cast_known, clip_bounds
+from brograph.onnx.registry import DeclinedError, Raw, converts
 from brograph.onnx.tensors import dtype_of
-from brograph.onnx.values import Known, Value, as_tensor, is_float, scalar_of, widened
+from brograph.onnx.values import Known, Value, as_tensor, is_float, require_choice, scalar_of, widened
 
 _UNARY: dict[str, Callable[..., Tensor]] = {
     "Not": bg.logical_not,
@@ -80,8 +80,6 @@ converts("Max")(lambda *inputs: functools.reduce(bg.maximum, inputs))
 converts("Min")(lambda *inputs: functools.reduce(bg.minimum, inputs))
 converts("Sum")(lambda *inputs: functools.reduce(bg.add, inputs))
 converts("Mean")(lambda *inputs: functools.reduce(bg.add, inputs) / len(inputs))
-converts("Clip")(lambda x, min=None, max=None: bg.clip(x, min, max))
-converts("BitShift")(lambda x, y, *, direction: x << y if direction == "LEFT" else x >> y)
 
 converts("Relu")(lambda x: bg.relu(x) if is_float(x.dtype) else bg.maximum(x, 0))
 converts("LeakyRelu")(lambda x, *, alpha=0.01: bg.leaky_relu(x, negative_slope=alpha))
@@ -99,6 +97,18 @@ converts("Softsign")(lambda x: x / (1 + abs(x)))
 @converts("Identity")
 def identity(x: Raw) -> Value:
     return x
+
+
+@converts("Clip")
+def clip(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
+    low, high = (each.reshape(()) if isinstance(each, Tensor) else each for each in clip_bounds(x.dtype, min, max))
+    return bg.clip(x, low, high)
+
+
+@converts("BitShift")
+def bit_shift(x: Tensor, y: Tensor, *, direction: str) -> Tensor:
+    require_choice("direction", direction, ("LEFT", "RIGHT"))
+    return x << y if direction == "LEFT" else x >> y
 
 
 @converts("Div")
@@ -121,11 +131,12 @@ def modulo(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
 @converts("Pow")
 def power(x: Tensor, exponent: Raw) -> Tensor:
     number = scalar_of(exponent)
-    if number is not None and exponent.ndim <= x.ndim and is_float(x.dtype):
+    # An integer that float32 cannot hold would lose its parity, and the power its sign.
+    if number is not None and abs(number) <= 2**24 and exponent.ndim <= x.ndim and is_float(x.dtype):
         return bg.pow(widened(x), number).astype(x.dtype)
     y = as_tensor(exponent)
-    if is_float(x.dtype) or not is_float(y.dtype):
-        x_wide = widened(x) if is_float(x.dtype) else x
+    if is_float(x.dtype) == is_float(y.dtype):
+        x_wide = widened(x) if is_float(x.dtype) else x.astype(bg.int64)
         return bg.pow(x_wide, y.astype(x_wide.dtype)).astype(x.dtype)
     return bg.pow(x.astype(bg.float64), y.astype(bg.float64)).astype(x.dtype)
 
@@ -155,10 +166,3 @@ def bit_cast(x: Tensor, *, to: int) -> Tensor:
     if dtype != x.dtype and not (dtype.kind in "iu" and x.dtype.kind in "biu" and dtype.itemsize == x.dtype.itemsize):
         raise DeclinedError(f"{x.dtype} to {dtype}")
     return x.astype(dtype)
-
-
-@converts("Dropout")
-def dropout(x: Tensor, ratio: Raw = None, training_mode: Raw = None, *, call: Call, seed: int = 0) -> tuple[Any, ...]:
-    if training_mode is not None and call.read(training_mode).item() and (ratio is None or call.read(ratio).item()):
-        raise DeclinedError("training mode")
-    return x, bg.ones(x.shape, dtype=bg.bool if call.node.opset >= 10 else x.dtype)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 import brograph as bg
@@ -125,11 +126,20 @@ folds("Max")(_extreme("maximum"))
 folds("Min")(_extreme("minimum"))
 
 
+def clip_bounds(dtype: np.dtype[Any], low: Any, high: Any) -> tuple[Any, Any]:
+    """A bound that is left out is the last finite number, so infinities are always clipped."""
+    if dtype.kind == "O" or not is_float(dtype):
+        return low, high
+    largest = float(ml_dtypes.finfo(dtype).max)
+    return -largest if low is None else low, largest if high is None else high
+
+
 @folds("Clip")
 def clip(x: Array, min: Any = None, max: Any = None) -> Array:
-    for name, bound in (("maximum", min), ("minimum", max)):
+    for name, bound in zip(("maximum", "minimum"), clip_bounds(x.dtype, min, max), strict=True):
         if bound is not None:
-            x = _extreme(name)(x, bound if isinstance(bound, np.ndarray) else np.asarray(bound, _concrete(x).dtype))
+            limit = bound.reshape(()) if isinstance(bound, np.ndarray) else np.asarray(bound, _concrete(x).dtype)
+            x = _extreme(name)(x, limit)
     return x
 
 
@@ -151,7 +161,8 @@ folds("ReduceMin")(_reduction(np.minimum))
 
 def cast_known(x: Known, dtype: np.dtype[Any]) -> Known:
     if not x.is_symbolic:
-        return Known(x.array.astype(dtype))
+        with np.errstate(all="ignore"):
+            return Known(x.array.astype(dtype))
     if dtype not in (np.int32, np.int64, np.float32, np.float64):
         raise TypeError(f"a length may not fit {dtype}")
 

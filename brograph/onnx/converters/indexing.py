@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import brograph as bg
 from brograph import Tensor
 from brograph.onnx.registry import DeclinedError, Number, Raw, converts
-from brograph.onnx.values import Known, along, as_tensor, checked_axis, laid_along
+from brograph.onnx.values import Known, along, as_tensor, checked_axis, laid_along, require_choice
 
 
 def positions_along(shape: Sequence[int], axis: int) -> Tensor:
@@ -17,6 +17,11 @@ def positions_along(shape: Sequence[int], axis: int) -> Tensor:
 def _checked(indices: Tensor, length: int) -> Tensor:
     """Indices counted from the start. One that is out of range raises here, before it can alias another element."""
     return bg.take(bg.arange(length), indices)
+
+
+def checked_lengths(lengths: Tensor, longest: int) -> Tensor:
+    """The lengths of sequences. One that is negative or above `longest` raises `IndexError` at the call."""
+    return bg.embedding(lengths, bg.arange(longest + 1)[:, None])[..., 0]
 
 
 @converts("Gather")
@@ -34,7 +39,7 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
 
 
 def _coordinates(indices: Tensor, x: Tensor) -> list[Tensor]:
-    if indices.shape[-1] > x.ndim:
+    if not 1 <= indices.shape[-1] <= x.ndim:
         raise ValueError(f"indices of {indices.shape[-1]} coordinates cannot point into {x.ndim} axes")
     return [indices[..., axis] for axis in range(indices.shape[-1])]
 
@@ -75,6 +80,7 @@ def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = 
 def tensor_scatter(
     cache: Tensor, update: Tensor, write_indices: Tensor | None = None, *, axis: int = -2, mode: str = "linear"
 ) -> Tensor:
+    require_choice("the mode", mode, ("linear", "circular"))
     axis = checked_axis(axis, cache.ndim)
     shape = update.shape[: axis + 1]
     positions = [positions_along(shape, each) for each in range(axis + 1)]
@@ -95,5 +101,6 @@ def one_hot(indices: Tensor, depth: Number, values: Tensor, *, axis: int = -1) -
 
 @converts("ReverseSequence")
 def reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0) -> Tensor:
-    time, length = positions_along(x.shape, time_axis), laid_along(lengths, batch_axis, x.ndim)
+    time = positions_along(x.shape, time_axis)
+    length = laid_along(checked_lengths(lengths, x.shape[time_axis]), batch_axis, x.ndim)
     return bg.take_along_axis(x, bg.where(time < length, length - 1 - time, time), axis=time_axis)

@@ -6,8 +6,8 @@ import brograph as bg
 from brograph import Tensor
 from brograph.onnx.converters.attention import after_past, join_heads, rotary_embedding, rotated, split_heads
 from brograph.onnx.converters.quantization import matmul_integer_to_float
-from brograph.onnx.registry import converts
-from brograph.onnx.values import is_int
+from brograph.onnx.registry import Raw, converts
+from brograph.onnx.values import Known, as_tensor, is_int
 
 
 def _visible(mask: Tensor, batch: Any, queries: Any, keys: Any) -> Tensor:
@@ -24,14 +24,30 @@ def _visible(mask: Tensor, batch: Any, queries: Any, keys: Any) -> Tensor:
 
 
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, mask: Any, bias: Any, unidirectional: int, scale: float, hidden_score: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    past: Any,
+    mask: Any,
+    bias: Any,
+    unidirectional: int,
+    scale: float,
+    hidden_score: float,
 ) -> Tensor:
+    """`past` is how many of the keys come from a cache."""
     queries, keys = q.shape[2], k.shape[2]
     if mask is not None:
         # A hidden key gets a finite penalty, so that a sequence with no visible key still attends to something.
         penalty = bg.where(_visible(mask, q.shape[0], queries, keys), 0.0, hidden_score)
         bias = penalty if bias is None else penalty + bias
-    causal: dict[str, Any] = {"is_causal": True, "q_offset": keys - queries} if unidirectional else {}
+    causal: dict[str, Any] = {}
+    if unidirectional and is_int(keys - past - queries, 0):
+        causal = {"is_causal": True, "q_offset": past}
+    elif unidirectional:
+        # The queries follow the cache, however many new keys there are. But ONNX Runtime lets the last see them all.
+        query = bg.arange(queries)[:, None]
+        is_seen = (bg.arange(keys) <= past + query) | (query == queries - 1)
+        bias = bg.where(is_seen, 0.0 if bias is None else bias, -bg.inf)
     return join_heads(bg.scaled_dot_product_attention(q, k, v, bias, scale=scale or None, **causal))
 
 
@@ -42,7 +58,9 @@ def _self_attention(
     if past is not None:
         k, v = after_past(past[0], k), after_past(past[1], v)
     # The cache needs keys and values of one size. Where they differ, no model asks for it.
-    return _attend(q, k, v, *options), bg.stack([k, v]) if is_int(k.shape[-1], v.shape[-1]) else k
+    return _attend(q, k, v, k.shape[2] - q.shape[2], *options), bg.stack([k, v]) if is_int(
+        k.shape[-1], v.shape[-1]
+    ) else k
 
 
 def _refuse(**features: Any) -> None:
@@ -122,7 +140,8 @@ def multi_head_attention(
         operands = [x + offset if x.ndim == 3 else x for x, offset in zip(operands, offsets, strict=True)]
     q, k, v = (split_heads(each, num_heads) if each.ndim == 3 else each for each in operands)
     k, v = after_past(past_key, k), after_past(past_value, v)
-    return _attend(q, k, v, mask, attention_bias, unidirectional, scale, mask_filter_value), k, v
+    past = 0 if past_key is None else past_key.shape[2]
+    return _attend(q, k, v, past, mask, attention_bias, unidirectional, scale, mask_filter_value), k, v
 
 
 @converts("com.microsoft.RotaryEmbedding")
@@ -153,7 +172,7 @@ def _appended(past: Tensor | None, new: Tensor, start: Tensor, total: Any) -> Te
     row = bg.arange(total)[:, None] - start[:, None, None, None]
     fresh = bg.take_along_axis(new, bg.clip(row, 0, new.shape[2] - 1), axis=2)
     old = 0 if past is None else bg.pad(past, (0, 0, 0, total - past.shape[2]))
-    return bg.where((row >= 0) & (row < new.shape[2]), fresh, old)
+    return bg.where(row < 0, old, bg.where(row < new.shape[2], fresh, 0))
 
 
 @converts("com.microsoft.GroupQueryAttention")
@@ -164,7 +183,7 @@ def group_query_attention(
     past_key: Tensor | None = None,
     past_value: Tensor | None = None,
     last_keys: Any = None,
-    total_length: Any = None,
+    total_length: Raw = None,
     cos: Any = None,
     sin: Any = None,
     positions: Tensor | None = None,
@@ -179,8 +198,9 @@ def group_query_attention(
     smooth_softmax: int = 0,
     softcap: float = 0.0,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The cache grows by the new tokens on each call. It is never a buffer of fixed size that is updated in place."""
     _refuse(smooth_softmax=smooth_softmax == 1)
+    if local_window_size == 0:
+        raise ValueError("local_window_size must be positive, or -1 for no window")
     if key is None:
         q, k, v = bg.split(
             split_heads(query, num_heads + 2 * kv_num_heads), [num_heads, kv_num_heads, kv_num_heads], axis=1
@@ -188,13 +208,18 @@ def group_query_attention(
     else:
         q, k, v = split_heads(query, num_heads), split_heads(key, kv_num_heads), split_heads(value, kv_num_heads)
     count = q.shape[2]
-    total = count + (0 if past_key is None else past_key.shape[2])
+    cached = 0 if past_key is None else past_key.shape[2]
+    # A cache that has room keeps its length. If that depends on data, it grows by the new tokens, which always fit.
+    total = bg.maximum(cached, total_length.array.item()) if isinstance(total_length, Known) else cached + count
     lengths = last_keys.reshape((q.shape[0],)).astype(bg.int64) + 1
     # A first prompt starts at 0, even if it is padded on the right.
-    start = bg.where(total_length.reshape(()) == count, 0, lengths - count)
+    is_first = as_tensor(total_length).reshape(()) == count
+    start = bg.where(is_first, 0, lengths - count)
     if do_rotary:
         if positions is None:
             positions = start[:, None] + bg.arange(count)
+        else:  # Of a first prompt's positions, only the very first counts.
+            positions = bg.where(is_first, positions[0, 0] + bg.arange(count), positions)
         angles = bg.embedding(positions, cos), bg.embedding(positions, sin)
         q, k = rotated(q, *angles, rotary_interleaved), rotated(k, *angles, rotary_interleaved)
     k, v = _appended(past_key, k, start, total), _appended(past_value, v, start, total)

@@ -1,13 +1,15 @@
 """Normalisation. Statistics are always taken in at least `float32`, which is what `stash_type` asks for."""
 
 import functools
+import math
 from typing import Any
 
 import brograph as bg
 from brograph import Tensor, limits
+from brograph.onnx.converters.reductions import euclidean_norm
 from brograph.onnx.converters.shapes import pad_last_axes
-from brograph.onnx.registry import Call, DeclinedError, converts
-from brograph.onnx.values import checked_axis, widened
+from brograph.onnx.registry import Call, converts
+from brograph.onnx.values import checked_axis, require_choice, widened
 
 
 def _fits(parameter: Tensor | None, shape: tuple[Any, ...]) -> bool:
@@ -60,19 +62,21 @@ def batch_norm(
     spatial: int = 1,
     training_mode: int = 0,
 ) -> Any:
-    if call.node.opset < 14 and any(call.node.outputs[1:]):
-        raise DeclinedError("training mode before opset 14")
-    if x.ndim == 1 or not spatial:
-        return (x - mean) * bg.rsqrt(variance + epsilon) * scale + bias
-    if not training_mode:
+    def normalised(mean: Tensor, variance: Tensor) -> Tensor:
+        if x.ndim == 1 or not spatial:
+            return ((x - mean) * bg.rsqrt(variance + epsilon) * scale + bias).astype(x.dtype)
         return bg.batch_norm(x, mean, variance, scale, bias, eps=epsilon)
-    axes = (0, *range(2, x.ndim))
+
+    # Before opset 14 a node trains if it has outputs for the statistics, whether or not anything reads them.
+    if not (training_mode if call.node.opset >= 14 else len(call.node.outputs) > 1):
+        return normalised(mean, variance)
+    axes = (0, *range(2, x.ndim)) if spatial else (0,)
     current = bg.mean(widened(x), axis=axes), bg.var(widened(x), axis=axes)
     moved = [
         (old * momentum + new * (1 - momentum)).astype(old.dtype)
         for old, new in zip((mean, variance), current, strict=True)
     ]
-    return bg.batch_norm(x, *current, scale, bias, eps=epsilon), *moved
+    return normalised(*current), *moved
 
 
 @converts("InstanceNormalization")
@@ -92,9 +96,19 @@ def group_norm(
 
 @converts("LpNormalization")
 def lp_norm(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
+    require_choice("p", p, (1, 2))
     wide = widened(x)
-    total = bg.sum(abs(wide) if p == 1 else wide * wide, axis=axis, keepdims=True)
-    return bg.where(total == 0, 0, wide / (total if p == 1 else bg.sqrt(total))).astype(x.dtype)
+    norm = bg.sum(abs(wide), axis=axis, keepdims=True) if p == 1 else euclidean_norm(wide, axis=axis, keepdims=True)
+    return bg.where(norm == 0, 0, wide / bg.where(norm == 0, 1, norm)).astype(x.dtype)
+
+
+@converts("MeanVarianceNormalization")
+def standardize(x: Tensor, *, axes: list[int] | None = None) -> Tensor:
+    """ONNX's definition takes the variance as a difference of squares, which cancels where the mean is large."""
+    over = tuple((0, 2, 3) if axes is None else axes or range(x.ndim))
+    centred = widened(x) - bg.mean(widened(x), axis=over, keepdims=True)
+    count = bg.asarray(math.prod(x.shape[axis] for axis in over), dtype=centred.dtype)
+    return (centred / (euclidean_norm(centred, axis=over, keepdims=True) / bg.sqrt(count) + 1e-9)).astype(x.dtype)
 
 
 @converts("LRN")

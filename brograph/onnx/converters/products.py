@@ -10,6 +10,8 @@ from brograph.onnx.values import is_float
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     if is_float(a.dtype):
         return a @ b
+    # A depth of 1 must not broadcast.
+    a = a.reshape((*a.shape[:-1], b.shape[0 if b.ndim == 1 else -2]))
     if b.ndim == 1:
         return bg.sum(a * b, axis=-1, dtype=a.dtype)
     return bg.sum(a[..., None] * (b if a.ndim == 1 else b[..., None, :, :]), axis=-2, dtype=a.dtype)
@@ -29,7 +31,7 @@ def gemm(
     y = matmul(a.mT if transA and a.ndim > 1 else a, b.T if transB else b)
     y = y if alpha == 1 else y * alpha
     if c is not None and beta != 0:
-        y = y + (c if beta == 1 else c * beta)
+        y = y + bg.broadcast_to(c if beta == 1 else c * beta, y.shape)
     return y.astype(a.dtype)
 
 

@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 import brograph as bg
 from brograph import Tensor
+from brograph.onnx.converters.indexing import checked_lengths
 from brograph.onnx.registry import CONVERTERS, converts
+from brograph.onnx.values import require_choice
 
 Activation = Callable[[Tensor], Tensor]
 
@@ -73,7 +75,10 @@ def _layer(
     def time_first(tensor: Tensor) -> Tensor:
         return bg.moveaxis(tensor, 0, 1) if layout else tensor
 
+    require_choice("direction", direction, ("forward", "reverse", "bidirectional"))
     x = time_first(x)
+    if lengths is not None:
+        lengths = checked_lengths(lengths, x.shape[0])
     backward = [False, True] if direction == "bidirectional" else [direction == "reverse"]
     functions = _activations(activations or defaults * len(backward), activation_alpha, activation_beta)
     zeros = bg.zeros((x.shape[1], recurrences.shape[-1]), dtype=x.dtype)
@@ -96,6 +101,10 @@ def _layer(
 
         state = [zeros if each is None else time_first(each)[number] for each in initial]
         state, outputs = bg.scan(step, state, (ordered(bg.linear(x, weights[number], input_bias)), ordered(active)))
+        if lengths is not None or not isinstance(x.shape[0], int) or not x.shape[0]:
+            # An empty sequence ends in zeros, not in its initial state, as in ONNX Runtime.
+            steps = bg.asarray(x.shape[0]) if lengths is None else lengths[:, None]
+            state = [bg.where(steps == 0, 0, each) for each in state]
         return [ordered(outputs), *state]
 
     outputs, *states = zip(*map(one_way, range(len(backward))), strict=True)

@@ -42,6 +42,18 @@ def _log_sum_exp(x: Tensor, *, axis: tuple[int, ...], keepdims: bool) -> Tensor:
     return result if keepdims else bg.squeeze(result, axis)
 
 
+def euclidean_norm(x: Tensor, **options: Any) -> Tensor:
+    """Its gradient at zeros is 0."""
+    total = bg.sum(x * x, **options)
+    return bg.where(total == 0, 0, bg.sqrt(bg.where(total == 0, 1, total)))
+
+
+def _mean(x: Tensor, *, axis: tuple[int, ...], keepdims: bool) -> Tensor:
+    """That of nothing is 0, as in ONNX Runtime."""
+    count, mean = math.prod(x.shape[each] for each in axis), bg.mean(x, axis=axis, keepdims=keepdims)
+    return mean if isinstance(count, int) and count else bg.where(bg.asarray(count) == 0, 0, mean)
+
+
 def _reduction(function: Callable[..., Tensor], fractional: bool) -> Callable[..., Tensor]:
     def convert(x: Tensor, axes: Numbers = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Tensor:
         axis = {checked_axis(each, x.ndim) for each in axes or (() if noop_with_empty_axes else range(x.ndim))}
@@ -60,8 +72,8 @@ _WHOLE: dict[str, Callable[..., Tensor]] = {
     "ReduceSumSquare": lambda x, **options: bg.sum(x * x, **options),
 }
 _FRACTIONAL: dict[str, Callable[..., Tensor]] = {
-    "ReduceMean": bg.mean,
-    "ReduceL2": lambda x, **options: bg.sqrt(bg.sum(x * x, **options)),
+    "ReduceMean": _mean,
+    "ReduceL2": euclidean_norm,
     "ReduceLogSum": lambda x, **options: bg.log(bg.sum(x, **options)),
     "ReduceLogSumExp": _log_sum_exp,
 }
@@ -95,12 +107,18 @@ def _hardmax(x: Tensor, *, axis: int) -> Tensor:
     return (positions_along(x.shape, axis) == bg.argmax(x, axis=axis, keepdims=True)).astype(x.dtype)
 
 
+def _undefined_where_all_hidden(y: Tensor, x: Tensor, axis: int) -> Tensor:
+    """For a row that is all -inf ONNX's formula gives 0 / 0, where brograph's ops give no weight to any."""
+    return bg.where(bg.all(x == -math.inf, axis=axis, keepdims=True), math.nan, y)
+
+
 def _log_softmax(x: Tensor, *, axis: int) -> Tensor:
     """ONNX wants even the logarithm of a probability next to 1, so that one is taken from the sum of the others."""
     y = bg.log_softmax(widened(x), axis=axis)
     is_dominant = y > -0.25
     others = bg.sum(bg.where(is_dominant, 0, bg.exp(y)), axis=axis, keepdims=True)
-    return bg.where(is_dominant, bg.log1p(-bg.minimum(others, 0.5)), y).astype(x.dtype)
+    y = bg.where(is_dominant, bg.log1p(-bg.minimum(others, 0.5)), y)
+    return _undefined_where_all_hidden(y, x, axis).astype(x.dtype)
 
 
 _SOFTMAXES: dict[str, Callable[..., Tensor]] = {

@@ -1,9 +1,11 @@
 """Resampling, one axis at a time, as weighted gathers.
 
-Positions and weights are computed in float64: by NumPy where the lengths are known, and else in the graph.
+Lengths and positions are computed in float32, step for step as in ONNX Runtime, since a last bit decides which element
+is the nearest. NumPy does that where the lengths are known, and else the graph.
 """
 
 import functools
+import itertools
 import math
 from dataclasses import dataclass
 from fractions import Fraction
@@ -14,13 +16,15 @@ import numpy as np
 import brograph as bg
 from brograph import Tensor, limits
 from brograph.onnx.registry import Call, Numbers, Raw, converts
-from brograph.onnx.values import checked_axis, is_float, is_int, laid_along, widened
+from brograph.onnx.values import checked_axis, is_float, is_int, laid_along, require_at_least, require_choice, widened
 
 # Positions along a longer axis are left to the graph, which takes no memory until it runs.
 _MOST_TABULATED = 2**16
+# A position this near to the middle of two elements is a tie.
+_TIE = 1e-6
 _ROUNDINGS = {
-    "round_prefer_floor": lambda xp, position: xp.ceil(position - 0.5),
-    "round_prefer_ceil": lambda xp, position: xp.floor(position + 0.5),
+    "round_prefer_floor": lambda xp, position: xp.ceil(position - (0.5 + _TIE)),
+    "round_prefer_ceil": lambda xp, position: xp.floor(position + (0.5 + _TIE)),
     "floor": lambda xp, position: xp.floor(position),
     "ceil": lambda xp, position: xp.ceil(position),
 }
@@ -36,39 +40,35 @@ def cubic_weight(xp: Any, distance: Any, a: float) -> Any:
 class _Method:
     mode: str
     coordinates: str
-    rounding: str
+    # Before opset 11 there is none. ONNX Runtime then goes up where it shrinks an axis, and else down.
+    rounding: str | None
     antialias: int = 0
     cubic_a: float = -0.75
     exclude_outside: int = 0
 
     def positions(self, xp: Any, length: Any, count: Any, scale: float | None, region: tuple[float, float]) -> Any:
         """Where each of `count` outputs lies among `length` inputs."""
-        n, m, out = (
-            xp.asarray(length, dtype="float64"),
-            xp.asarray(count, dtype="float64"),
-            xp.arange(count, dtype="float64"),
-        )
-
-        def shrunk(position: Any) -> Any:
-            return position * n / m if scale is None else position / scale
-
+        n, m = (xp.asarray(each, dtype="float32") for each in (length, count))
+        out = xp.astype(xp.arange(count), np.float32)
+        ratio = m / xp.maximum(n, 1) if scale is None else xp.asarray(scale, dtype="float32")
         match self.coordinates:
             case "asymmetric":
-                return shrunk(out)
+                return out / ratio
             case "half_pixel":
-                return shrunk(out + 0.5) - 0.5
+                return (out + 0.5) / ratio - 0.5
             case "half_pixel_symmetric":
-                return (n - shrunk(m)) / 2 + shrunk(out + 0.5) - 0.5
+                offset = xp.astype(n / 2 * (1 - m / (ratio * n)), np.float64)
+                return xp.astype(offset + xp.astype(out + 0.5, np.float64) / ratio - 0.5, np.float32)
             case "pytorch_half_pixel":
-                return xp.where(m > 1, shrunk(out + 0.5) - 0.5, 0.0)
+                return xp.where(m > 1, (out + 0.5) / ratio - 0.5, 0.0)
             case "tf_half_pixel_for_nn":
-                return shrunk(out + 0.5)
+                return (out + 0.5) / ratio
             case "align_corners":
                 return out * (n - 1) / xp.maximum(m - 1, 1)
             case "tf_crop_and_resize":
-                first, last = region
-                spread = out * (last - first) * (n - 1) / xp.maximum(m - 1, 1)
-                return xp.where(m > 1, spread, (last - first) * (n - 1) / 2) + first * (n - 1)
+                first, last = (xp.asarray(each, dtype="float32") for each in region)
+                spread = first * (n - 1) + out * (last - first) * (n - 1) / xp.maximum(m - 1, 1)
+                return xp.where(m > 1, spread, (first + last) / 2 * (n - 1))
         raise ValueError(f"the coordinate_transformation_mode {self.coordinates!r} is unknown")
 
     def sampled(self, xp: Any, x: Tensor, axis: int, positions: Any, scale: float | None) -> Tensor:
@@ -78,7 +78,7 @@ class _Method:
             return bg.take(x, xp.clip(xp.astype(index, np.int64), 0, length - 1), axis=axis)
 
         if self.mode == "nearest":
-            return read(_ROUNDINGS[self.rounding](xp, positions))
+            return read(_ROUNDINGS[self.rounding or ("ceil" if scale and scale < 1 else "floor")](xp, positions))
         if self.antialias and scale is None and not (isinstance(length, int) and isinstance(positions.size, int)):
             raise ValueError("the width of an antialiasing filter cannot depend on a symbolic length: give it a value")
         stretch = min(scale or positions.size / length, 1.0) if self.antialias else 1.0
@@ -101,20 +101,40 @@ class _Method:
 
     def repeats(self, scale: float) -> bool:
         """Whether a whole `scale` only repeats each element."""
-        rounds = self.coordinates in ("half_pixel", "half_pixel_symmetric") and self.rounding.startswith("round")
-        floors = (self.coordinates, self.rounding) == ("asymmetric", "floor")
+        rounding = self.rounding or "floor"
+        rounds = self.coordinates in ("half_pixel", "half_pixel_symmetric") and rounding.startswith("round")
+        floors = (self.coordinates, rounding) == ("asymmetric", "floor")
         return self.mode == "nearest" and (rounds or floors) and float(scale).is_integer()
 
 
 def _scaled(length: Any, scale: float) -> Any:
+    """The product in float32, rounded down."""
     if not scale > 0:
         raise ValueError(f"a scale must be positive, but got {scale}")
     if isinstance(length, int):
         return int(np.float32(length) * np.float32(scale))
-    # The simple fraction that the exporter rounded to float32.
-    ratio = Fraction(scale).limit_denominator(1000)
-    ratio = ratio if np.float32(float(ratio)) == np.float32(scale) else Fraction(scale)
-    return length * ratio.numerator // ratio.denominator
+    exact = Fraction(scale)
+    simple = exact.limit_denominator(1000)
+    if simple == exact:
+        return length * exact.numerator // exact.denominator
+    problem = f"Resize: the length {length} is too large to scale by {scale:.7g} while it is symbolic: give it a value"
+    # The simple fraction that the exporter meant will do, unless a product can end up below a whole number.
+    if 0 < simple.numerator <= 64 and 1 - 2**-25 <= exact / simple <= 1 + 2**-24:
+        require_at_least(2**23 - length * simple.numerator, 0, problem)
+        return length * simple.numerator // simple.denominator
+    product, unit = length * exact.numerator, exact.denominator
+    below = product // unit
+    require_at_least(2**23 - below, 1, problem)
+    # Rounding takes a product up to a whole number in (2**(k - 1), 2**k] from as far as 2**(k - 25) below it.
+    reaches = [unit << k >> 25 for k in range(24)]
+    further = ((far - near) * bg.minimum(below // 2**k, 1) for k, (near, far) in enumerate(itertools.pairwise(reaches)))
+    return (product + reaches[0] + sum(further)) // unit
+
+
+def _change(x: Tensor, counts: dict[int, Any]) -> Any:
+    """A length that is 0 only if each of these axes stays as long as it is."""
+    changes = [bg.maximum(count - x.shape[axis], x.shape[axis] - count) for axis, count in counts.items()]
+    return 1 if any(isinstance(each, int) and each for each in changes) else sum(changes)
 
 
 def _whole_ratio(count: Any, length: Any) -> int | None:
@@ -124,19 +144,25 @@ def _whole_ratio(count: Any, length: Any) -> int | None:
 
 def _resized(x: Tensor, method: _Method, targets: dict[int, tuple[Any, Any, Any]], outside: float = 0.0) -> Tensor:
     """`targets` has for some axes the new length, the scale if one was given, and the region to crop."""
-    if method.mode not in ("nearest", "linear", "cubic") or method.rounding not in _ROUNDINGS:
-        raise ValueError(f"the mode {method.mode!r} or the nearest_mode {method.rounding!r} is unknown")
+    require_choice("the mode", method.mode, ("nearest", "linear", "cubic"))
     y = x if method.mode == "nearest" else widened(x)
+    counts = {axis: count for axis, (count, _, _) in targets.items()}
     for axis, (count, scale, region) in targets.items():
         length = x.shape[axis]
-        scale = scale or _whole_ratio(count, length) or None
-        if scale == 1 and is_int(count - length, 0) and region == (0, 1):
+        # ONNX Runtime copies a tensor whose shape stays the same, whatever the scales, and some axes by themselves.
+        is_alone = scale in (None, 1) or method.antialias
+        change = _change(x, {axis: count} if is_alone else counts) if region == (0, 1) else 1
+        if is_int(change, 0):
             continue
+        scale = scale or _whole_ratio(count, length) or None
         if scale and method.repeats(scale) and is_int(count - length * int(scale), 0):
             y = bg.repeat(y, int(scale), axis=axis)
             continue
-        xp: Any = np if isinstance(length, int) and isinstance(count, int) and count <= _MOST_TABULATED else bg
-        positions = method.positions(xp, length, count, scale, region)
+        is_known = all(isinstance(each, int) for each in (length, count, change))
+        xp: Any = np if is_known and count <= _MOST_TABULATED else bg
+        positions = xp.astype(method.positions(xp, length, count, scale, region), np.float64)
+        if not isinstance(change, int):
+            positions = bg.where(bg.asarray(change) == 0, bg.arange(count, dtype=bg.float64), positions)
         y = method.sampled(xp, y, axis, positions, scale)
         if method.coordinates == "tf_crop_and_resize":
             beyond = laid_along((positions < 0) | (positions > length - 1), axis, x.ndim)
@@ -148,11 +174,9 @@ def _resized(x: Tensor, method: _Method, targets: dict[int, tuple[Any, Any, Any]
 
 @converts("Upsample")
 def upsample(x: Tensor, scales: Numbers, *, mode: str = "nearest") -> Tensor:
-    for axis, scale in enumerate(scales):
-        # These opsets do not say how to round. ONNX Runtime goes up where it shrinks an axis.
-        method = _Method(mode.removeprefix("bi"), "asymmetric", "ceil" if scale < 1 else "floor")
-        x = _resized(x, method, {axis: (_scaled(x.shape[axis], scale), scale, (0, 1))})
-    return x
+    pairs = enumerate(zip(x.shape, scales, strict=True))
+    targets = {axis: (_scaled(length, scale), scale, (0, 1)) for axis, (length, scale) in pairs}
+    return _resized(x, _Method(mode.removeprefix("bi"), "asymmetric", None), targets)
 
 
 @converts("Resize")
@@ -175,6 +199,8 @@ def resize(
 ) -> Tensor:
     if call.node.opset < 11:  # Its second input was the scales.
         return upsample(x, call.read(roi).tolist(), mode=mode)
+    require_choice("nearest_mode", nearest_mode, _ROUNDINGS)
+    require_choice("keep_aspect_ratio_policy", keep_aspect_ratio_policy, ("stretch", "not_larger", "not_smaller"))
     axes = [checked_axis(axis, x.ndim) for axis in axes or range(x.ndim)]
     lengths = [x.shape[axis] for axis in axes]
     if len(sizes or scales or ()) != len(axes):
@@ -185,8 +211,9 @@ def resize(
         scales = [None] * len(axes)
     else:
         choose = min if keep_aspect_ratio_policy == "not_larger" else max
-        scale = choose(int(size) / int(length) for size, length in zip(sizes, lengths, strict=True))
-        sizes, scales = [int(scale * length + 0.5) for length in lengths], [scale] * len(axes)
+        scale = choose(np.float32(int(size) / int(length)) for size, length in zip(sizes, lengths, strict=True))
+        sizes = [int(float(scale * np.float32(length)) + 0.5) for length in lengths]
+        scales = [float(scale)] * len(axes)
     ends = call.read(roi).tolist() if roi is not None and coordinate_transformation_mode == "tf_crop_and_resize" else []
     regions = list(zip(ends[: len(axes)], ends[len(axes) :], strict=True)) or [(0, 1)] * len(axes)
     method = _Method(mode, coordinate_transformation_mode, nearest_mode, antialias, cubic_coeff_a, exclude_outside)
@@ -205,17 +232,38 @@ def grid_sample(
     x: Tensor, grid: Tensor, *, align_corners: int = 0, mode: str = "linear", padding_mode: str = "zeros"
 ) -> Tensor:
     mode, points = mode.removeprefix("bi"), widened(grid).reshape((grid.shape[0], 1, -1, x.ndim - 2))
-    # Each term is the flat index of an input element for each point, and its weight.
-    terms: list[tuple[Any, Any]] = [(0, 1.0)]
+    require_choice("the mode", mode, ("nearest", "linear", "cubic"))
+    require_choice("padding_mode", padding_mode, ("zeros", "border", "reflection"))
+    # Each term has, for each point, the flat index of an input element, whether there is one, and its weight.
+    terms: list[tuple[Any, Any, Any]] = [(0, True, 1.0)]
     for length, normalised in zip(x.shape[2:], reversed(bg.unstack(points, axis=-1)), strict=True):
         taps = _grid_taps(normalised, length, bool(align_corners), mode, padding_mode)
-        terms = [(flat * length + index, product * weight) for flat, product in terms for index, weight in taps]
+        terms = [
+            (flat * length + index, inside & exists, product * weight)
+            for flat, exists, product in terms
+            for index, inside, weight in taps
+        ]
     planes = bg.flatten(x, 2)
-    y = functools.reduce(bg.add, (bg.take_along_axis(planes, flat, axis=2) * weight for flat, weight in terms))
-    return y.reshape((*x.shape[:2], *grid.shape[1:-1])).astype(x.dtype)
+    # A weight of 0 would not cancel a NaN or an infinity.
+    parts = (bg.where(exists, bg.take_along_axis(planes, flat, axis=2), 0) * weight for flat, exists, weight in terms)
+    return functools.reduce(bg.add, parts).reshape((*x.shape[:2], *grid.shape[1:-1])).astype(x.dtype)
 
 
-def _grid_taps(normalised: Tensor, length: Any, corners: bool, mode: str, padding: str) -> list[tuple[Tensor, Any]]:
+@converts("AffineGrid")
+def affine_grid(theta: Tensor, size: Numbers, *, align_corners: int = 0) -> Tensor:
+    """ONNX's definition squeezes every axis of length 1, so it cannot take a batch of one."""
+    wide, lengths = widened(theta), size[2:]
+    if theta.shape[1:] != (len(lengths), len(lengths) + 1):
+        raise ValueError(f"matrices of shape {theta.shape} do not fit the size {size}")
+    *columns, grid = bg.unstack(wide.reshape((theta.shape[0], *[1] * len(lengths), *theta.shape[1:])), axis=-1)
+    for axis, (length, column) in enumerate(zip(lengths, reversed(columns), strict=True)):
+        n, steps = bg.asarray(length, dtype=wide.dtype), bg.arange(length, dtype=wide.dtype)
+        places = 1 - 2 * (n - 1 - steps) / bg.maximum(n - 1, 1) if align_corners else (2 * steps + 1) / n - 1
+        grid = grid + laid_along(places, axis + 1, grid.ndim) * column
+    return grid.astype(theta.dtype)
+
+
+def _grid_taps(normalised: Tensor, length: Any, corners: bool, mode: str, padding: str) -> list[tuple[Tensor, ...]]:
     n = bg.asarray(length, dtype=normalised.dtype)
     position = (normalised + 1) / 2 * (n - 1) if corners else ((normalised + 1) * n - 1) / 2
 
@@ -233,9 +281,9 @@ def _grid_taps(normalised: Tensor, length: Any, corners: bool, mode: str, paddin
         first = bg.floor(position)
         taps = [(first, first + 1 - position), (first + 1, position - first)]
     else:
-        taps = [(bg.round(padded(position)), bg.ones_like(position))]
+        taps = [(padded(bg.round(position)), bg.ones_like(position))]
     insides = [(place >= 0) & (place < n) for place, _ in taps]
     return [
-        (bg.where(inside, place, 0).astype(bg.int64), bg.where(inside, weight, 0))
+        (bg.where(inside, place, 0).astype(bg.int64), inside, bg.where(inside, weight, 0))
         for inside, (place, weight) in zip(insides, taps, strict=True)
     ]

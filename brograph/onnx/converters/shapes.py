@@ -8,11 +8,23 @@ import brograph as bg
 from brograph import Tensor
 from brograph.onnx.registry import Call, Number, Numbers, Raw, converts, converts_and_folds
 from brograph.onnx.tensors import dtype_of
-from brograph.onnx.values import Array, Known, along, as_tensor, checked_axis, is_float, is_int, namespace
+from brograph.onnx.values import (
+    Array,
+    Known,
+    along,
+    as_tensor,
+    checked_axis,
+    is_float,
+    is_int,
+    namespace,
+    require_at_least,
+    require_choice,
+)
 
-# Exporters write "to the end" as the largest int32 or int64.
-_END = 2**31 - 1
+# Exporters write "to the end" as the largest int32 or int64. ONNX Runtime reads it so going backward too.
+_ENDS = 2**31 - 1, 2**63 - 1
 _PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
+_BLOCK_ORDERS = {"DCR": "hwc", "CRD": "chw"}
 
 
 @converts("Shape")
@@ -33,14 +45,20 @@ def reshape(x: Any, shape: Numbers, *, allowzero: int = 0) -> Any:
 
 @converts_and_folds("Flatten")
 def flatten(x: Any, *, axis: int = 1) -> Any:
+    if abs(axis) > x.ndim:
+        raise ValueError(f"axis {axis} is out of range for {x.ndim} axes")
     return x.reshape((math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
 
 
 @converts_and_folds("Squeeze")
-def squeeze(x: Any, axes: Numbers = None) -> Any:
-    if axes is None:
-        # A symbolic length stays, as it would for any value but 1.
+def squeeze(x: Any, axes: Numbers = None, *, call: Call) -> Any:
+    if not axes:
         axes = [axis for axis, length in enumerate(x.shape) if is_int(length, 1)]
+        for length in (each for each in x.shape if isinstance(each, bg.Dim)):
+            # The axis stays, which is right for any length but 1.
+            problem = f"{call.node}: it names no axes, so it would drop the one of length {length} where that is 1"
+            advice = "give that length as 1 in compile, or call the model itself"
+            require_at_least(bg.maximum(length - 1, 1 - length), 1, f"{problem}: {advice}")
     return namespace(x).squeeze(x, tuple(axes))
 
 
@@ -72,6 +90,8 @@ def split(x: Any, split: Numbers = None, *, call: Call, axis: int = 0, num_outpu
     length = x.shape[axis]
     if not split:
         count = len(call.node.outputs)
+        if call.node.opset < 18:
+            require_at_least(-(length % count), 0, f"{call.node}: cannot cut {length} into {count} equal parts")
         if num_outputs not in (0, count):
             raise ValueError(f"num_outputs is {num_outputs}, but it has {count} outputs")
         size = (length + count - 1) // count
@@ -85,6 +105,8 @@ def split(x: Any, split: Numbers = None, *, call: Call, axis: int = 0, num_outpu
 
 def _bounded(start: Any, end: Any, step: int, length: Any) -> slice:
     """ONNX's clamped slice, in terms of brograph's, which clamps only where it knows both the bound and the length."""
+    if step < 0 and isinstance(end, int) and end in _ENDS:
+        end = None
     if isinstance(length, int):
         # Going backward, ONNX moves a start that lies before the axis on to its first element.
         return slice(max(start, -length) if isinstance(start, int) else start, end, step)
@@ -93,7 +115,7 @@ def _bounded(start: Any, end: Any, step: int, length: Any) -> slice:
         # A clamp would hide that `x[:1]` and `x[-1:]` have length 1, so they need an axis that is not empty.
         if not isinstance(index, int) or abs(index) <= 1:
             return index
-        if abs(index) >= _END:
+        if abs(index) >= min(_ENDS):
             return None if (index > 0) == (is_start == (step < 0)) else length if index > 0 else 0
         if index < 0 and step < 0 and not is_start:
             return index
@@ -104,6 +126,8 @@ def _bounded(start: Any, end: Any, step: int, length: Any) -> slice:
 
 @converts_and_folds("Slice")
 def slice_(x: Any, starts: Numbers, ends: Numbers, axes: Numbers = None, steps: Numbers = None) -> Any:
+    if axes and len({checked_axis(axis, x.ndim) for axis in axes}) < len(axes):
+        raise ValueError(f"each axis may be given once, but got {axes}")
     key = [slice(None)] * x.ndim
     for start, end, axis, step in zip(
         starts, ends, axes or range(len(starts)), steps or [1] * len(starts), strict=True
@@ -143,8 +167,7 @@ def pad_last_axes(
 def pad(
     x: Tensor, pads: Numbers, fill: Raw = None, axes: Numbers = None, *, mode: str = "constant", value: float = 0.0
 ) -> Tensor:
-    if mode not in _PAD_MODES:
-        raise ValueError(f"the mode must be one of {list(_PAD_MODES)}, but got {mode!r}")
+    require_choice("the mode", mode, _PAD_MODES)
     axes = range(x.ndim) if axes is None else axes
     before, after = [0] * x.ndim, [0] * x.ndim
     for axis, first, last in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
@@ -189,9 +212,11 @@ def trilu(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
 
 @converts("DepthToSpace")
 def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
-    return bg.pixel_shuffle(x, blocksize, order="hwc" if mode == "DCR" else "chw")
+    require_choice("the mode", mode, _BLOCK_ORDERS)
+    return bg.pixel_shuffle(x, blocksize, order=_BLOCK_ORDERS[mode])
 
 
 @converts("SpaceToDepth")
 def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
-    return bg.pixel_unshuffle(x, blocksize, order="hwc" if mode == "DCR" else "chw")
+    require_choice("the mode", mode, _BLOCK_ORDERS)
+    return bg.pixel_unshuffle(x, blocksize, order=_BLOCK_ORDERS[mode])

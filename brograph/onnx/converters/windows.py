@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import brograph as bg
-from brograph.onnx.values import along, is_int
+from brograph.onnx.values import along, is_int, require_choice
+
+PADDINGS = "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"
 
 
 class Windows(NamedTuple):
@@ -59,6 +61,7 @@ def windows(
     pads: Sequence[int] | None,
     auto_pad: str = "NOTSET",
 ) -> Windows:
+    require_choice("auto_pad", auto_pad or "NOTSET", PADDINGS)
     rank = len(lengths)
     pads = pads if pads and auto_pad in ("NOTSET", "") else [0] * 2 * rank
     found = Windows(lengths, kernel, strides or [1] * rank, dilations or [1] * rank, pads[:rank], pads[rank:])
