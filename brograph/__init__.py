@@ -6,6 +6,7 @@ from math import e, inf, nan, pi
 
 from brograph import _system  # noqa: F401
 from brograph.frontend.artifact.loading import load
+from brograph.frontend.capture import TracerError
 from brograph.frontend.control import cond, scan, while_loop
 from brograph.frontend.custom import custom_op
 from brograph.frontend.custom_vjp import custom_vjp
@@ -233,6 +234,7 @@ __all__ = [
     "Spec",
     "State",
     "Tensor",
+    "TracerError",
     "abs",
     "acos",
     "acosh",

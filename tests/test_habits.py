@@ -1,5 +1,8 @@
 """What users write out of habit from NumPy and PyTorch either works or says what to write instead."""
 
+import math
+import pickle
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -44,10 +47,66 @@ def test_what_is_not_numbers_is_refused_in_plain_words(value):
         bg.asarray(value)
 
 
-@pytest.mark.parametrize("loss", [lambda x: x.sum().item(), lambda x: x.numpy().sum(), lambda x: float(x[0, 1]) ** 2])
+@pytest.mark.parametrize("loss", [lambda x: x.sum().item(), lambda x: x.numpy().sum()])
 def test_a_loss_that_left_the_graph_is_refused(loss):
     with pytest.raises(TypeError, match="has no gradient: return a tensor"):
         bg.grad(loss)(X)
+
+
+@pytest.mark.parametrize(
+    "leak",
+    [
+        lambda x: math.exp(x[0, 0]),
+        lambda x: float(x[0, 1]) ** 2,
+        lambda x: complex(x[0, 1]).real,
+        np.linalg.norm,
+        lambda x: np.asarray(x * 2).sum(),
+        lambda x: np.from_dlpack(x).sum(),
+        lambda x: np.array([x[0, 0], x[0, 1]]).sum(),
+        lambda x: math.exp(x.realize().sum().realize()),
+        lambda x: pickle.loads(pickle.dumps(x)),
+    ],
+)
+def test_a_conversion_that_would_lose_a_gradient_is_refused(leak):
+    with pytest.raises(bg.TracerError, match="stop_gradient"):
+        bg.grad(lambda x: (x * leak(x)).sum())(X)
+    model = bg.nn.Linear(3, 2)
+    with pytest.raises(bg.TracerError, match="stop_gradient"):
+        bg.nn.value_and_grad(model, lambda: (model(X) * leak(model.weight.value)).sum())()
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda x: x.item(),
+        lambda x: x.numpy(),
+        lambda x: float(bg.stop_gradient(x)),
+        lambda x: float(f"{x:.1f}"),
+        lambda x: 3.0 * bool(x),
+        lambda x: math.sqrt(bg.asarray(9.0)),
+        int,
+    ],
+)
+def test_a_value_that_is_read_on_purpose_is_a_constant(read):
+    assert bg.grad(lambda x: x * read(x))(3.0).item() == 3
+
+
+def test_assignments_that_would_do_nothing_are_refused():
+    model = bg.nn.Linear(3, 2)
+    with pytest.raises(AttributeError, match=r"freeze\(\)"):
+        model.requires_grad = False
+    for optimiser in (bg.optim.SGD(model.parameters()), bg.optim.AdamW(model.parameters())):
+        for name in ("learning_rate", "amsgrad", "param_groups", "beta1"):
+            with pytest.raises(AttributeError, match=f"{name} cannot be set: it has lr"):
+                setattr(optimiser, name, 0.1)
+    with pytest.raises(AttributeError, match="momentum cannot be set"):
+        optimiser.momentum = 0.9
+
+
+def test_a_module_that_is_added_to_a_sequential_runs():
+    model = bg.nn.Sequential(bg.nn.Linear(3, 4))
+    model.head = bg.nn.Linear(4, 5)
+    assert model(X).shape == (2, 5)
 
 
 def test_a_constant_branch_has_a_zero_gradient():

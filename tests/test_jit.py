@@ -97,13 +97,13 @@ def test_results_never_alias_arguments():
     assert [result.tolist() for result in results] == [[1, 2, 3, 4], [1, 2, 3, 4], [[1, 2], [3, 4]], [2, 3, 4]]
 
 
-def test_captured_tensors_are_constants():
+def test_a_captured_tensor_is_a_constant_and_an_array_is_read_at_each_call():
     array, pending = X.copy(), bg.asarray(X) + 1
     function = bg.jit(lambda x: x + pending + array)
     assert function(X).tolist() == [4, 7, 10, 13]
     array[:] = 0
     pending.realize()
-    assert function(X).tolist() == [4, 7, 10, 13]
+    assert function(X).tolist() == [3, 5, 7, 9]
 
 
 def test_nested_calls_are_inlined():

@@ -103,6 +103,20 @@ def test_a_schedule_may_be_part_of_the_step():
     assert (params["w"].value.item(), optimiser.lr) == (1.75, 0.125)
 
 
+def test_a_schedule_in_the_step_may_count_the_steps():
+    params = {"w": bg.State(0.0)}
+    optimiser = optim.SGD(params)
+
+    @bg.jit
+    def step():
+        optimiser.lr = 1 / (optimiser.steps + 1)
+        optimiser.step({"w": -12.0})
+
+    for _ in range(3):
+        step()
+    assert (params["w"].value.item(), optimiser.steps) == (12 + 6 + 4, 3)
+
+
 def test_other_options_take_effect_in_a_jitted_step():
     params = {"w": bg.State(8.0)}
     optimiser = optim.SGD(params, lr=0.5)

@@ -108,7 +108,7 @@ def test_bad_data_is_refused(value, options, error, message):
 
 def test_views_are_read_only_and_copies_are_not():
     for tensor in (bg.asarray([1.0, 2.0]), bg.asarray([0.0, 1.0]) + 1, bg.jit(lambda x: x + 1)(np.float32([0, 1]))):
-        for view in (tensor.numpy(), np.asarray(tensor), np.from_dlpack(tensor)):
+        for view in (tensor.numpy(), np.asarray(tensor), np.from_dlpack(tensor, copy=False)):
             assert not view.flags.writeable
             assert np.shares_memory(view, tensor.numpy())
         np.array(tensor)[0] = 9
@@ -116,16 +116,16 @@ def test_views_are_read_only_and_copies_are_not():
         assert np.asarray(tensor, dtype=np.int8).dtype == np.int8
 
 
-def test_a_dlpack_consumer_that_cannot_be_told_not_to_write_gets_a_copy():
+def test_a_dlpack_consumer_gets_a_copy_unless_it_asks_for_a_view():
     tensor = bg.asarray([1.0, 2.0])
 
     class Legacy(Producer):
         def __dlpack__(self, stream=None):
             return self.array.__dlpack__()
 
-    taken = np.from_dlpack(Legacy(tensor))
-    assert taken.tolist() == [1, 2]
-    assert not np.shares_memory(taken, tensor.numpy())
+    for taken in (np.from_dlpack(Legacy(tensor)), np.from_dlpack(tensor)):
+        assert taken.tolist() == [1, 2]
+        assert not np.shares_memory(taken, tensor.numpy())
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -1,12 +1,17 @@
 """Brings outside data into the form that buffers and kernels need."""
 
+import contextlib
+import weakref
+from collections.abc import Hashable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from brograph.frontend import dlpack
 from brograph.ir import dtypes
-from brograph.ir.buffer import aligned_empty
+from brograph.ir.buffer import Buffer, aligned_empty, bytes_of
 from brograph.ir.dtypes import DType
 from brograph.ir.node import Array
 from brograph.ir.primitives.elementwise import ToDType, convert
@@ -43,6 +48,34 @@ def to_array(obj: Any, dtype: DType | None = None, copy: bool = False) -> Array:
         # A view, because the owner can change an array's shape and dtype in place.
         return source.view()
     return aligned_copy(source, held)
+
+
+def digest(array: Array) -> bytes:
+    """128 bits that stand for the elements, found about as fast as memory can be read."""
+    return xxhash.xxh3_128_digest(bytes_of(np.ascontiguousarray(array)))
+
+
+_is_sharing: ContextVar[bool] = ContextVar("sharing", default=False)
+_shared: weakref.WeakValueDictionary[Hashable, Buffer] = weakref.WeakValueDictionary()
+_LEAST_SHARED_BYTES = 2**12
+
+
+@contextlib.contextmanager
+def sharing_copies() -> Iterator[None]:
+    """Makes equal arrays into one buffer, so that all the traces of a function hold one copy of what it captures."""
+    token = _is_sharing.set(True)
+    try:
+        yield
+    finally:
+        _is_sharing.reset(token)
+
+
+def to_buffer(obj: Any, dtype: DType | None, copy: bool) -> Buffer:
+    array = to_array(obj, dtype, copy)
+    buffer = Buffer(array, reusable=True)
+    if copy and array.nbytes >= _LEAST_SHARED_BYTES and _is_sharing.get():
+        return _shared.setdefault((array.shape, array.dtype, digest(array)), buffer)
+    return buffer
 
 
 def aligned_copy(source: Array, dtype: DType) -> Array:

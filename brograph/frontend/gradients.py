@@ -8,6 +8,7 @@ from typing import Any
 
 from brograph.frontend import trees
 from brograph.frontend.capture import nodes_lock
+from brograph.frontend.modes import note_trained
 from brograph.frontend.state import State
 from brograph.frontend.tape import Tape, recording
 from brograph.frontend.tensor import Tensor, asarray, scalar_dtype
@@ -69,6 +70,7 @@ def value_and_state_grads(
     stand_ins: dict[Hashable, Node] = {
         state: _variable(op, repr(state), state.value) for state in dict.fromkeys(states)
     }
+    note_trained(states)
     distinct = list(stand_ins)
     tape = Tape([*stand_ins.values()], stand_ins)
     value, gradients = _value_and_gradients(op, fn, function_name(fn), tape, has_aux)

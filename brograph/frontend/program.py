@@ -2,7 +2,6 @@
 
 import itertools
 import os
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -11,6 +10,7 @@ from brograph.frontend import options, trees
 from brograph.frontend.capture import unique_name
 from brograph.frontend.dim import Dim
 from brograph.frontend.inline import inline
+from brograph.frontend.modes import Premises, noting_modes
 from brograph.frontend.runnable import Runnable, Symbols, borrow, dense_argument, prepare, remember
 from brograph.frontend.signature import Signature
 from brograph.frontend.spec import Spec, shape_of
@@ -36,13 +36,14 @@ class Program:
         initial: Sequence[Tensor],
         target: str,
         artifact: "Artifact | None" = None,
+        premises: Premises | None = None,
     ) -> None:
-        self._signature, self._runnable = signature, runnable
+        self._signature, self._runnable, self._premises = signature, runnable, premises
         self._states, self._initial = states, initial
         # The artifact is the one whose code the program runs, if there is one.
         self._target, self._artifact = target, artifact
         # Keyed by the shapes and dtypes of arguments that have passed every check.
-        self._symbols: OrderedDict[Hashable, Symbols] = OrderedDict()
+        self._symbols: dict[Hashable, Symbols] = {}
 
     @property
     def inputs(self) -> tuple[Spec, ...]:
@@ -59,6 +60,8 @@ class Program:
 
     def __call__(self, /, *inputs: Any, **by_name: Any) -> Tree:
         """Realized tensors, in the tree that the function returned. NumPy inputs are borrowed for the call."""
+        if self._premises is not None:
+            self._premises.require()
         arrays, key = borrow(self._signature.flatten(inputs, by_name) if by_name else inputs)
         symbols = self._symbols.get(key)
         if symbols is None or active_trace() is not None or open_tapes():
@@ -91,7 +94,9 @@ class Program:
         copies = {state: State(value, name=state.name) for state, value in zip(states, values, strict=True)}
         named = {name: copies[state] for name, state in self._states.items()}
         runnable = self._runnable.with_states(copies)
-        return Program(self._signature, runnable, named, self._initial, self._target, self._artifact)
+        # It trains its own copies, whatever becomes of the module's parameters.
+        premises = self._premises and Premises(self._premises.dropping)
+        return Program(self._signature, runnable, named, self._initial, self._target, self._artifact, premises)
 
     def save(self, path: str | os.PathLike[str], *, targets: Sequence[str] = ()) -> None:
         """Writes an artifact for `load`, with the states' present values. A failure leaves an existing file whole.
@@ -121,12 +126,12 @@ class Draft(NamedTuple):
     signature: Signature
     traced: Traced
     states: list[State]
+    premises: Premises | None = None
 
     def build(self) -> Program:
         runnable = Runnable.build(self.traced, specialise=True)
-        return Program(
-            self.signature, runnable, _by_name(self.states), read_together(self.states), options.TARGET.get()
-        )
+        states, initial = _by_name(self.states), read_together(self.states)
+        return Program(self.signature, runnable, states, initial, options.TARGET.get(), premises=self.premises)
 
 
 def compile(fn: Callable[..., Tree], *specs: Tree) -> Program:
@@ -140,7 +145,9 @@ def draft(fn: Callable[..., Tree], specs: Sequence[Tree]) -> Draft:
     signature = _signature(parameter_names(fn, len(specs)), specs)
     nodes = [placeholder(str(spec.name), shape_of(spec), spec.dtype) for spec in signature.inputs]
     arguments = trees.filled(specs, map(Tensor, nodes).__next__)
-    return Draft(signature, *trace(lambda: fn(*arguments), nodes))
+    with noting_modes() as noted:
+        traced, states = trace(lambda: fn(*arguments), nodes)
+    return Draft(signature, traced, states, noted.premises(traced.written))
 
 
 def _signature(names: Sequence[str], specs: Sequence[Tree]) -> Signature:

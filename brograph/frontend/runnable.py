@@ -1,7 +1,6 @@
 """Calls a traced function: what `jit` and `Program` share. A small call takes microseconds, and most of it is here."""
 
 import operator
-from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias, TypeVar
@@ -33,11 +32,12 @@ _new = object.__new__
 _tensor_of = operator.attrgetter("_tensor")
 
 
-def remember(cache: OrderedDict[Hashable, Value], key: Hashable, value: Value) -> Value:
-    """Adds an entry, and drops the oldest if there are too many."""
+def remember(cache: dict[Hashable, Value], key: Hashable, value: Value) -> Value:
+    """Adds an entry, and drops the oldest if there are too many. Unlike an `OrderedDict`, a dict is safe in threads."""
     cache[key] = value
     if len(cache) > CACHE_ENTRIES:
-        cache.popitem(last=False)
+        for oldest in list(cache)[:-CACHE_ENTRIES]:
+            cache.pop(oldest, None)
     return value
 
 
@@ -89,7 +89,7 @@ class _Loaded:
 
     def __init__(self, executable: Executable, values: Sequence[Tensor]) -> None:
         self.executable, self.values = executable, values
-        self.bound: OrderedDict[Hashable, Bound] = OrderedDict()
+        self.bound: dict[Hashable, Bound] = {}
 
 
 class Runnable:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from brograph.frontend import dlpack, trees
-from brograph.frontend.arrays import to_array
+from brograph.frontend.arrays import to_buffer
 from brograph.frontend.capture import TracerError
 from brograph.frontend.devices import CPU, require_cpu
 from brograph.frontend.dim import Dim, wrap_length
@@ -98,16 +98,26 @@ class Tensor:
             raise error(f"{caller}: needs a tensor with one element, but got shape {shape}")
         return self.numpy().item()
 
+    def _require_constant(self, reading: str) -> None:
+        """Refuses a conversion that other code may make unseen, if the gradient would be lost in it."""
+        if open_tapes() and any(node.name != "input" for node in sources_of([self._node])):
+            raise TracerError(
+                f"this tensor is being differentiated, and {reading} would lose its gradient: use brograph's ops, or "
+                "if it is meant as a constant, stop_gradient, item() or numpy()"
+            )
+
     def __bool__(self) -> bool:
         return bool(self._only_element("bool", ValueError))
 
     def __complex__(self) -> complex:
+        self._require_constant("complex()")
         return complex(self._only_element("complex", TypeError))
 
     def __int__(self) -> int:
         return int(self._only_element("int", TypeError))
 
     def __float__(self) -> float:
+        self._require_constant("float(), which the functions in math use too,")
         return float(self._only_element("float", TypeError))
 
     def __index__(self) -> int:
@@ -121,6 +131,7 @@ class Tensor:
         return operator.index(self.shape[0])
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        self._require_constant("converting it to a NumPy array")
         return np.array(self.numpy(), dtype, copy=copy)
 
     def __dlpack__(
@@ -131,9 +142,9 @@ class Tensor:
         dl_device: Any = None,
         copy: bool | None = None,
     ) -> Any:
-        # Before version 1 the protocol cannot say that memory is read-only, so such a consumer gets a copy.
-        if copy is None and (max_version is None or max_version[0] < 1):
-            copy = True
+        self._require_constant("exporting it through DLPack")
+        # Consumers such as PyTorch ignore that memory is marked read-only, so only one that insists gets a view.
+        copy = copy is None or copy
         return dlpack.to_capsule(self.numpy(), stream=stream, max_version=max_version, dl_device=dl_device, copy=copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -159,6 +170,7 @@ class Tensor:
     __hash__ = object.__hash__
 
     def __reduce__(self) -> tuple[Any, ...]:
+        self._require_constant("pickling it")
         return asarray, (self.numpy(),)
 
     def __copy__(self) -> "Tensor":
@@ -259,7 +271,7 @@ def asarray(obj: Any, *, dtype: Any = None, device: str | None = None, copy: boo
             return obj if wanted is None or wanted == obj.dtype else Tensor(build.convert(obj._node, wanted))
         if isinstance(obj, list | tuple) and open_tapes():
             _require_no_gradient(obj)
-        return Tensor(constant_node(Buffer(to_array(obj, wanted, copy is None or copy), reusable=True)))
+        return Tensor(constant_node(to_buffer(obj, wanted, copy is None or copy)))
     except (TypeError, ValueError, OverflowError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
         raise kind(f"asarray: cannot convert this {type(obj).__name__}: {error}") from None

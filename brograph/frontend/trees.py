@@ -26,6 +26,10 @@ def map_with_paths(function: Callable[[Path, Any], Any], tree: Tree, path: Path 
     return _like(tree, [map_with_paths(function, child, (*path, key)) for key, child in children(tree)])
 
 
+def map_children(function: Callable[[Tree], Tree], branch: Tree) -> Tree:
+    return _like(branch, [function(child) for _, child in children(branch)])
+
+
 def leaves(tree: Tree) -> list[Any]:
     found: list[Any] = []
     map_with_paths(lambda _, leaf: found.append(leaf), tree)

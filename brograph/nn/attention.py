@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 
-from brograph.frontend.settings import Setting
 from brograph.frontend.state import State
 from brograph.frontend.tensor import Tensor, asarray
 from brograph.ir import dtypes
@@ -30,8 +29,6 @@ class MultiheadAttention(Module):
 
     Inputs are `(length, batch, features)`, with `batch_first` `(batch, length, features)`, or `(length, features)`.
     """
-
-    dropout = Setting(0.0)
 
     def __init__(
         self,

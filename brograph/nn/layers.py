@@ -1,6 +1,5 @@
 """The basic layers. Each starts from the distribution that PyTorch's does."""
 
-from brograph.frontend.settings import Setting
 from brograph.frontend.tensor import Tensor
 from brograph.nn.module import Module
 from brograph.nn.parameters import as_probability, as_size, normal, parameter, uniform, value_of
@@ -59,8 +58,6 @@ class Dropout(Module):
 
     `inplace` has no effect, since tensors are immutable.
     """
-
-    p = Setting(0.5)
 
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
         self.p = as_probability("Dropout", "p", p)

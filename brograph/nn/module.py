@@ -6,21 +6,21 @@ from typing import Any, Self
 
 from brograph.frontend import trees
 from brograph.frontend.gradients import require_function, value_and_state_grads
+from brograph.frontend.guards.scope import summary, unfollowed
+from brograph.frontend.modes import Trainable
 from brograph.frontend.restore import Unmatched, restore
-from brograph.frontend.settings import Setting
+from brograph.frontend.settings import restore_attributes
 from brograph.frontend.state import State
 from brograph.frontend.tensor import Tensor
 from brograph.ir import dtypes
 
 
-class Module:
+class Module(Trainable):
     """Subclass it, assign modules and states to attributes, and define `forward`.
 
     Lists, tuples and dicts of them count too. A float state is a parameter, unless `register_buffer` made it.
     """
 
-    training = Setting(True)
-    _frozen = Setting[frozenset[State]](frozenset())
     _buffers: frozenset[State] = frozenset()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -29,13 +29,21 @@ class Module:
             raise NotImplementedError(f"{type(self).__name__}: cannot be called, because it defines no forward")
         return forward(*args, **kwargs)
 
+    @unfollowed
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "requires_grad" and not hasattr(type(self), name):
+            raise AttributeError(f"{type(self).__name__}: setting {name} would do nothing: call freeze() or unfreeze()")
         if isinstance(vars(self).get(name), State) and not isinstance(value, State | None):
             raise TypeError(
                 f"{type(self).__name__}: {name} is a State, which a {type(value).__name__} cannot replace: "
                 f"assign to {name}.value"
             )
+        self._enrol()
         super().__setattr__(name, value)
+
+    def __setstate__(self, state: Any) -> None:
+        self._enrol()
+        restore_attributes(self, state)
 
     def register_buffer(self, name: str, tensor: Any) -> None:
         """Adds a state that is in `state_dict` but is not a parameter, such as a running mean."""
@@ -55,12 +63,13 @@ class Module:
     def freeze(self) -> Self:
         """Leaves the parameters that this module has now out of `parameters()`, so that they cost no gradient."""
         for module in self._modules():
-            module._frozen = frozenset(member for _, member in _members(module) if isinstance(member, State))
+            module._frozen = module._own_states()
         return self
 
     def unfreeze(self) -> Self:
         for module in self._modules():
-            module._frozen = frozenset()
+            if module._frozen:
+                del module._frozen
         return self
 
     def train(self, mode: bool = True) -> Self:
@@ -97,6 +106,9 @@ class Module:
                 if isinstance(member, Module) and id(member) not in above
             ]
 
+    def _own_states(self) -> frozenset[State]:
+        return frozenset(member for _, member in _members(self) if isinstance(member, State))
+
     def _modules(self) -> list["Module"]:
         return [module for _, module in self._walk()]
 
@@ -109,7 +121,8 @@ class Module:
         }
 
 
-def _members(module: Module) -> list[tuple[str, Module | State]]:
+@summary
+def _members(module: Module) -> tuple[tuple[str, Module | State], ...]:
     found = []
 
     def note(path: trees.Path, leaf: Any) -> None:
@@ -117,7 +130,7 @@ def _members(module: Module) -> list[tuple[str, Module | State]]:
             found.append((trees.path_text(path), leaf))
 
     trees.map_with_paths(note, vars(module))
-    return found
+    return tuple(found)
 
 
 class Sequential(Module):
@@ -128,11 +141,18 @@ class Sequential(Module):
 
     def __init__(self, *layers: Any) -> None:
         named = layers[0] if len(layers) == 1 and isinstance(layers[0], Mapping) else dict(enumerate(layers))
-        self._names = [str(name) for name in named]
+        self._names = tuple(str(name) for name in named)
         for name, layer in zip(self._names, named.values(), strict=True):
             if not callable(layer):
                 raise TypeError(f"Sequential: layer {name} must be a module or a function, but got {layer!r}")
             setattr(self, name, layer)
+
+    @unfollowed
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        # As in PyTorch, a module under a new name is one more layer. A subclass may have other uses for one.
+        if type(self) is Sequential and isinstance(value, Module) and name not in self._names:
+            self._names = (*self._names, name)
 
     def forward(self, x: Any) -> Any:
         for layer in self:

@@ -1,6 +1,5 @@
 """The LSTM, as PyTorch lays it out."""
 
-from brograph.frontend.settings import Setting
 from brograph.frontend.tensor import Tensor
 from brograph.ir.lengths import Length
 from brograph.nn.module import Module
@@ -21,8 +20,6 @@ class LSTM(Module):
     `x` is `(length, batch, input_size)`, with `batch_first` `(batch, length, input_size)`, or `(length, input_size)`.
     The states have a first axis with an entry for each layer and direction.
     """
-
-    dropout = Setting(0.0)
 
     def __init__(
         self,

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from brograph.frontend.settings import Setting
 from brograph.frontend.state import State
 from brograph.ir import build
 from brograph.ir.node import Node, elementwise
@@ -14,8 +13,7 @@ from brograph.optim.base import Optimiser
 class Adam(Optimiser):
     """`torch.optim.Adam`, over a dict of parameters. The moments of 16-bit parameters are `float32`."""
 
-    betas = Setting((0.9, 0.999))
-    eps = Setting(1e-8)
+    _options = (*Optimiser._options, "betas", "eps")
 
     def __init__(
         self,

@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from brograph.frontend.guards.scope import unfollowed
+from brograph.frontend.modes import note_trained
 from brograph.frontend.restore import restore
-from brograph.frontend.settings import Setting
+from brograph.frontend.settings import restore_attributes
 from brograph.frontend.state import State, assign_together
 from brograph.frontend.tensor import Tensor, asarray, realize
 from brograph.frontend.tracing import active_trace
@@ -21,8 +23,10 @@ from brograph.ops.optim import as_non_negative, learning_rate
 
 
 class Optimiser(abc.ABC):
-    weight_decay = Setting(0.0)
-    maximize = Setting(False)
+    # The attributes that a step reads. To assign any other would do nothing.
+    _options: tuple[str, ...] = ("lr", "weight_decay", "maximize")
+
+    __setstate__ = restore_attributes
 
     def __init__(self, params: Mapping[str, State], lr: TensorLike, weight_decay: float, maximize: bool) -> None:
         self._name = type(self).__name__
@@ -34,6 +38,14 @@ class Optimiser(abc.ABC):
         # kernel computes every bias correction. The order is that of the names, which a checkpoint keeps.
         self._positions = {name: position for position, name in enumerate(sorted(params))}
         self._steps = State(np.zeros(len(params), np.int64), name="steps")
+
+    @unfollowed
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A subclass of the user's may have any attributes of its own.
+        is_ours = type(self).__module__.startswith("brograph.")
+        if is_ours and name not in self._options and not name.startswith("_"):
+            raise AttributeError(f"{type(self).__name__}: {name} cannot be set: it has {', '.join(self._options)}")
+        super().__setattr__(name, value)
 
     @property
     def lr(self) -> Any:
@@ -48,13 +60,14 @@ class Optimiser(abc.ABC):
             self._lr.value = as_non_negative(self._name, "lr", value)
 
     @property
-    def steps(self) -> int:
-        """How many times the parameter that has been updated most has been."""
-        return int(self._steps.value.numpy().max())
+    def steps(self) -> Any:
+        """How many times the parameter that has been updated most has been: an int, or while tracing a 0-d tensor."""
+        return int(self._steps.value.numpy().max()) if active_trace() is None else self._steps.value.max()
 
     def step(self, grads: Mapping[str, TensorLike]) -> None:
         """Updates each parameter that `grads` names. The others stay as they are, and so do their moments."""
         gradients = self._checked_gradients(grads)
+        note_trained([self._parameters[name] for name in gradients])
         lr = self._lr.value._node
         steps = (self._steps.value + np.array([name in gradients for name in self._positions], np.int64))._node
         # A state that a program only reads is one of its weights, and to change one of those is slow. So the rate

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 
-from brograph.frontend.settings import Setting
 from brograph.frontend.state import State
 from brograph.ir import build
 from brograph.ir.node import Node
@@ -15,9 +14,7 @@ from brograph.optim.base import Optimiser
 class SGD(Optimiser):
     """`torch.optim.SGD`, over a dict of parameters. Without momentum it keeps no velocity."""
 
-    momentum = Setting(0.0)
-    dampening = Setting(0.0)
-    nesterov = Setting(False)
+    _options = (*Optimiser._options, "momentum", "dampening", "nesterov")
 
     def __init__(
         self,

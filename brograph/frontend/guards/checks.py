@@ -1,0 +1,184 @@
+"""Turns what a trace read into one Python function that says whether it still holds, as quickly as Python can."""
+
+import keyword
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from brograph.frontend.capture import TracerError, nodes_lock
+from brograph.frontend.dim import Dim
+from brograph.frontend.guards import places
+from brograph.frontend.guards.places import ABSENT, CONTAINERS, Kind, Place, is_a, is_atom, same
+from brograph.frontend.guards.reads import Access, Reads
+from brograph.frontend.tensor import Tensor
+from brograph.ir.graph import in_order
+
+# Stands for the object whose method was traced, which its own traces must not keep alive.
+_OWNER: Any = object()
+
+
+class _Fact(NamedTuple):
+    """A place and a value."""
+
+    kind: Kind
+    holder: Any
+    key: Any
+    value: Any
+
+    def place(self, owner: Any) -> Place:
+        return Place(self.kind, owner if self.holder is _OWNER else self.holder, self.key)
+
+    def holds(self, owner: Any) -> bool:
+        return same(self.place(owner).read(), owner if self.value is _OWNER else self.value)
+
+
+class Guards:
+    """What must be as it was for a trace to serve again, and the assignments that such a call has to repeat.
+
+    Each method takes the object whose method was traced, or None.
+    """
+
+    def __init__(self, reads: Reads, owner: Any) -> None:
+        def fact(place: Place, value: Any) -> _Fact:
+            holder, value = (_OWNER if each is owner is not None else each for each in (place.holder, value))
+            return _Fact(place.kind, holder, place.key, value)
+
+        # Why the trace cannot serve again, if it cannot.
+        self.unrepeatable = reads.unrepeatable
+        self._facts: list[_Fact] = []
+        self.assignments: list[_Fact] = []
+        accesses = [(access, access.place.read()) for access in reads.accesses.values()]
+        _refuse_carried_tensors(accesses)
+        for access, after in accesses:
+            place, is_changed = access.place, not same(access.before, after)
+            # An assignment that changed nothing may also have been refused, so it is checked and not repeated.
+            if access.read or (access.assigned and not is_changed):
+                self._facts.append(fact(place, access.before))
+            if is_changed and access.assigned and _can_repeat(place, after, reads):
+                self.assignments.append(fact(place, after))
+            elif is_changed and access.read:
+                self.unrepeatable = f"it changes {place}"
+        # Reading an array takes longest.
+        self._facts.sort(key=lambda each: each.kind is places.CONTENTS)
+        self.hold: Callable[[Any], bool] = _Writer(owner).compiled(self._facts)
+
+    def assign_again(self, owner: Any) -> None:
+        for fact in self.assignments:
+            assert fact.kind.write is not None
+            fact.kind.write(fact.place(owner).holder, fact.key, owner if fact.value is _OWNER else fact.value)
+
+    def first_change(self, owner: Any) -> str | None:
+        return next((str(fact.place(owner)) for fact in self._facts if not fact.holds(owner)), None)
+
+
+def _can_repeat(place: Place, value: Any, reads: Reads) -> bool:
+    # An argument that is compared by value may be another object next time.
+    is_by_value = place.kind in (places.OWN, places.FIELD) and type(place.holder).__eq__ is not object.__eq__
+    return not is_by_value and is_lasting(value, reads)
+
+
+def is_lasting(value: Any, reads: Reads) -> bool:
+    """Whether `value` itself can stand for what the same code would make on another call."""
+    if is_a(value, Tensor):
+        return not _is_traced(value)
+    if is_a(value, (tuple, frozenset)):
+        return all(is_lasting(each, reads) for each in value)
+    return is_atom(value) or reads.has_met(value)
+
+
+def _is_traced(value: Any, depth: int = 4) -> bool:
+    if is_a(value, Tensor):
+        with nodes_lock:
+            return any(node.name == "input" for node in in_order([value._node]))
+    if depth and type(value) in (tuple, *CONTAINERS):
+        return any(_is_traced(each, depth - 1) for each in (value.values() if type(value) is dict else value))
+    return is_a(value, Dim)
+
+
+def _refuse_carried_tensors(accesses: Sequence[tuple[Access, Any]]) -> None:
+    """Raises if the function left a traced tensor where its next call would read it, and puts the old values back."""
+    changed = [(access, after) for access, after in accesses if access.read and not same(access.before, after)]
+    carried = [access for access, after in changed if access.place.kind.write and _is_traced(after)]
+    for access in carried:
+        assert access.place.kind.write is not None
+        access.place.kind.write(access.place.holder, access.place.key, access.before)
+    if carried:
+        raise TracerError(
+            f"jit: the function reads {carried[0].place} and leaves a traced tensor there, which the next call could "
+            "not use: keep that value in a State, or pass it in and return it"
+        )
+
+
+class _Writer:
+    """Writes the checks out one by one, which Python's interpreter then specialises for each object."""
+
+    def __init__(self, owner: Any) -> None:
+        self._owner = owner
+        self._names: dict[int, str] = {id(_OWNER): "owner"}
+        self._values: dict[str, Any] = {"is_": operator.is_}
+
+    def compiled(self, facts: Sequence[_Fact]) -> Callable[[Any], bool]:
+        summarised = {id(fact.holder): [fact] for fact in facts if fact.kind is places.SUMMARY}
+        tests = []
+        for fact in facts:
+            group = summarised.get(id(fact.holder))
+            if group and fact is not group[0] and self._is_implied(fact):
+                group.append(fact)
+            elif not group or fact is not group[0]:
+                tests.append(self._either(self._quick(fact), [fact]))
+        # While none of an object's attributes has changed, neither has its summary or any one of them.
+        tests[:0] = [self._either(self._unchanged(group[0]), group) for group in summarised.values()]
+        lines = [f"if not ({test}): return False" for test in tests]
+        body = "\n        ".join([*lines, "return True"])
+        # A quick test raises where its place has become empty.
+        on_empty = "except (AttributeError, LookupError, ValueError): return False"
+        source = f"def hold(owner):\n    try:\n        {body}\n    {on_empty}"
+        exec(compile(source, "<guards>", "exec"), self._values)
+        return self._values.pop("hold")
+
+    def _is_implied(self, fact: _Fact) -> bool:
+        """Whether it holds whenever `_unchanged` does."""
+        is_object = fact.value is ABSENT or not is_atom(fact.value)
+        return fact.kind is places.OWN and is_object and fact.holds(self._owner)
+
+    def _name(self, value: Any) -> str:
+        value = _OWNER if value is self._owner is not None else value
+        name = self._names.setdefault(id(value), f"v{len(self._names)}")
+        self._values[name] = value
+        return name
+
+    def _either(self, quick: str | None, facts: Sequence[_Fact]) -> str:
+        slow = " and ".join(f"{self._name(fact)}.holds(owner)" for fact in facts)
+        return slow if quick is None else f"{quick} or {slow}"
+
+    def _quick(self, fact: _Fact) -> str | None:
+        text = fact.kind.quick(fact.place(self._owner).holder, fact.key, fact.value)
+        # Only a plain name may be written into code. Python would respell some of those that are not ASCII.
+        is_plain = type(fact.key) is str and fact.key.isascii() and fact.key.isidentifier()
+        if text is None or ("{name}" in text and (not is_plain or keyword.iskeyword(fact.key))):
+            return None
+        holder, key, value = map(self._name, (fact.holder, fact.key, fact.value))
+        return text.format(holder=holder, key=key, value=value, name=fact.key if is_plain else "")
+
+    def _unchanged(self, summary: _Fact) -> str:
+        holder = summary.place(self._owner).holder
+        attributes = places.own_attributes(holder)
+        facts = [_Fact(places.OWN, holder, name, value) for name, value in attributes.items()]
+        tests = [f"len({self._name(holder)}.__dict__) == {len(attributes)}", *map(self._same_or_alike, facts)]
+        pending, seen = list(attributes.values()), set()
+        while pending:
+            if is_a(value := pending.pop(), (tuple, list, dict)) and id(value) not in seen:
+                seen.add(id(value))
+                items = value if is_a(value, tuple) else places.CONTENTS.read(value, None)
+                tests += [] if items is value else [self._same_or_alike(_Fact(places.CONTENTS, value, None, items))]
+                pending += items
+        return " and ".join(f"({test})" for test in tests)
+
+    def _same_or_alike(self, fact: _Fact) -> str:
+        """One number in the place of another changes no summary."""
+        test = self._quick(fact)
+        if test is None:
+            return f"{self._name(fact)}.holds(owner)"
+        if fact.kind is places.OWN and is_atom(fact.value):
+            return f"{test} or type({test.rpartition(' is ')[0]}) is {self._name(type(fact.value))}"
+        return test
