@@ -38,6 +38,7 @@ from brograph.ir.dtypes import (
 )
 from brograph.ir.dtypes import bool_ as bool
 from brograph.ir.errors import FormatError
+from brograph.ir.interrupts import uninterrupted as _uninterrupted
 from brograph.ops import methods as _methods
 from brograph.ops import namespace as _namespace
 from brograph.ops.activations import elu, geglu, gelu, leaky_relu, relu, sigmoid, silu, snake, softplus, swiglu
@@ -219,7 +220,8 @@ _LAZY_MODULES = ("fft", "nn", "optim", "random")
 def __getattr__(name: str) -> _typing.Any:
     if name not in _LAZY_MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return _importlib.import_module(f"{__name__}.{name}")
+    with _uninterrupted():
+        return _importlib.import_module(f"{__name__}.{name}")
 
 
 newaxis = None

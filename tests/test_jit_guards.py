@@ -481,7 +481,7 @@ def test_switching_back_costs_nothing_and_a_steady_change_warns_once():
             assert function(X).tolist() == (X / box.t).tolist()
 
     assert traces_of(lambda: run([1, 2, 3] * 5)) == 3
-    with pytest.warns(RuntimeWarning, match="the attribute 't' of a Box changes") as caught:
+    with pytest.warns(RuntimeWarning, match="the attribute 't' of some Box changes") as caught:
         run(range(4, 50))
     assert [warning.filename for warning in caught] == [__file__]
     assert traces_of(lambda: run([49, 40, 1])) == 1

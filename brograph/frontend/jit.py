@@ -7,14 +7,12 @@ import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 from types import MethodType
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from brograph.frontend import trees
 from brograph.frontend.arguments import Copies, Edit, apply_edits, map_arrays
 from brograph.frontend.arrays import sharing_copies
 from brograph.frontend.fingerprint import fingerprint, is_array
-from brograph.frontend.guards.checks import Guards, is_lasting
-from brograph.frontend.guards.following import following
 from brograph.frontend.options import EAGER, INT8_ACTIVATIONS, TARGET
 from brograph.frontend.runnable import Runnable, borrow, dense_argument, prepare, remember
 from brograph.frontend.tape import open_tapes
@@ -23,7 +21,11 @@ from brograph.frontend.tracing import active_trace, as_results, function_name, p
 from brograph.frontend.trees import Path, Tree
 from brograph.ir import dtypes
 from brograph.ir.buffer import Buffer
+from brograph.ir.interrupts import uninterrupted
 from brograph.ir.node import Array, Node
+
+if TYPE_CHECKING:
+    from brograph.frontend.guards.checks import Guards
 
 Result = TypeVar("Result")
 
@@ -37,7 +39,7 @@ _METHODS = "_jitted_methods"
 
 
 class _Variant(NamedTuple):
-    guards: Guards
+    guards: "Guards"
     runnable: Runnable
     # What the function does to the lists and dicts among its arguments.
     edits: list[Edit]
@@ -88,6 +90,10 @@ class _Traces:
         arrays: list[Array],
         variants: list[_Variant],
     ) -> _Variant:
+        with uninterrupted():
+            from brograph.frontend.guards.checks import Guards, is_lasting
+            from brograph.frontend.guards.following import following
+
         remaining = iter(arrays)
         nodes: list[Node] = []
 

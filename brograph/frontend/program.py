@@ -19,6 +19,7 @@ from brograph.frontend.tape import open_tapes
 from brograph.frontend.tensor import Tensor, asarray, scalar_dtype
 from brograph.frontend.tracing import Traced, active_trace, parameter_names, placeholder, trace
 from brograph.frontend.trees import Path, Tree
+from brograph.ir.interrupts import uninterrupted
 from brograph.ir.node import type_text
 
 if TYPE_CHECKING:
@@ -104,12 +105,14 @@ class Program:
         It has code for each of `targets`, or else for the target that the program was compiled for. The weights are
         packed for the first.
         """
-        from brograph.frontend.artifact.saving import save
+        with uninterrupted():
+            from brograph.frontend.artifact.saving import save
 
         save(self, path, [targets] if isinstance(targets, str) else targets or [self._target])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from brograph.frontend.artifact.pickling import pickled
+        with uninterrupted():
+            from brograph.frontend.artifact.pickling import pickled
 
         return pickled(self)
 

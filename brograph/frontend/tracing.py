@@ -21,6 +21,7 @@ from brograph.ir import requirements
 from brograph.ir.buffer import Buffer
 from brograph.ir.dtypes import DType
 from brograph.ir.graph import Graph
+from brograph.ir.interrupts import handlers_outside
 from brograph.ir.lengths import Shape
 from brograph.ir.node import Node
 from brograph.ir.primitives.leaves import input_
@@ -55,11 +56,12 @@ active_trace = _active.get
 
 @contextlib.contextmanager
 def activated(states: Trace) -> Iterator[None]:
-    token = _active.set(states)
-    try:
-        yield
-    finally:
-        _active.reset(token)
+    with handlers_outside():
+        token = _active.set(states)
+        try:
+            yield
+        finally:
+            _active.reset(token)
 
 
 @dataclass(frozen=True, eq=False)

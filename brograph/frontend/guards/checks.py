@@ -153,12 +153,14 @@ class _Writer:
 
     def _quick(self, fact: _Fact) -> str | None:
         text = fact.kind.quick(fact.place(self._owner).holder, fact.key, fact.value)
-        # Only a plain name may be written into code. Python would respell some of those that are not ASCII.
-        is_plain = type(fact.key) is str and fact.key.isascii() and fact.key.isidentifier()
-        if text is None or ("{name}" in text and (not is_plain or keyword.iskeyword(fact.key))):
+        if text is None:
             return None
         holder, key, value = map(self._name, (fact.holder, fact.key, fact.value))
-        return text.format(holder=holder, key=key, value=value, name=fact.key if is_plain else "")
+        # Only a plain name may be written into code. Python would respell some of those that are not ASCII.
+        is_plain = type(fact.key) is str and fact.key.isascii() and fact.key.isidentifier()
+        is_plain = is_plain and not keyword.iskeyword(fact.key)
+        attribute = f"{holder}.{fact.key}" if is_plain else f"getattr({holder}, {key})"
+        return text.format(holder=holder, key=key, value=value, attribute=attribute)
 
     def _unchanged(self, summary: _Fact) -> str:
         holder = summary.place(self._owner).holder

@@ -188,10 +188,11 @@ class _Shadow:
     def operator(self, frame: FrameType, _: Any) -> None:
         operands = [self._pop(), self._pop()]
         self._expose_all(operands)
-        self._stack.append(_FRESH if any(map(_is_inert, operands)) else UNKNOWN)
+        is_op = any(is_sealed(type(each)) for each in operands) or all(map(_is_inert, operands))
+        self._stack.append(_FRESH if is_op else UNKNOWN)
 
     def is_op(self, frame: FrameType, _: Any) -> None:
-        self._stack[-2:] = [_FRESH]
+        self._stack[-2:] = [UNKNOWN]
 
     def load_const(self, frame: FrameType, value: Any) -> None:
         self._stack.append(value)
@@ -313,7 +314,7 @@ class _Shadow:
                 found = self._attribute(first, arguments[1])
                 for default in arguments[2:]:
                     reads.expose(default)
-                return found if callee is getattr else _FRESH
+                return found if callee is getattr else UNKNOWN
             if callee is setattr:
                 self._assign(reads.attribute_place(first, arguments[1]))
         if callee is vars and arguments and is_told:
@@ -324,9 +325,10 @@ class _Shadow:
         if callee is type and len(arguments) == 1 and is_told and first is not _FRESH:
             return reads.read(Place(places.TYPE, first)) if reads.has_met(first) else type(first)
         if callee is isinstance or callee is callable:
-            return _FRESH
+            return UNKNOWN
         if callee is len and is_a(first, np.ndarray):
-            return reads.attribute(first, "shape") and _FRESH
+            reads.attribute(first, "shape")
+            return UNKNOWN
         if callee is len and type(first) in CONTAINERS and reads.item_place(first, 0):
             return reads.read(Place(places.LENGTH, first))
         if name == "get" and arguments and (place := reads.item_place(owner, first)):

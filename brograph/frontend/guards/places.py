@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from itertools import chain
-from types import CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -61,7 +61,7 @@ class Kind(NamedTuple):
     read: Callable[[Any, Any], Any]
     describe: Callable[[Any, Any], str]
     # For a holder, key and value: Python text that is true only if the place has that value, and is quicker than
-    # `read`. It may use {holder}, {key} and {value}, and {name} for a key that is an identifier.
+    # `read`. It may use {holder}, {key} and {value}, and {attribute} for the holder's of that name.
     quick: Callable[[Any, Any, Any], str | None] = lambda *_: None
     write: Callable[[Any, Any, Any], None] | None = None
 
@@ -79,7 +79,7 @@ class Place(NamedTuple):
 
 
 def _named(holder: Any) -> str:
-    return holder.__name__ if is_a(holder, (type, ModuleType, FunctionType)) else f"a {type(holder).__name__}"
+    return holder.__name__ if is_a(holder, (type, ModuleType, FunctionType)) else f"some {type(holder).__name__}"
 
 
 def _attribute_text(holder: Any, name: str) -> str:
@@ -108,12 +108,12 @@ def _quick_own(holder: Any, name: str, value: Any) -> str | None:
     intercepted = is_a(inherited(type(holder), "__getattribute__"), FunctionType)
     if intercepted or is_descriptor(inherited(type(holder), name)):
         return "{holder}.__dict__[{key}] is {value}"
-    return "{holder}.{name} is {value}"
+    return "{attribute} is {value}"
 
 
 def _quick_inherited(cls: type, name: str, value: Any) -> str | None:
     is_itself = not is_descriptor(value) or is_a(value, (FunctionType, property, MemberDescriptorType))
-    return "{holder}.{name} is {value}" if is_itself and value is not ABSENT else None
+    return "{attribute} is {value}" if is_itself and value is not ABSENT else None
 
 
 def _item(container: Any, key: Any) -> Any:
@@ -208,9 +208,8 @@ def _write_contents(container: Any, _: None, items: tuple[Any, ...]) -> None:
         (container.update if is_a(container, set) else container.extend)(items)
 
 
-def _quick_field(holder: Any, name: str, value: Any) -> str | None:
-    name = "cell_contents" if is_a(holder, CellType) else "{name}"
-    return None if value is ABSENT else f"{{holder}}.{name} is {{value}}"
+def _unless_absent(text: str) -> Callable[[Any, Any, Any], str | None]:
+    return lambda holder, key, value: None if value is ABSENT else text
 
 
 # An entry of an object's `__dict__`, or of a module's.
@@ -221,7 +220,7 @@ OWN = Kind(
     lambda holder, name, value: _write_item(own_attributes(holder), name, value),
 )
 # An attribute that is kept outside any dict, as in `__slots__`.
-FIELD = Kind(_field, _attribute_text, _quick_field, _write_field)
+FIELD = Kind(_field, _attribute_text, _unless_absent("{attribute} is {value}"), _write_field)
 INHERITED = Kind(inherited, _attribute_text, _quick_inherited)
 TYPE = Kind(
     lambda holder, _: type(holder),
@@ -231,7 +230,7 @@ TYPE = Kind(
 CELL = Kind(
     lambda cell, _: _field(cell, "cell_contents"),
     lambda _, name: f"the variable {name!r}",
-    _quick_field,
+    _unless_absent("{holder}.cell_contents is {value}"),
     lambda cell, _, value: _write_field(cell, "cell_contents", value),
 )
 ITEM = Kind(_item, lambda holder, key: f"the item {key!r} of {_named(holder)}", _quick_item, _write_item)

@@ -40,7 +40,7 @@ NATIVE_FUNCTIONS = (BuiltinMethodType, MethodDescriptorType, MethodWrapperType, 
 
 _IMMUTABLE_TYPE = 1 << 8
 _CACHED_FUNCTION = type(functools.cache(len))
-_DICT_VIEWS = (MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
+_DICT_VIEWS: tuple[type, ...] = (MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 _ARRAY_LAYOUT = ("shape", "dtype", "ndim", "size")
 
 
