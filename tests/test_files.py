@@ -2,7 +2,11 @@
 
 import errno
 import os
+import signal
 import stat
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -92,3 +96,30 @@ def test_errors_name_the_path_that_was_given(tmp_path):
 def test_an_error_about_another_file_keeps_its_name(old):
     with pytest.raises(FileNotFoundError, match="absent"), replacing(old):
         (old.parent / "absent").read_bytes()
+
+
+KILLED = """
+import os, signal, sys
+from brograph.runtime.files import replacing
+with replacing(sys.argv[1]) as draft:
+    draft.write_bytes(b"ne")
+    draft.with_name(".tmp of a library").touch()
+    os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+def test_the_next_save_clears_what_a_killed_one_left(old):
+    assert subprocess.run([sys.executable, "-c", KILLED, old], timeout=120).returncode == -signal.SIGKILL
+    assert len(os.listdir(old.parent)) == 2 and old.read_bytes() == b"old"
+    write(old.with_name("other"))
+    assert sorted(os.listdir(old.parent)) == ["other", old.name]
+
+
+def test_a_live_writers_draft_is_left_alone(old):
+    with replacing(old) as draft:
+        draft.write_bytes(b"slow")
+        write(old)
+    assert old.read_bytes() == b"slow"
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(write, [old] * 400))
+    assert os.listdir(old.parent) == [old.name]

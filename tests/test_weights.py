@@ -285,3 +285,16 @@ def test_damage_anywhere_in_an_npz_never_gives_wrong_values(tmp_path, save):
         except FormatError:
             continue
         assert_same(tensors, {"row": MATRIX[0]})
+
+
+@pytest.mark.parametrize("name", ["w.gguf", "w.GGUF", "w.npz", "w.bgx", "w.onnx", "w.pt", "w.safetensors.index.json"])
+def test_a_name_that_says_another_format_is_refused(name, tmp_path):
+    with pytest.raises(ValueError, match=r"the name says .* end it in \.safetensors"):
+        save_weights(tmp_path / name, {"matrix": MATRIX})
+    assert not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["weights", "step.100", "last.ckpt"])
+def test_a_name_that_says_no_format_is_taken(name, tmp_path):
+    save_weights(tmp_path / name, {"matrix": MATRIX})
+    assert_same(load_weights(tmp_path / name), {"matrix": MATRIX})

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import typer
 
 from brograph.cli import cache, check, compile, demo, export, generate, info, ir, profile, run
-from brograph.cli.output import UserError, print_error
+from brograph.cli.output import UserError, print_error, warnings_as_text
+from brograph.cli.overwriting import noting_reads
 from brograph.frontend import options
 from brograph.ir.errors import FormatError
 
@@ -25,7 +26,9 @@ app.command("generate")(generate.generate)
 
 
 @app.callback(help="A graph-compiling tensor runtime for CPUs.")
-def _check_environment() -> None:
+def _set_up(context: typer.Context) -> None:
+    context.with_resource(noting_reads())
+    context.with_resource(warnings_as_text())
     try:
         options.current()
     except ValueError as error:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Collection, Iterable, Mapping
-from pathlib import Path
 from typing import Annotated
 
 import numpy as np
@@ -13,6 +12,7 @@ from brograph.cli.output import UserError
 from brograph.codegen.target import Target, parse_target
 from brograph.frontend.spec import Spec
 from brograph.ir.dtypes import as_dtype, bfloat16
+from brograph.ir.errors import FormatError
 from brograph.ir.node import Array
 from brograph.mapping import refuse_lfs_pointer
 
@@ -61,13 +61,6 @@ def parse_target_option(name: str) -> Target:
         raise UserError(f"--target: {error}") from None
 
 
-def require_not_source(source: str, *outputs: Path | None) -> None:
-    for file in map(Path, (source, source.rpartition(":")[0])):
-        for output in outputs:
-            if output is not None and output.is_file() and file.is_file() and output.samefile(file):
-                raise UserError(f"{output} is the source, and would be overwritten: name another file to write")
-
-
 def require_known_dims(dims: Iterable[str], symbols: Collection[str]) -> None:
     for name in dims:
         if name not in symbols:
@@ -98,6 +91,8 @@ def _described_or_given(texts: Iterable[str]) -> dict[str, Spec | Array]:
     for name, text in _assignments("--input", texts, "'ids=int64[batch,seq]' or ids=ids.npy").items():
         try:
             inputs[name] = _mapped_array(text) if text.endswith(".npy") else _spec_of_type(name, text)
+        except FormatError:
+            raise
         except (TypeError, ValueError) as error:
             raise UserError(f"--input {name}={text}: {error}") from None
     return inputs

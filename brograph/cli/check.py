@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from brograph.cli.arguments import DimsOption, InputsOption, SourceArgument, require_not_source
+from brograph.cli.arguments import DimsOption, InputsOption, SourceArgument
+from brograph.cli.overwriting import require_safe_outputs
 from brograph.cli.run import write_npz
 from brograph.cli.sources import load_call, users_code
 from brograph.ir.node import Array
@@ -28,8 +29,8 @@ def check(
     """
     from brograph.debug import check as checker
 
-    require_not_source(source, save)
     program, arrays = load_call(source, inputs or (), dims or (), make_up=True)
+    require_safe_outputs((save, ".npz"))
     kept: dict[str, Array] = {}
     with users_code(source):
         report = checker.check(program, *arrays, keep=None if save is None else kept)

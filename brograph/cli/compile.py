@@ -11,10 +11,11 @@ from brograph.cli.arguments import (
     SourceArgument,
     listed,
     parse_target_option,
-    require_not_source,
 )
-from brograph.cli.output import UserError, size_text
+from brograph.cli.output import UserError, say, size_text
+from brograph.cli.overwriting import require_safe_outputs
 from brograph.cli.sources import load_program
+from brograph.frontend.artifact.container import is_artifact
 from brograph.frontend.artifact.manifest import NotSavable
 from brograph.frontend.options import TARGET
 
@@ -35,13 +36,12 @@ def compile(
     dims: DimsOption = None,
 ) -> None:
     """Compile ahead of time, into one file that holds the code and the weights."""
-    # An artifact may be compiled again in place, which loses nothing.
-    if not source.endswith(".bgx"):
-        require_not_source(source, output)
     names = list(dict.fromkeys(parse_target_option(name).name for name in targets or [TARGET.get()]))
     program = load_program(source, inputs or (), dims or (), native=False)
+    # An artifact may be compiled again in place, which loses nothing.
+    require_safe_outputs((output, ".bgx"), may_replace=source if is_artifact(source) else None)
     try:
         program.save(output, targets=names)
     except NotSavable as error:
         raise UserError(f"{source}: {error}") from None
-    typer.echo(f"Wrote {output} ({size_text(output.stat().st_size)}) for {listed(names)}.")
+    say(f"Wrote {output} ({size_text(output.stat().st_size)}) for {listed(names)}.")

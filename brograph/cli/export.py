@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from brograph.cli.arguments import parse_target_option
-from brograph.cli.output import UserError, size_text
+from brograph.cli.output import UserError, say, size_text
+from brograph.cli.overwriting import require_safe_outputs
 from brograph.frontend.artifact.container import Artifact
 
 
@@ -26,11 +27,14 @@ def export(
 ) -> None:
     """Write a C header, an object file and the weights, for use without Python."""
     from brograph.export import export as write_files
+    from brograph.export import exported_paths
     from brograph.export.interface import identifier
 
     if name is not None and not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII):
         raise UserError(f"--name {name}: must be a letter followed by letters, digits and underscores")
     artifact = Artifact.open(file)
     chosen = parse_target_option(target or next((each.target for each in artifact.manifest.native), "host"))
-    for path in write_files(artifact, output, name or identifier(file.stem).rstrip("_"), chosen):
-        typer.echo(f"Wrote {path} ({size_text(path.stat().st_size)})")
+    prefix = name or identifier(file.stem).rstrip("_")
+    require_safe_outputs(*((path, path.suffix) for path in exported_paths(output, prefix)))
+    for path in write_files(artifact, output, prefix, chosen):
+        say(f"Wrote {path} ({size_text(path.stat().st_size)})")

@@ -18,6 +18,7 @@ from brograph.frontend.artifact.native import misfit
 from brograph.frontend.gguf_file import PLAIN_TYPES, GGUFFile, is_gguf
 from brograph.frontend.options import TARGET
 from brograph.frontend.weights import load_weights
+from brograph.ir.errors import printable
 
 Report = dict[str, Any]
 
@@ -38,7 +39,7 @@ def info(
         report, lines = (_onnx_report(file), _onnx_lines) if is_onnx(file) else (_weights_report(file), _weights_lines)
         if verify:
             raise UserError(f"--verify checks the checksums of an artifact, and {file} is not one")
-    typer.echo(json.dumps(report, indent=2) if as_json else "\n".join(lines(report)))
+    typer.echo(json.dumps(report, indent=2) if as_json else "\n".join(map(printable, lines(report))))
 
 
 def _artifact_report(file: str, verify: bool) -> Report:
@@ -166,6 +167,5 @@ def _typed(name: str, value: Any) -> Report:
 
 
 def _typed_line(entry: Report) -> str:
-    # A file's names may hold anything, such as a terminal's control codes.
     line = f"{entry['name']}: {entry['dtype']}[{', '.join(map(str, entry['shape']))}]"
     return f"  {line if line.isprintable() else ascii(line)}"

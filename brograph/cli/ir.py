@@ -5,8 +5,9 @@ from typing import Annotated
 
 import typer
 
-from brograph.cli.arguments import DimsOption, InputsOption, SourceArgument, listed, require_not_source
+from brograph.cli.arguments import DimsOption, InputsOption, SourceArgument, listed
 from brograph.cli.output import UserError
+from brograph.cli.overwriting import require_safe_outputs
 from brograph.cli.sources import load_graph
 from brograph.ir.graph import Graph
 from brograph.runtime.files import replacing
@@ -38,12 +39,12 @@ def ir(
     from brograph.frontend.stages import STAGES, stage_text
     from brograph.ir.passes.pipeline import PASSES
 
-    require_not_source(source, html, dot)
     if stage is not None and stage not in STAGES:
         raise UserError(f"--stage {stage}: there is no such stage (there are {listed(STAGES)})")
     if diff and stage is not None and stage not in PASSES:
         raise UserError(f"--diff needs a pass as its stage ({listed(PASSES)}) or no stage, but got {stage}")
     graph = load_graph(source, inputs or (), dims or ())
+    require_safe_outputs((html, ".html"), (dot, ".dot"))
     if html is not None:
         _write(html, graph_page(graph, source))
     if dot is not None:

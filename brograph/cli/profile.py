@@ -6,8 +6,9 @@ from typing import Annotated
 
 import typer
 
-from brograph.cli.arguments import DimsOption, InputsOption, SourceArgument, require_not_source
+from brograph.cli.arguments import DimsOption, InputsOption, SourceArgument
 from brograph.cli.output import UserError
+from brograph.cli.overwriting import require_safe_outputs
 from brograph.cli.sources import load_call, users_code
 from brograph.runtime.files import replacing
 
@@ -28,11 +29,11 @@ def profile(
     """Time each kernel. Inputs that no file gives are random."""
     from brograph.debug import profile as profiler
 
-    require_not_source(source, trace)
     if not 0 <= seconds <= _MAX_SECONDS:
         raise UserError(f"--seconds {seconds:g}: must be from 0 to {_MAX_SECONDS}")
     # The profiler compiles for itself.
     program, arrays = load_call(source, inputs or (), dims or (), make_up=True, native=False)
+    require_safe_outputs((trace, ".json"))
     with users_code(source):
         result = profiler.profile(program, *arrays, seconds=seconds)
     if trace is not None:

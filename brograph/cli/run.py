@@ -7,8 +7,10 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from brograph.cli.arguments import DimsOption, InputsOption, SourceArgument, require_not_source
+from brograph.cli.arguments import DimsOption, InputsOption, SourceArgument
 from brograph.cli.onnx_files import given_arrays, is_onnx, load_model
+from brograph.cli.output import say
+from brograph.cli.overwriting import require_safe_outputs
 from brograph.cli.sources import load_call, users_code
 from brograph.frontend import trees
 from brograph.ir.node import Array, type_text
@@ -27,7 +29,6 @@ def run(
     dims: DimsOption = None,
 ) -> None:
     """Run once, on inputs from .npy files."""
-    require_not_source(source, output)
     program: Any
     if is_onnx(source):
         # Called rather than compiled, a model may have shapes that depend on data.
@@ -35,6 +36,7 @@ def run(
         arrays = given_arrays(program, inputs or ())
     else:
         program, arrays = load_call(source, inputs or (), dims or ())
+    require_safe_outputs((output, ".npz"))
     with users_code(source):
         tensors = trees.leaves(
             program(**{str(spec.name): each for spec, each in zip(program.inputs, arrays, strict=True)})
@@ -43,7 +45,7 @@ def run(
     if output is not None:
         write_npz(output, results)
     for name, array in results.items():
-        typer.echo(f"{name}: {type_text(array.shape, array.dtype)}")
+        say(f"{name}: {type_text(array.shape, array.dtype)}")
         if output is None:
             typer.echo(array)
 

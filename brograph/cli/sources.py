@@ -38,6 +38,7 @@ from brograph.ir.errors import CompilerError, FormatError
 from brograph.ir.graph import Graph
 from brograph.ir.node import Array, Node, type_text
 from brograph.ir.text import parse_graph
+from brograph.mapping import refuse_lfs_pointer
 
 # Not the file's own name, which may be that of a module in use.
 _MODULE = "__brograph_source__"
@@ -247,6 +248,7 @@ def _import(file: Path) -> Any:
     """Runs `file` as Python would, but not as `__main__`."""
     # Raises the usual error for a file that is missing or unreadable.
     file.open("rb").close()
+    refuse_lfs_pointer(file)
     description = importlib.util.spec_from_file_location(_MODULE, file.absolute())
     assert description is not None and description.loader is not None
     module = sys.modules[_MODULE] = importlib.util.module_from_spec(description)
@@ -278,6 +280,7 @@ def users_code(source: str) -> Iterator[None]:
 def _read_text(path: str, dims: Mapping[str, int]) -> Graph:
     if ":" in path and path.rpartition(":")[2].isidentifier() and not os.path.exists(path):
         raise UserError(f"{path}: there is no such file, and a function is named as in model.py:model")
+    refuse_lfs_pointer(path)
     try:
         text = limits.text_bytes(Path(path)).decode("utf-8-sig")
     except UnicodeDecodeError:

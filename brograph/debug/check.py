@@ -18,7 +18,7 @@ from brograph.debug.wording import counted, operation_text, source_text, table_t
 from brograph.frontend import compiler, options
 from brograph.frontend.program import Program
 from brograph.frontend.stages import names_in, summarise
-from brograph.ir.errors import CompilerError
+from brograph.ir.errors import CompilerError, printable
 from brograph.ir.graph import Graph, verify
 from brograph.ir.groups import Group
 from brograph.ir.interpret import prepared
@@ -38,7 +38,7 @@ class Finding:
 
     def __str__(self) -> str:
         line = source_text(self.source)
-        return f"{self.place} {self.name}{f' ({line})' if line else ''}: {self.detail}."
+        return printable(f"{self.place} {self.name}{f' ({line})' if line else ''}: {self.detail}.")
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,14 @@ from collections.abc import Iterable, Mapping
 
 from brograph.debug.wording import operation_text, own_source, source_text
 from brograph.frontend.stages import graph_after, names_in, nodes_of, step_title, why_stored
+from brograph.ir.errors import printable
 from brograph.ir.graph import Graph
 from brograph.ir.node import Node, type_text
 from brograph.ir.passes.pipeline import PASSES, Schedule, schedule
 from brograph.ir.text import name_nodes
 
 # Graphviz reads entities and backslash sequences in a label, even in a plain one.
-_ESCAPES = {ord("\\"): "\\\\", ord('"'): '\\"', ord("&"): "&amp;", ord("\n"): "\\n"}
+_ESCAPES = {ord("\\"): "\\\\", ord('"'): '\\"', ord("&"): "&amp;"}
 
 
 def stage_dot(graph: Graph, stage: str) -> str:
@@ -62,7 +63,7 @@ def _node(key: str, node: Node, names: Mapping[Node, str], is_bold: bool) -> str
         type_text(node.shape, node.dtype),
         source_text(own_source(node)),
     )
-    label = _quoted("\n".join(filter(None, parts)))
+    label = _quoted(*filter(None, parts))
     return f"{key} [label={label}{', shape=ellipse' * (node.name == 'input')}{', penwidth=2' * is_bold}];"
 
 
@@ -71,6 +72,5 @@ def _digraph(lines: Iterable[str]) -> str:
     return "digraph {\n" + "".join(f"  {line}\n" for line in (*defaults, "node [shape=box];", *lines)) + "}\n"
 
 
-def _quoted(text: str) -> str:
-    printable = "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)
-    return f'"{printable.translate(_ESCAPES)}"'
+def _quoted(*lines: str) -> str:
+    return '"' + "\\n".join(printable(line).translate(_ESCAPES) for line in lines) + '"'

@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from brograph.ir.errors import printable
 from brograph.ir.node import Node, Source
 
 
@@ -24,6 +25,7 @@ def counted(names: Iterable[str], most: int = 3) -> str:
 
 def table_text(titles: Sequence[str], rows: Sequence[Sequence[str]], numeric: int) -> str:
     """One line for each row however long, to suit `grep` and `sort`. The first `numeric` columns align right."""
+    rows = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(titles, *rows, strict=True)]
     aligners = [str.rjust] * numeric + [str.ljust] * (len(titles) - numeric)
     return "\n".join(

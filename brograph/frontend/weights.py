@@ -21,7 +21,7 @@ from brograph.ir.buffer import Buffer
 from brograph.ir.errors import FormatError
 from brograph.ir.node import Array
 from brograph.mapping import map_file, reading, refuse_lfs_pointer
-from brograph.runtime.files import replacing
+from brograph.runtime.files import misnamed, replacing
 
 _SAFETENSORS_DTYPES = {
     "BOOL": dtypes.bool_,
@@ -52,6 +52,8 @@ def save_weights(path: str | os.PathLike[str], tensors: Mapping[str, Any]) -> No
     """Writes named tensors or NumPy arrays as safetensors. If that fails, a file already at `path` stays whole."""
     if not isinstance(tensors, Mapping):
         raise TypeError(f"save_weights: takes a path and then a dict of tensors, but got {type(tensors).__name__}")
+    if cause := misnamed(path, ".safetensors"):
+        raise ValueError(f"save_weights: {cause}")
     checked = {name: _savable(name, value) for name, value in tensors.items()}
     realize(list(checked.values()))
     arrays = {name: tensor._node.attributes.buffer.borrow() for name, tensor in checked.items()}

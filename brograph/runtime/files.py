@@ -2,10 +2,38 @@
 
 import contextlib
 import errno
+import fcntl
 import os
+import re
+import shutil
 import stat
 from collections.abc import Iterator
 from pathlib import Path
+
+_WORKSHOP = re.compile(r"\.brograph-[0-9a-f]{16}\.tmp")
+# The suffixes by which brograph, or another program, chooses how to read a file.
+_FORMATS = {
+    ".bgx": "an artifact",
+    ".gguf": "a GGUF file",
+    ".h5": "an HDF5 file",
+    ".json": "JSON",
+    ".npy": "a NumPy array",
+    ".npz": "an archive of NumPy arrays",
+    ".onnx": "an ONNX model",
+    ".onnx_data": "an ONNX model's data",
+    ".py": "Python source",
+    ".safetensors": "a safetensors file",
+    **dict.fromkeys([".pickle", ".pkl"], "a pickle"),
+    **dict.fromkeys([".pt", ".pt2", ".pth"], "a PyTorch file"),
+}
+
+
+def misnamed(path: str | os.PathLike[str], suffix: str) -> str | None:
+    """What is wrong, if `path` has the suffix of another format than the one that `suffix` stands for."""
+    given = Path(path).suffix.lower()
+    if given == suffix or given not in _FORMATS:
+        return None
+    return f"{os.fspath(path)}: the name says {_FORMATS[given]}, which is not what is written: end it in {suffix}"
 
 
 @contextlib.contextmanager
@@ -17,24 +45,56 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     refused, the permissions are the old file's or else follow the umask, and an `OSError` names `path`.
     """
     target = Path(os.path.realpath(path))
-    draft = target.parent / f".brograph-{os.urandom(8).hex()}.tmp"
     try:
         old = _writable_status(target)
-        # Private, if the old file was, from the first byte on.
-        draft.touch(0o666 if old is None else 0o600, exist_ok=False)
-        try:
+        with _workshop(target.parent) as folder:
+            draft = folder / "draft"
+            draft.touch(0o666)
             wanted = old or draft.stat()
             yield draft
             _finish(draft, wanted)
             os.replace(draft, target)
-        except BaseException:
-            with contextlib.suppress(OSError):
-                draft.unlink()
-            raise
     except OSError as error:
-        if error.errno is None or (error.filename is not None and Path(error.filename) not in (draft, target)):
+        named = Path(target if error.filename is None else os.fsdecode(error.filename))
+        if error.errno is None or not (named == target or any(map(_WORKSHOP.fullmatch, named.parts))):
             raise
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+
+
+@contextlib.contextmanager
+def _workshop(parent: Path) -> Iterator[Path]:
+    """A private folder, which also takes a library's own temporary files. The next writer removes it if we are killed.
+
+    Its lock, which the system lets go of with the process, tells an abandoned one from one in use.
+    """
+    _clear_abandoned(parent)
+    while True:
+        folder = parent / f".brograph-{os.urandom(8).hex()}.tmp"
+        folder.mkdir(0o700)
+        try:
+            with contextlib.ExitStack() as stack:
+                try:
+                    lock = stack.enter_context(open(folder / "lock", "ab"))
+                except FileNotFoundError:
+                    continue
+                # Where there are no locks, nothing is ever cleared.
+                with contextlib.suppress(OSError):
+                    fcntl.flock(lock, fcntl.LOCK_EX)
+                # Until it was locked, another writer could take it for abandoned.
+                if os.fstat(lock.fileno()).st_nlink:
+                    yield folder
+                    return
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _clear_abandoned(parent: Path) -> None:
+    with contextlib.suppress(OSError):
+        for folder in (parent / name for name in os.listdir(parent) if _WORKSHOP.fullmatch(name)):
+            if not folder.is_symlink():
+                with contextlib.suppress(OSError), open(folder / "lock", "ab") as lock:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    shutil.rmtree(folder)
 
 
 def _writable_status(target: Path) -> os.stat_result | None:

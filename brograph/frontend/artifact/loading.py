@@ -19,6 +19,7 @@ from brograph.frontend.state import State
 from brograph.frontend.tensor import Tensor, constant_node
 from brograph.frontend.tracing import Traced
 from brograph.ir.buffer import Buffer
+from brograph.ir.errors import printable
 from brograph.runtime.plan import Fold
 
 
@@ -90,5 +91,5 @@ def _chosen_code(artifact: Artifact, may_compile: bool) -> Native | None:
         raise artifact.error(f"{cause}, and compile=False forbids compiling its graph")
     if natives:
         advice = "To start quickly, save it again with this release, for this target"
-        warnings.warn(f"{artifact.origin}: {cause}, so its graph is compiled. {advice}.", stacklevel=4)
+        warnings.warn(printable(f"{artifact.origin}: {cause}, so its graph is compiled. {advice}."), stacklevel=4)
     return None

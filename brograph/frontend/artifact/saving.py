@@ -22,7 +22,7 @@ from brograph.ir.graph import Graph
 from brograph.ir.node import Node
 from brograph.ir.text import print_graph
 from brograph.mapping import reading
-from brograph.runtime.files import replacing
+from brograph.runtime.files import misnamed, replacing
 from brograph.runtime.plan import Fold, Plan
 
 # A smaller weight may as well be stored twice.
@@ -30,6 +30,8 @@ _LARGE_BYTES = 2**16
 
 
 def save(program: Program, path: str | os.PathLike[str], target_names: Sequence[str]) -> None:
+    if cause := misnamed(path, ".bgx"):
+        raise ValueError(cause)
     targets = list(dict.fromkeys(map(parse_target, target_names)))
     with replacing(path) as draft, open(draft, "wb") as file:
         write_program(file, program, targets)
