@@ -134,13 +134,16 @@ class Buffer:
     def peek(self) -> Array:
         """The row-major form, for the user to keep. It is a copy if it lies in a file, which others can write."""
         array = self._array
-        if array is None and (array := self.borrow()) is self._mapped:
-            with reading(array):
-                copy = aligned_empty(self.shape, self.dtype)
-                copy[...] = array
-            evict_if_mapped(array)
-            return copy
-        return array
+        if array is not None:
+            return array
+        array = self.borrow()
+        if array is not self._mapped:
+            return array
+        copy = aligned_empty(self.shape, self.dtype)
+        with reading(array):
+            copy[...] = array
+        evict_if_mapped(array)
+        return copy
 
     def borrow(self, layout: Layout | None = None) -> Array:
         """The row-major form, or that in `layout`, without keeping it if it has to be made.
