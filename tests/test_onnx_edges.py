@@ -124,7 +124,7 @@ def test_a_float16_layer_norm_in_nodes_does_not_overflow():
         ("b = Identity(a)", 700),
         ("t = Transpose(a) b = Concat <axis = 0> (t)", 700),
         ("b = local.Same(a)", 700),
-        ("b = Shrink(a)", 700),
+        ("b = Mish(a)", 700),
         ("w = Cast <to = 1> (a) r = Sqrt(w) n = Cast <to = 10> (r) b = Mul(n, n)", 700),
         ("b = Cast <to = 10> (a)", np.inf),
         ("b = CastLike(a, x)", np.inf),
@@ -314,6 +314,8 @@ def test_a_loop_with_no_first_condition_heeds_that_of_its_body():
         ("Pow", [floats(-1), np.int64(2**24 + 1)], {}, floats(-1)),
         ("Pow", [floats(-1, -1), [2**24 + 1, 2]], {}, floats(-1, 1)),
         ("Pow", [np.int32([0]), [2**32]], {}, np.int32([0])),
+        ("Celu", [floats(-1, 1)], {"alpha": -1.0}, floats(1 - np.e, 1)),
+        ("Shrink", [np.int32([-3, 1, 3])], {"bias": 1.5, "lambd": 1.5}, np.int32([-1, 0, 1])),
         ("ReduceMean", [random(2, 0), [1]], {}, floats([0], [0])),
         ("BatchNormalization", [floats(1, 3), *floats([1], [0], [9], [9])], {"training_mode": 1}, floats(-1, 1)),
         (
@@ -352,6 +354,7 @@ IMAGE = random(1, 4, 4, 4)
         ("RNN", [random(1, 1, 1)] * 3, {"direction": "backward"}, "direction must be one of"),
         ("Slice", [IMAGE, [0, 1], [2, 3], [1, -3]], {}, "each axis may be given once"),
         ("Split", [random(5)], {"opset": 13, "outputs": 2}, "cannot cut 5 into 2 equal parts"),
+        ("TensorScatter", [IMAGE, IMAGE, [-1]], {"opset": 24}, "-1 is out of range"),
         ("TensorScatter", [IMAGE, IMAGE], {"opset": 24, "mode": "ring"}, "mode must be one of"),
     ],
 )

@@ -105,6 +105,19 @@ def clip(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
     return bg.clip(x, low, high)
 
 
+@converts("Celu")
+def celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    """ONNX's definition as a function holds only for a positive `alpha`."""
+    return bg.where(x < 0, alpha * bg.expm1(bg.minimum(widened(x), 0) / alpha), widened(x)).astype(x.dtype)
+
+
+@converts("Shrink")
+def shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
+    """ONNX's definition as a function would cut the attributes to integers, if `x` holds those."""
+    wide = widened(x) if is_float(x.dtype) else x.astype(bg.float64)
+    return bg.where(wide < -lambd, wide + bias, bg.where(wide > lambd, wide - bias, 0)).astype(x.dtype)
+
+
 @converts("BitShift")
 def bit_shift(x: Tensor, y: Tensor, *, direction: str) -> Tensor:
     require_choice("direction", direction, ("LEFT", "RIGHT"))

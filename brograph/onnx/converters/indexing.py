@@ -20,7 +20,7 @@ def _checked(indices: Tensor, length: int) -> Tensor:
 
 
 def checked_lengths(lengths: Tensor, longest: int) -> Tensor:
-    """The lengths of sequences. One that is negative or above `longest` raises `IndexError` at the call."""
+    """Lengths or positions, which do not count from the end. One outside `[0, longest]` raises `IndexError`."""
     return bg.embedding(lengths, bg.arange(longest + 1)[:, None])[..., 0]
 
 
@@ -87,7 +87,7 @@ def tensor_scatter(
     if write_indices is not None:
         positions[-1] = positions[-1] + laid_along(write_indices, 0, axis + 1)
     length = cache.shape[axis]
-    positions[-1] = positions[-1] % length if mode == "circular" else _checked(positions[-1], length)
+    positions[-1] = positions[-1] % length if mode == "circular" else checked_lengths(positions[-1], length - 1)
     return _scatter(cache, positions, shape, update, "none")
 
 
