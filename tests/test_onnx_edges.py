@@ -161,6 +161,21 @@ def test_a_float16_table_is_not_widened():
     assert "float32" not in bg.dump(load(proto).compile())
 
 
+@pytest.mark.parametrize(
+    ("op", "shapes", "attributes"),
+    [
+        ("MatMul", [(3, 200), (200, 200)], {}),
+        ("Gemm", [(3, 200), (200, 200)], {"transB": 1}),
+        ("Einsum", [(3, 200), (200, 200)], {"equation": "ij,jk"}),
+        ("com.microsoft.FusedMatMul", [(3, 200), (200, 200)], {}),
+    ],
+)
+def test_a_float16_weight_is_not_copied_at_each_call(op, shapes, attributes):
+    proto, _ = one_node(op, [random(*shape).astype(np.float16) for shape in shapes], **attributes)
+    with bg.options(eager=False):
+        assert "float32[200, 200]" not in bg.dump(load(proto).compile(), "kernels")
+
+
 def test_a_squeeze_with_no_axes_refuses_a_symbolic_length_of_one():
     model = load(parse("g (float[n, 3] x) => (float y) { [drop] s = Squeeze(x) y = Softmax <axis = 0> (s) }"))
     program, x = model.compile(), random(2, 3)

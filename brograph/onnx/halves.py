@@ -17,6 +17,12 @@ _MOVES = {
     *("Concat", "Expand", "Flatten", "Identity", "Reshape", "Shape", "Size", "Slice", "Split", "Squeeze", "Tile"),
     *("Gather", "GatherElements", "GatherND", "Pad", "TensorScatter", "Transpose", "Unsqueeze", "Where"),
 }
+# The inputs that a product's kernel widens as it reads. Widened here, a weight would be copied at every call.
+_WEIGHTS = {
+    **dict.fromkeys(("MatMul", "Gemm", "Einsum"), (1,)),
+    **dict.fromkeys(("RNN", "GRU", "LSTM"), (1, 2)),
+    **{f"com.microsoft.{name}": (1,) for name in ("Attention", "FusedGemm", "FusedMatMul", "TransposeMatMul")},
+}
 # The input whose own type or bits decide the result.
 _AS_STORED = {"BitCast": 0, "CastLike": 1, "IsInf": 0}
 
@@ -55,7 +61,8 @@ def wide_inputs(node: Node, inputs: Sequence[Value]) -> list[Value] | None:
             return rounded(value)
         if isinstance(value, Unrounded):
             return value.wide
-        return _converted(value, bg.float32) if _has_dtype(value, bg.float16) else value
+        is_weight = position in _WEIGHTS.get(node.op, ())
+        return _converted(value, bg.float32) if _has_dtype(value, bg.float16) and not is_weight else value
 
     return [wide(*each) for each in enumerate(inputs)]
 
