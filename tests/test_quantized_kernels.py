@@ -47,7 +47,7 @@ def extreme_blocks(format):
 
 
 # One format for each width of code that fills 16 bits at another rate.
-@pytest.mark.parametrize("format", ["q8_0", "q6_k", "q5_0", "q4_0"])
+@pytest.mark.parametrize("format", ["q8_0", "q6_k", "q5_0", "q4_0", "iq4_nl"])
 @pytest.mark.parametrize("name", NARROW)
 def test_the_largest_products_do_not_saturate(name, format):
     weight, values = extreme_blocks(format)

@@ -36,6 +36,7 @@ BLOCKS = {
     "q4_1": _block("scale offset low:16", ("low", 4, 16)),
     "q5_0": _block("scale high:4 low:16", ("low", 4, 16), ("high", 1, 1)),
     "q5_1": _block("scale offset high:4 low:16", ("low", 4, 16), ("high", 1, 1)),
+    "iq4_nl": _block("scale low:16", ("low", 4, 16)),
     "q2_k": _block("small:16 low:64 scale offset", ("low", 2, 32)),
     "q3_k": _block("high:32 low:64 small:12 scale", ("low", 2, 32), ("high", 1, 32)),
     "q4_k": _block("scale offset small:12 low:128", ("low", 4, 32)),

@@ -23,11 +23,13 @@ def encode_rows(rows: Array, format: str) -> tuple[Array, Array]:
 
 
 def encode_blocks(rows: Array, format: str) -> Fields:
-    """Formats with blocks of 32 values get the bytes that llama.cpp gives them."""
+    """Formats with even levels and blocks of 32 values get the bytes that llama.cpp gives them."""
     scheme = SCHEMES[format]
     groups = rows.reshape(len(rows), -1, scheme.block // scheme.group, scheme.group)
     if format == "q8_0":
         fields = _eight_bits(groups)
+    elif scheme.levels:
+        fields = _nearest_levels(groups, scheme)
     else:
         fields = _one_level(groups, scheme) if scheme.chunks == 1 else _two_levels(groups, format)
     kinds = (np.uint8, np.float16, np.float16, np.int8, np.int8)
@@ -43,6 +45,12 @@ def _eight_bits(groups: Array) -> Fields:
     whole = np.trunc(levels)
     # Halves go away from zero. Adding 0.5 would also take the float just below one up.
     return Fields(whole + np.trunc(2 * (levels - whole)) + 128, scale)
+
+
+def _nearest_levels(groups: Array, scheme: Scheme) -> Fields:
+    levels = np.array(scheme.levels, np.float32) - scheme.zero
+    scale = _extreme(groups, -1) / levels[0]
+    return Fields(np.searchsorted((levels[1:] + levels[:-1]) / 2, _ratio(groups, scale)), scale)
 
 
 def _one_level(groups: Array, scheme: Scheme) -> Fields:

@@ -7,7 +7,8 @@ consecutive codes of one row, and a product needs no sum across lanes. Along the
     (scale * sub_scale) * (code - zero) + offset * sub_offset
 
 where the header has the scale and the offset, a chunk has the two small factors for each of its groups, and what a
-scheme lacks drops out. Artifacts hold this layout, so a scheme never changes once it is released.
+scheme lacks drops out. In a scheme with `levels`, a code is first looked up there. Artifacts hold this layout, so a
+scheme never changes once it is released.
 """
 
 import functools
@@ -42,6 +43,8 @@ class Scheme:
     group: int = CHUNK
     # Whether a code is an 8-bit float.
     is_float: bool = False
+    # The byte that each of 16 codes stands for, if they are not evenly spaced.
+    levels: tuple[int, ...] = ()
 
     @property
     def block(self) -> int:
@@ -74,6 +77,7 @@ class Scheme:
         return [] if self.scale is None else ["scale", "offset"] if self.has_offset else ["scale"]
 
 
+_IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 SCHEMES = {
     # These two have one scale for each row, which the op applies.
     "int8": Scheme((8,), zero=128, scale=None),
@@ -88,6 +92,7 @@ SCHEMES = {
     "q4_k": Scheme((4,), has_offset=True, chunks=8),
     "q5_k": Scheme((4, 1), has_offset=True, chunks=8),
     "q6_k": Scheme((4, 2), zero=32, chunks=8, group=16),
+    "iq4_nl": Scheme((4,), zero=128, levels=tuple(level + 128 for level in _IQ4_LEVELS)),
     "affine4": Scheme((4,), scale=dtypes.float32, has_offset=True),
     "affine8": Scheme((8,), scale=dtypes.float32, has_offset=True),
 }
@@ -168,7 +173,8 @@ def decode(fields: Fields, scheme: Scheme) -> Array:
         by_group = np.repeat(factor.astype(np.float32), scheme.block // scheme.group, -1)
         return np.repeat(by_group if small is None else by_group * small, scheme.group, -1)
 
-    values = fields.code.astype(np.float32) - scheme.zero
+    values = np.array(scheme.levels, np.float32)[fields.code] if scheme.levels else fields.code.astype(np.float32)
+    values -= scheme.zero
     if fields.scale is not None:
         values *= spread(fields.scale, fields.sub_scale)
     if fields.offset is not None:

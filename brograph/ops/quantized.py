@@ -35,7 +35,7 @@ def quantize(w: TensorLike, format: str) -> QuantizedTensor:
     """Encodes a float tensor, which it realizes. No gradient reaches `w`.
 
     "int8" and "fp8_e4m3" have a scale for each index of axis 0. The GGUF formats ("q8_0", "q4_0", "q4_1", "q5_0",
-    "q5_1", and "q2_k" to "q6_k") have blocks of 32 or 256 values along the last axis.
+    "q5_1", "iq4_nl", and "q2_k" to "q6_k") have blocks of 32 or 256 values along the last axis.
     """
     require_choice("quantize", "format", format, FORMATS)
     values = Tensor(float_node("quantize", "w", w)).realize()._node.attributes.buffer.borrow()

@@ -66,7 +66,15 @@ def _reading(bits: int, dot: str) -> _Reading:
 _NARROW = _Reading([_Piece(0, 8, 1)], 64)
 
 
-def _layout(scheme: Scheme) -> dict[str, Any]:
+def _byte_lookups(target: Target) -> dict[int, str]:
+    """For each number of 32-bit lanes, the target's intrinsic that looks up every byte in a table of 16."""
+    if target.arch == "aarch64":
+        return {4: "aarch64.neon.tbl1.v16i8"}
+    known = {"ssse3": (4, "ssse3.pshuf.b.128"), "avx2": (8, "avx2.pshuf.b"), "avx512bw": (16, "avx512.pshuf.b.512")}
+    return {lanes: f"x86.{name}" for feature, (lanes, name) in known.items() if feature in target.features}
+
+
+def _layout(scheme: Scheme, target: Target) -> dict[str, Any]:
     """What the macros of `quantized.ll.j2` need."""
     records: list[Any] = [scheme.record, scheme.chunk_record]
     offsets = {name: offset for record in records for name, (_, offset) in record.fields.items()}
@@ -74,6 +82,7 @@ def _layout(scheme: Scheme) -> dict[str, Any]:
         "scheme": scheme,
         "offsets": offsets,
         "byte_mask": byte_mask,
+        "byte_lookups": _byte_lookups(target),
         "PANEL": PANEL,
         "CHUNK": CHUNK,
         "QUADS": QUADS,
@@ -94,7 +103,8 @@ class Decode(Unit):
 
     def source(self, target: Target) -> str:
         math = Instructions(target)
-        return render("decode", spec=self, math=math, **_layout(SCHEMES[self.format])) + "\n" + math.definitions()
+        text = render("decode", spec=self, math=math, **_layout(SCHEMES[self.format], target))
+        return text + "\n" + math.definitions()
 
 
 @dataclass(frozen=True)
@@ -116,9 +126,9 @@ class IntegerMultiply(Unit):
         scheme, math = SCHEMES[self.format], Instructions(target)
         dot = _dot_product(target, self.tile.lanes)
         values: dict[str, Any] = {"dot": dot, "heights": heights_up_to(self.tile.rows)}
-        values["reading"] = _reading(sum(scheme.planes), dot)
+        values["reading"] = _reading(8 if scheme.levels else sum(scheme.planes), dot)
         values["narrow"] = _NARROW if dot == "pairs" and self.tile.dtype == dtypes.int32 else None
-        text = render("integer_multiply", spec=self, tile=self.tile, math=math, **values, **_layout(scheme))
+        text = render("integer_multiply", spec=self, tile=self.tile, math=math, **values, **_layout(scheme, target))
         return text + "\n" + math.definitions()
 
 
@@ -130,8 +140,8 @@ class DecodedRows:
         return ()
 
     def source(self, kernel: Kernel, target: Target) -> str:
-        math = Instructions(target)
-        text = render("decoded_rows", kernel=kernel, word=kernel.word, math=math, **_layout(SCHEMES[self.format]))
+        math, layout = Instructions(target), _layout(SCHEMES[self.format], target)
+        text = render("decoded_rows", kernel=kernel, word=kernel.word, math=math, **layout)
         return text + "\n" + math.definitions()
 
 
