@@ -28,6 +28,10 @@ MAX_TERMS = 1024
 MAX_LENGTH_CHARACTERS = 2**20
 # Of a language model's layers, and of the features in one of its heads.
 MAX_LAYERS = MAX_HEAD_SIZE = 2**16
+# Of what rendering a chat template takes and writes. The last two grow by 64 and 8 for each byte that it is given.
+MAX_TEMPLATE_SECONDS = 3
+MAX_TEMPLATE_BYTES = 2**29
+MAX_TEMPLATE_CHARACTERS = 2**20
 # Of the taps of an ONNX filter or window, where each becomes nodes of its own.
 MAX_TAPS = 2**12
 

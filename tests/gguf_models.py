@@ -1,8 +1,12 @@
 """Tiny language models, written with the `gguf` package, and their logits in plain NumPy."""
 
+import json
+
 import gguf
 import numpy as np
 from tokenizers.pre_tokenizers import ByteLevel
+
+import brograph as bg
 
 LAYERS, WIDTH, HIDDEN, HEADS, KV_HEADS, HEAD_SIZE, CONTEXT, BASE = 2, 64, 96, 4, 2, 16, 48, 500.0
 MERGES = ["Ġ t", "h e", "Ġt he", "1 2"]
@@ -58,7 +62,30 @@ def write_model(path, weights, architecture="llama", changes=None):
     return write_gguf(path, weights, metadata | {"tokenizer.chat_template": TEMPLATE} | (changes or {}), architecture)
 
 
-def reference_logits(weights, ids, interleaved=True, slowdown=1.0, window=CONTEXT):
+def folder_weights(weights):
+    """By the names that transformers gives them."""
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, LAYERS)
+    parts = ["input_layernorm", "post_attention_layernorm", *(f"self_attn.{name}_proj" for name in "qkvo")]
+    parts += ["self_attn.q_norm", "self_attn.k_norm", *(f"mlp.{name}_proj" for name in ("gate", "up", "down"))]
+    theirs = ["model.embed_tokens", "model.norm", "lm_head"]
+    theirs += [f"model.layers.{layer}.{part}" for layer in range(LAYERS) for part in parts]
+    ours = {f"{names.get_name(name)}.{kind}": f"{name}.{kind}" for name in theirs for kind in ("weight", "bias")}
+    return {ours[name]: weight for name, weight in weights.items()}
+
+
+def write_folder(folder, weights=None, **changes):
+    """A setting that is `...` is left out."""
+    bg.save_weights(folder / "model.safetensors", folder_weights(weights or random_weights()))
+    config = {"model_type": "mistral", "num_hidden_layers": LAYERS, "hidden_size": WIDTH, "intermediate_size": HIDDEN}
+    config |= {"num_attention_heads": HEADS, "num_key_value_heads": KV_HEADS, "max_position_embeddings": CONTEXT}
+    config |= {"rms_norm_eps": 1e-5, "rope_theta": BASE, "tie_word_embeddings": True, "sliding_window": 5}
+    config = {key: value for key, value in (config | changes).items() if value is not ...}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def reference_logits(weights, ids, interleaved=True, slowdown=1.0, window=CONTEXT, magnitude=1.0):
+    """`window` is one for all layers, or one for each."""
     count = len(ids)
 
     def norm(x, name):
@@ -74,12 +101,13 @@ def reference_logits(weights, ids, interleaved=True, slowdown=1.0, window=CONTEX
 
     def turned(x):
         pairs = x[..., 0::2] + 1j * x[..., 1::2] if interleaved else x[..., :8] + 1j * x[..., 8:]
-        return pairs * np.exp(1j * np.arange(count)[:, None] * BASE ** -(np.arange(8) / 8) / slowdown)
+        return magnitude * pairs * np.exp(1j * np.arange(count)[:, None] * BASE ** -(np.arange(8) / 8) / slowdown)
 
     x = weights["token_embd.weight"][ids].astype(np.float64)
-    for block in (f"blk.{layer}." for layer in range(LAYERS)):
+    for layer, seen in enumerate(np.broadcast_to(window, LAYERS)):
+        block = f"blk.{layer}."
         q, k, v = (heads(norm(x, block + "attn_norm"), f"{block}attn_{name}") for name in "qkv")
-        shares = np.triu(np.tril(np.exp((turned(q) @ turned(k).conj().mT).real / HEAD_SIZE**0.5)), 1 - window)
+        shares = np.triu(np.tril(np.exp((turned(q) @ turned(k).conj().mT).real / HEAD_SIZE**0.5)), 1 - seen)
         attended = shares / shares.sum(-1, keepdims=True) @ v
         x = x + linear(attended.swapaxes(0, 1).reshape(count, -1), block + "attn_output")
         gate, up = (linear(norm(x, block + "ffn_norm"), block + name) for name in ("ffn_gate", "ffn_up"))

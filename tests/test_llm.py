@@ -10,7 +10,7 @@ import gguf
 import ml_dtypes
 import numpy as np
 import pytest
-from gguf_models import BASE, CONTEXT, END, TOKENS, random_weights, reference_logits, write_model
+from gguf_models import CONTEXT, END, TOKENS, random_weights, reference_logits, write_folder, write_model
 
 import brograph as bg
 from brograph import llm
@@ -193,20 +193,6 @@ def test_rope_scaling(tmp_path, eager):
     assert_close(model.logits(IDS), reference_logits(WEIGHTS, IDS, slowdown=2 * divisors))
 
 
-def write_folder(folder, **changes):
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2)
-    parts = ["input_layernorm", "post_attention_layernorm", *(f"self_attn.{name}_proj" for name in "qkvo")]
-    parts += [f"mlp.{name}_proj" for name in ("gate", "up", "down")]
-    theirs = ["model.embed_tokens", "model.norm", *(f"model.layers.{n}.{part}" for n in range(2) for part in parts)]
-    weights = {f"{name}.weight": WEIGHTS[f"{names.get_name(name)}.weight"] for name in theirs}
-    bg.save_weights(folder / "model.safetensors", weights)
-    config = {"model_type": "mistral", "num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 96}
-    config |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": CONTEXT}
-    config |= {"rms_norm_eps": 1e-5, "rope_theta": BASE, "tie_word_embeddings": True, "sliding_window": 5}
-    (folder / "config.json").write_text(json.dumps(config | changes))
-    return folder
-
-
 def test_a_llama_gguf_gives_the_logits_of_its_safetensors_copy(tmp_path, eager):
     def interleaved(matrix):
         """A GGUF file has side by side the two rows of a head that RoPE turns together."""
@@ -226,7 +212,7 @@ def test_a_folder_with_a_sliding_window(tmp_path, model, eager):
     model._text.tokenizer.save(str(tmp_path / "tokenizer.json"))
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"eos_token": {"content": "<|im_end|>"}}))
     (tmp_path / "chat_template.jinja").write_text("{{ messages[0].content }}{{ eos_token }}")
-    assert loaded._text.encode_chat([{"role": "user", "content": "the"}]) == [*model.encode("the"), END]
+    assert loaded.encode_chat([{"role": "user", "content": "the"}]) == [*model.encode("the"), END]
 
 
 @pytest.mark.parametrize(
@@ -257,7 +243,7 @@ def test_refused_folders(tmp_path, changes, message):
         ("llama", {"llama.feed_forward_length": 32}, {}, r"must have shape \(64, 32\), but has \(64, 96\)"),
         ("llama", {"split.count": 2}, {}, "is one of 2 parts"),
         ("llama", {}, {"output_norm.weight": np.ones(64, np.int32)}, "must be of floats, but is int32"),
-        ("llama", {}, {"output.weight": (np.zeros((len(TOKENS), 36), np.uint8), "IQ4_NL")}, "block type IQ4_NL"),
+        ("llama", {}, {"output.weight": (np.zeros((len(TOKENS), 34), np.uint8), "MXFP4")}, "block type MXFP4"),
     ],
 )
 def test_refused_files(tmp_path, architecture, changes, tensors, message):
@@ -290,7 +276,9 @@ def test_refused_sources_and_options(tmp_path, file):
         ([], {}, ValueError, "at least one token"),
         ([1.0], {}, TypeError, "a token id must be an int"),
         ("text", {}, TypeError, "needs a sequence of token ids"),
-        ([1], {"stop": ["\n"]}, TypeError, "stop: a token id must be an int"),
+        ([1], {"stop": [1.5]}, TypeError, "stop: a token id must be an int"),
+        ([1], {"stop": ""}, ValueError, "a string in stop cannot be empty"),
+        ([1], {"repetition_penalty": 0}, ValueError, "repetition_penalty must be above 0"),
         ([1], {"max_tokens": -1}, ValueError, "max_tokens must be at least 0"),
         ([1], {"temperature": np.nan}, ValueError, "temperature must be in"),
         ([1], {"top_k": 0}, ValueError, "top_k must be at least 1"),

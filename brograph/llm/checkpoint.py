@@ -1,49 +1,13 @@
 """A model as a file describes it, whatever the file's format. Weights go by the names that GGUF gives them."""
 
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import brograph as bg
-from brograph import limits
 from brograph.llm.text import Text
-
-_REQUIRED: Any = object()
-
-
-class Settings:
-    """A file's named values. One that is missing or makes no sense raises `ValueError`."""
-
-    def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
-        self._values, self._prefix = values, prefix
-
-    def get(self, key: str, kind: Any, default: Any = _REQUIRED) -> Any:
-        value = self._values.get(self._prefix + key)
-        if value is None and default is _REQUIRED:
-            raise ValueError(f"lacks the setting {self._prefix}{key}")
-        # JSON's integers have no limit, and one that has too many digits is not even a float.
-        if value is not None and (not isinstance(value, kind) or (isinstance(value, int) and abs(value) >= 2**63)):
-            raise ValueError(f"the setting {self._prefix}{key} cannot be {value!r:.60}")
-        return default if value is None else value
-
-    def count(self, key: str, default: Any = _REQUIRED, most: int = limits.MAX_ELEMENTS) -> Any:
-        count = self._positive(key, self.get(key, int, default))
-        if count is None:
-            return None
-        if count > most:
-            raise ValueError(f"the setting {self._prefix}{key} is {count}, but the limit is {most:,}")
-        return int(count)
-
-    def number(self, key: str, default: Any = _REQUIRED) -> Any:
-        return self._positive(key, self.get(key, int | float, default))
-
-    def _positive(self, key: str, value: Any) -> Any:
-        if value is not None and not 0 < value < math.inf:
-            raise ValueError(f"the setting {self._prefix}{key} must be positive, but is {value}")
-        return value
 
 
 class Rope(NamedTuple):
@@ -51,17 +15,20 @@ class Rope(NamedTuple):
     frequencies: np.ndarray
     # Of the cosines and sines.
     magnitude: float = 1.0
+    # The context that the scaling is meant for, if it says.
+    context: int = 0
 
 
 @dataclass(frozen=True)
 class Config:
+    architecture: str
     layers: int
     width: int
     hidden: int
     heads: int
     kv_heads: int
     head_size: int
-    # The most tokens that the model was trained on.
+    # The most tokens that the model is meant for.
     context: int
     eps: float
     rope: Rope
@@ -71,13 +38,32 @@ class Config:
     windows: Mapping[int, int]
 
 
+class Generation(NamedTuple):
+    """What a model's files say of generating, for calls that do not."""
+
+    end_tokens: frozenset[int]
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    # How many of the last tokens are penalised, if not all.
+    penalty_window: int | None = None
+    suppressed: Sequence[int] = ()
+    stop_strings: Sequence[str] = ()
+    max_tokens: int | None = None
+    # With the prompt.
+    max_length: int | None = None
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     config: Config
     weights: dict[str, Any]
-    end_tokens: frozenset[int]
+    generation: Generation
     # Called only if text is wanted: a model can work on token ids without a tokenizer.
     read_text: Callable[[], Text]
+    # Whether the tokenizer may know of end tokens that `generation` lacks.
+    text_has_ends: bool = False
 
     def __post_init__(self) -> None:
         config, unused = self.config, dict(self.weights)
@@ -101,6 +87,7 @@ class Checkpoint:
         vocabulary = next(iter(np.shape(unused.get("token_embd.weight", 0))), 0)
         take("token_embd.weight", vocabulary, width)
         take("output.weight", vocabulary, width, required=False)
+        take("output.bias", vocabulary, required=False)
         take("output_norm.weight", width)
         norms = {"attn_norm": width, "ffn_norm": width}
         norms |= {"attn_q_norm": config.head_size, "attn_k_norm": config.head_size} if config.has_head_norms else {}

@@ -1,8 +1,11 @@
 """Finds a model, reads it, and quantises it if asked."""
 
+import dataclasses
 import errno
+import functools
 import os
 import re
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +13,20 @@ import numpy as np
 
 import brograph as bg
 from brograph.frontend.gguf_file import is_gguf
+from brograph.llm import adapter as lora
+from brograph.llm.checkpoint import Checkpoint
+from brograph.llm.folder_text import read_text
 from brograph.llm.from_folder import read_config, read_folder
 from brograph.llm.from_gguf import read_gguf
-from brograph.llm.model import Model, blamed_on, whole_number
+from brograph.llm.model import Model, whole_number
+from brograph.llm.settings import blamed_on
+from brograph.mapping import refuse_lfs_pointer
 
 # Many models were trained on contexts whose cache would take tens of gigabytes.
 DEFAULT_CONTEXT = 8192
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:/(\w.*\.gguf))?")
-_HUB_FILES = ["*config.json", "tokenizer.json", "chat_template.jinja", "model*.safetensors", "model*.index.json"]
+_HUB_FILES = ["*config.json", "tokenizer.json", "special_tokens_map.json", "added_tokens.json", "*.jinja"]
+_HUB_FILES += ["model*.safetensors", "model*.index.json", lora.WEIGHTS_FILE]
 
 
 def load(
@@ -26,77 +35,120 @@ def load(
     quantize: str | None = None,
     context: int | None = None,
     int8_activations: bool = True,
+    adapter: str | os.PathLike[str] | None = None,
+    ignore: str | Iterable[str] = (),
 ) -> Model:
     """A model from a GGUF file, a folder, or the hub (`owner/name` or `owner/name/file.gguf`).
 
-    `quantize` is a format for the matrices that are floats. `context` is the most tokens that the cache holds: by
-    default as many as the model was trained on, up to 8192. With `int8_activations`, a quantised model rounds as in
-    llama.cpp: its activations to 8 bits and its cache to 16. A damaged or unsupported model raises `FormatError`.
+    `quantize` is a format for the matrices of a float model. `context` is the most tokens that the cache holds: by
+    default as many as the model is meant for, up to 8192. With `int8_activations`, a quantised model rounds as in
+    llama.cpp: its activations to 8 bits and its cache to 16. `adapter` is a PEFT LoRA folder to merge, by default one
+    in the model's own folder. A damaged or unsupported model raises `FormatError`, as does a setting that is not
+    known, unless `ignore` names it.
     """
     if context is not None:
         context = whole_number("load", "context", context, 1)
     if quantize is not None:
         # Refuses an unknown format before anything is downloaded.
         bg.quantize(np.zeros((1, 256), np.float32), quantize)
-    path = _locate(path_or_hub_id)
+    ignore = frozenset([ignore] if isinstance(ignore, str) else ignore)
+    found = _locate(path_or_hub_id, "config.json", ignore)
+    path = _model_in(found)
     with blamed_on(path):
-        checkpoint = read_folder(path) if path.is_dir() else read_gguf(path)
+        checkpoint = read_folder(path, ignore) if path.is_dir() else read_gguf(path, ignore)
+    if adapter is not None:
+        checkpoint = _adapted(checkpoint, _locate(adapter, lora.CONFIG_FILE, ignore), ignore)
+    elif (found / lora.CONFIG_FILE).exists():
+        checkpoint = _adapted(checkpoint, found, ignore)
     trained = checkpoint.config.context
     if context is not None and context > trained:
         raise ValueError(f"load: context is {context}, but {path} was trained on at most {trained} tokens")
     if quantize is not None:
+        formats = {each.format for each in checkpoint.weights.values() if isinstance(each, bg.QuantizedTensor)}
+        if formats - {quantize}:
+            held = ", ".join(sorted(formats))
+            raise ValueError(f"load: quantize is {quantize!r}, but {path} is quantised already ({held}): leave it out")
         for name, weight in checkpoint.weights.items():
             checkpoint.weights[name] = _quantized(weight, quantize)
     return Model(path, checkpoint, context or min(trained, DEFAULT_CONTEXT), int8_activations)
+
+
+def _adapted(checkpoint: Checkpoint, folder: Path, ignore: Collection[str]) -> Checkpoint:
+    with blamed_on(folder):
+        checkpoint = lora.merged(checkpoint, folder, ignore)
+    if not (folder / "tokenizer.json").exists():
+        return checkpoint
+    # It was trained with the tokenizer and the template that were saved with it.
+    text = functools.partial(read_text, folder, checkpoint.config.architecture, ignore)
+    return dataclasses.replace(checkpoint, read_text=text, text_has_ends=True)
 
 
 def _quantized(weight: Any, format: str) -> Any:
     """A matrix whose rows are no whole number of the format's blocks gets "q8_0", or failing that stays as it is."""
     if isinstance(weight, bg.QuantizedTensor) or weight.ndim != 2:
         return weight
-    block = 256 if format.endswith("_k") else 32 if format.startswith("q") else 1
+    block = 256 if format.endswith("_k") else 32 if format.startswith(("q", "iq")) else 1
     if weight.shape[1] % block == 0:
         return bg.quantize(weight, format)
     return weight if weight.shape[1] % 32 else bg.quantize(weight, "q8_0")
 
 
-def _locate(source: str | os.PathLike[str]) -> Path:
-    """A GGUF file, or a folder that has a `config.json`."""
+def _locate(source: str | os.PathLike[str], settings_file: str, ignore: Collection[str]) -> Path:
+    """A local file or folder. One on the hub is known by its `settings_file`."""
     path = Path(source).expanduser()
-    if not path.exists():
-        found = _HUB_NAME.fullmatch(source) if isinstance(source, str) else None
-        # `models/missing.gguf` is a mistyped path, and not a repository.
-        if found is None or found[1].endswith(".gguf"):
-            raise FileNotFoundError(errno.ENOENT, "No such file or folder, and not a name on the hub", str(path))
-        path = _download(found[1], found[2])
+    if path.exists():
+        return path
+    found = _HUB_NAME.fullmatch(source) if isinstance(source, str) else None
+    # `models/missing.gguf` is a mistyped path, and not a repository.
+    if found is None or found[1].endswith(".gguf"):
+        raise FileNotFoundError(errno.ENOENT, "No such file or folder, and not a name on the hub", str(path))
+    return _download(found[1], found[2] or settings_file, ignore)
+
+
+def _model_in(path: Path) -> Path:
+    """A GGUF file, or a folder that has a `config.json`."""
     if (path / "config.json").exists():
         return path
     if path.is_dir():
         files = sorted(path.glob("*.gguf"))
+        if not files and (path / lora.CONFIG_FILE).exists():
+            raise bg.FormatError(
+                f"{path}: holds only a LoRA adapter: load its base model, and give this as the adapter"
+            )
         if len(files) != 1:
             held = f"but {len(files)} GGUF files: name one" if files else "and no GGUF file"
             raise bg.FormatError(f"{path}: holds no config.json {held}")
         path = files[0]
     if not is_gguf(path):
+        if path.is_file():
+            refuse_lfs_pointer(path)
         raise bg.FormatError(f"{path}: not a GGUF file. For safetensors, name the folder that has config.json")
     return path
 
 
-def _download(repository: str, file: str | None) -> Path:
+def _download(repository: str, file: str, ignore: Collection[str]) -> Path:
+    """A GGUF file, or the folder that holds any other."""
     from huggingface_hub import errors, hf_hub_download, snapshot_download
 
     try:
-        if file is not None:
-            return Path(hf_hub_download(repository, file))
-        snapshot = Path(hf_hub_download(repository, "config.json")).parent
-        with blamed_on(repository):
-            # Gigabytes of weights are not fetched for an architecture that would then be refused.
-            read_config(snapshot)
+        path = Path(hf_hub_download(repository, file))
+        if file.endswith(".gguf"):
+            return path
+        if file == "config.json":
+            with blamed_on(repository):
+                # Gigabytes of weights are not fetched for an architecture that would then be refused.
+                read_config(path.parent, ignore)
         # The folder is named after its commit. The other files are to be of the one that was checked.
-        return Path(snapshot_download(repository, revision=snapshot.name, allow_patterns=_HUB_FILES))
+        return Path(snapshot_download(repository, revision=path.parent.name, allow_patterns=_HUB_FILES))
+    except errors.GatedRepoError as error:
+        raise OSError(
+            f"{repository}: is a gated repository. Ask for access on its page on the hub, and then log in with "
+            "`hf auth login` or set HF_TOKEN"
+        ) from error
     except (errors.HfHubHTTPError, errors.EntryNotFoundError, errors.HFValidationError) as error:
         cause = str(error).strip().partition("\n")[0]
+        wanted = file if file.endswith(".gguf") else f"{file} and weights"
         raise OSError(
-            f"{repository}: not a file or folder, and the hub did not give its {file or 'config.json and weights'} "
-            f"(name a GGUF file there as owner/name/file.gguf): {cause}"
+            f"{repository}: not a file or folder, and the hub did not give its {wanted} (name a GGUF file there as "
+            f"owner/name/file.gguf, and for a private repository set HF_TOKEN): {cause}"
         ) from error

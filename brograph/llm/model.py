@@ -1,38 +1,54 @@
 """A language model as its users see it: logits, and streams of tokens or text."""
 
 import contextlib
-import functools
 import math
 import numbers
 import os
+import re
+import secrets
 import threading
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import brograph as bg
 from brograph.llm.checkpoint import Checkpoint
 from brograph.llm.programs import Programs, Sampling
+from brograph.llm.settings import blamed_on
 from brograph.llm.text import Text
 from brograph.llm.transformer import Transformer
 
 # A prompt is read this many tokens at a time, which bounds the memory for activations and the wait for Ctrl-C.
 PROMPT_CHUNK = 128
+_OPTIONS = {"max_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed", "stop"}
+# Programs give these to every model, whether or not its template reads them.
+_USUAL_VARIABLES = {"tools", "documents", "add_generation_prompt", "continue_final_message", "enable_thinking"}
+
+
+class Tokens(NamedTuple):
+    """A generation, and the strings before which its text is to be cut."""
+
+    ids: Iterator[int]
+    stop_strings: Sequence[str]
 
 
 class Model:
     """What `load` returns. It compiles when it is first used. Generations may be interleaved, from any thread."""
 
     def __init__(self, source: os.PathLike[str], checkpoint: Checkpoint, context: int, int8_activations: bool) -> None:
-        self._source, self._context, self._end_tokens = source, context, checkpoint.end_tokens
+        self._source, self._context, self._defaults = source, context, checkpoint.generation
         self._vocabulary = checkpoint.weights["token_embd.weight"].shape[0]
         transformer = Transformer(checkpoint.config, checkpoint.weights, context, may_round=int8_activations)
         self._programs = Programs(transformer, int8_activations)
         self._read_text: Any = checkpoint.read_text
+        self._known_text: Text | None = None
+        self._text_has_ends = checkpoint.text_has_ends
         self._lock = threading.RLock()
         # The history of the generation whose tokens are in the cache.
         self._cached: list[int] | None = None
+        _models.add(self)
 
     @property
     def context(self) -> int:
@@ -41,11 +57,18 @@ class Model:
 
     @property
     def has_chat_template(self) -> bool:
-        return self._text.chat_template is not None
+        return "default" in self._text.chat_templates
 
     def encode(self, text: str) -> list[int]:
         """The token ids of `text`, after the start token if the tokenizer adds one."""
         return self._text.encode(text)
+
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> list[int]:
+        """The token ids that `chat` reads. `variables`, such as `tools`, go to the template.
+
+        The text of a special token is plain text in a message.
+        """
+        return self._text.encode_chat(messages, **variables)
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`, special tokens included."""
@@ -70,43 +93,112 @@ class Model:
         temperature: float = 0.0,
         top_k: int | None = None,
         top_p: float | None = None,
-        seed: int = 0,
-        stop: Iterable[int] | None = None,
+        min_p: float | None = None,
+        repetition_penalty: float | None = None,
+        seed: int | None = None,
+        stop: str | Iterable[int | str] | None = None,
     ) -> Iterator[int]:
         """Yields the tokens that follow `ids`, drawn as by `sample_logits`, starting from an empty cache.
 
-        It ends after `max_tokens`, when the context is full, or before a token in `stop`, which by default holds the
-        model's end tokens.
+        It ends after `max_tokens`, when the context is full, before an end token, or before a string in `stop`. Ids in
+        `stop`, or an empty `stop`, replace the model's end tokens. An option that is None is as the model's files say.
         """
-        history = self._prompt("generate", ids)
+        prompt = self._prompt("generate", ids)
+        tokens = self._start(prompt, max_tokens, temperature, top_k, top_p, min_p, repetition_penalty, seed, stop)
+        if not tokens.stop_strings:
+            return tokens.ids
+        return (each for piece in self._text.pieces(tokens.ids, prompt, tokens.stop_strings) for each in piece.ids)
+
+    def generate(self, prompt: str, **options: Any) -> Iterator[str]:
+        """Yields the text that continues `prompt`, in whole characters. The options are those of `generate_ids`."""
+        if unknown := options.keys() - _OPTIONS:
+            raise TypeError(f"generate: {min(unknown)} is not one of the options {', '.join(sorted(_OPTIONS))}")
+        ids = self.encode(prompt)
+        tokens = self._start(ids, **options)
+        return self._text.stream(tokens.ids, ids, tokens.stop_strings)
+
+    def chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> Iterator[str]:
+        """As `generate`, for the answer to `messages`: dicts with a `role` and its `content`.
+
+        What is no option of `generate` is a variable for the template, as in `encode_chat`.
+        """
+        variables = {name: options.pop(name) for name in options.keys() - _OPTIONS}
+        for name in sorted(variables.keys() - _USUAL_VARIABLES):
+            if not any(re.search(rf"\b{re.escape(name)}\b", each) for each in self._text.chat_templates.values()):
+                known = ", ".join(sorted(_OPTIONS))
+                raise TypeError(f"chat: {name} is no variable of the model's template, nor one of the options {known}")
+        ids = self.encode_chat(messages, **variables)
+        tokens = self._start(ids, **options)
+        return self._text.stream(
+            tokens.ids, ids if variables.get("continue_final_message") else (), tokens.stop_strings
+        )
+
+    def __repr__(self) -> str:
+        return f"<Model {self._source}, with a context of {self._context} tokens>"
+
+    def _start(
+        self,
+        ids: Iterable[int],
+        max_tokens: int | None = None,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
+        repetition_penalty: float | None = None,
+        seed: int | None = None,
+        stop: Any = None,
+    ) -> Tokens:
+        """Checks the arguments at once. Nothing is computed until a token is asked for."""
+        history, defaults = self._prompt("generate", ids), self._defaults
         if not history:
             raise ValueError("generate: the prompt must have at least one token")
         count = self._context - len(history) + 1
         if max_tokens is not None:
             count = min(count, whole_number("generate", "max_tokens", max_tokens, 0))
+        elif defaults.max_tokens:
+            count = min(count, defaults.max_tokens)
+        elif defaults.max_length and defaults.max_length > len(history):
+            count = min(count, defaults.max_length - len(history))
         sampling = Sampling(
             _number("temperature", temperature, math.inf),
-            None if top_k is None else whole_number("generate", "top_k", top_k, 1),
-            None if top_p is None else _number("top_p", top_p, 1),
-            whole_number("generate", "seed", seed, -math.inf),
+            defaults.top_k if top_k is None else whole_number("generate", "top_k", top_k, 1),
+            defaults.top_p if top_p is None else _number("top_p", top_p, 1),
+            secrets.randbits(64) if seed is None else whole_number("generate", "seed", seed, -math.inf),
+            defaults.min_p if min_p is None else _number("min_p", min_p, 1),
         )
-        ends = self._end_tokens if stop is None else frozenset(self._token_ids("generate: stop", stop))
-        return self._continue(history, count, sampling, ends)
+        penalty = defaults.repetition_penalty or 1
+        if repetition_penalty is not None:
+            penalty = _number("repetition_penalty", repetition_penalty, math.inf)
+            if not penalty:
+                raise ValueError("generate: repetition_penalty must be above 0. For none it is 1")
+        ends, strings = self._stops(stop)
+        return Tokens(self._continue(history, count, sampling, penalty, ends), strings)
 
-    def generate(self, prompt: str, **options: Any) -> Iterator[str]:
-        """Yields the text that continues `prompt`, in whole characters. The options are those of `generate_ids`."""
-        ids = self.encode(prompt)
-        return self._text.stream(self.generate_ids(ids, **options), after=ids)
+    def _stops(self, stop: Any) -> tuple[frozenset[int], Sequence[str]]:
+        if stop is None:
+            return self._end_tokens, self._defaults.stop_strings
+        stop = stop.tolist() if hasattr(stop, "tolist") else stop
+        if not isinstance(stop, Iterable) or isinstance(stop, bytes):
+            raise TypeError(f"generate: stop must be a string, or a sequence of strings or ids, but got {stop!r:.60}")
+        items = [stop] if isinstance(stop, str) else list(stop)
+        strings = [each for each in items if isinstance(each, str)]
+        ids = self._token_ids("generate: stop", [each for each in items if not isinstance(each, str)])
+        if "" in strings:
+            raise ValueError("generate: a string in stop cannot be empty")
+        if strings and not ids:
+            return self._end_tokens, [*strings, *self._defaults.stop_strings]
+        return frozenset(ids), strings
 
-    def chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> Iterator[str]:
-        """As `generate`, for the answer to `messages`: dicts with a `role` and its `content`."""
-        return self._text.stream(self.generate_ids(self._text.encode_chat(messages), **options))
-
-    def __repr__(self) -> str:
-        return f"<Model {self._source}, with a context of {self._context} tokens>"
-
-    def _continue(self, history: list[int], count: int, sampling: Sampling, ends: frozenset[int]) -> Iterator[int]:
+    def _continue(
+        self, history: list[int], count: int, sampling: Sampling, penalty: float, ends: frozenset[int]
+    ) -> Iterator[int]:
+        suppressed = [token for token in self._defaults.suppressed if 0 <= token < self._vocabulary]
         for number in range(count):
+            if penalty != 1 or suppressed:
+                penalties = np.ones(self._vocabulary, np.float32)
+                penalties[history[-(self._defaults.penalty_window or len(history)) :]] = penalty
+                penalties[suppressed] = math.inf
+                sampling = sampling._replace(penalties=penalties)
             with self._lock:
                 # If something else has used the cache since the last token, it has to be filled again.
                 known = len(history) - 1 if self._cached is history else 0
@@ -119,13 +211,31 @@ class Model:
             history.append(token)
             yield token
 
-    @functools.cached_property
+    # Not a `cached_property`, whose lock a fork could leave held.
+    @property
     def _text(self) -> Text:
-        with self._lock, blamed_on(self._source):
-            text = self._read_text()
-            # Lets go of the file's vocabulary.
-            self._read_text = lambda: text
-        return text
+        if self._known_text is None:
+            with self._lock, blamed_on(self._source):
+                self._known_text = self._known_text or self._read_text()
+                # Lets go of the file's vocabulary.
+                self._read_text = None
+        return self._known_text
+
+    @property
+    def _end_tokens(self) -> frozenset[int]:
+        if self._text_has_ends:
+            # A tokenizer that cannot be read is an error only when text is wanted.
+            with contextlib.suppress(bg.FormatError):
+                return self._defaults.end_tokens | self._text.end_tokens
+        return self._defaults.end_tokens
+
+    def _recover_from_fork(self) -> None:
+        """The thread that held the lock, and may have been writing the cache, is not in this process."""
+        if self._lock.acquire(blocking=False):
+            self._lock.release()
+            return
+        self._lock, self._cached = threading.RLock(), None
+        self._programs.release_cache()
 
     def _prompt(self, caller: str, ids: Iterable[int]) -> list[int]:
         tokens = self._token_ids(caller, ids)
@@ -144,6 +254,17 @@ class Model:
         return tokens
 
 
+_models: weakref.WeakSet[Model] = weakref.WeakSet()
+
+
+def _recover_from_fork() -> None:
+    for model in _models:
+        model._recover_from_fork()
+
+
+os.register_at_fork(after_in_child=_recover_from_fork)
+
+
 def whole_number(caller: str, name: str, value: Any, least: float) -> int:
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
         raise TypeError(f"{caller}: {name} must be an int, but got {value!r:.60}")
@@ -158,14 +279,3 @@ def _number(name: str, value: Any, most: float) -> float:
     if not 0 <= float(value) <= most:
         raise ValueError(f"generate: {name} must be in [0, {most}], but got {value}")
     return float(value)
-
-
-@contextlib.contextmanager
-def blamed_on(source: object) -> Iterator[None]:
-    """What reads a model says only what is wrong with it. This names the file."""
-    try:
-        yield
-    except bg.FormatError:
-        raise
-    except ValueError as error:
-        raise bg.FormatError(f"{source}: {error}") from None

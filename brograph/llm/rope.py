@@ -5,7 +5,8 @@ import math
 import numpy as np
 
 from brograph import limits
-from brograph.llm.checkpoint import Rope, Settings
+from brograph.llm.checkpoint import Rope
+from brograph.llm.settings import Settings
 
 
 def scaled_rope(settings: Settings, head_size: int, features: int, context: int) -> Rope:
@@ -29,7 +30,9 @@ def scaled_rope(settings: Settings, head_size: int, features: int, context: int)
         share = 1 - _ramp(turns, settings.number("low_freq_factor"), settings.number("high_freq_factor"))
     elif kind == "yarn":
         share, magnitude = _yarn_share(settings, features, base, original), _yarn_magnitude(settings, factor)
-    return Rope(plain * (1 - share + share / factor), magnitude)
+    # A YaRN model's own context is often left as it was before the scaling.
+    longest = int(min(original * factor, limits.MAX_ELEMENTS)) if kind == "yarn" else 0
+    return Rope(plain * (1 - share + share / factor), magnitude, longest)
 
 
 def _ramp(x: np.ndarray, low: float, high: float) -> np.ndarray:

@@ -1,36 +1,89 @@
-"""Between text and token ids: a tokenizer, streaming, and the chat template."""
+"""Between text and token ids: a tokenizer, streaming, and conversations."""
 
-import json
-import time
+import itertools
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NoReturn
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 
+from brograph.llm.chat import plain_data, prompt_text
+from brograph.llm.quoting import Quoting
+
+# Files often name fewer end tokens than their models use, so these are known by their text, as in llama.cpp.
+END_NAMES = frozenset(
+    {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|end|>", "<|eot|>", "<|eot_id|>", "<|eom_id|>", "</s>"}
+    | {"<eos>", "<end_of_turn>", "<end_of_utterance>", "<EOT>", "_<EOT>", "[EOT]", "[EOS]"}
+    | {"<\N{FULLWIDTH VERTICAL LINE}end\u2581of\u2581sentence\N{FULLWIDTH VERTICAL LINE}>"}
+)
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 # The most tokens that one character is spread over.
 _CHARACTER_TOKENS = 4
+_BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 
 
-@dataclass(frozen=True)
+class Piece(NamedTuple):
+    ids: list[int]
+    text: str
+
+
+@dataclass
 class Text:
     tokenizer: Tokenizer
-    chat_template: str | None
+    # By name. The usual one is "default".
+    chat_templates: Mapping[str, str]
     # What a template knows as `bos_token` and so on.
     named_tokens: Mapping[str, str]
-    # The ids that plain text starts with, besides any that the tokenizer adds.
+    end_tokens: frozenset[int]
+    # The ids that a prompt starts and ends with, besides any that the tokenizer adds.
     start: Sequence[int] = ()
+    end: Sequence[int] = ()
+    _quoting: Quoting | None = field(default=None, init=False)
 
     def encode(self, text: str) -> list[int]:
-        return [*self.start, *self.tokenizer.encode(_whole("encode", text)).ids]
+        return [*self.start, *self.tokenizer.encode(_whole("encode", text)).ids, *self.end]
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self.tokenizer.decode(ids, skip_special_tokens=False)
+        if not getattr(self.tokenizer.model, "byte_fallback", False) or self.tokenizer.decoder is None:
+            return self.tokenizer.decode(ids, skip_special_tokens=False)
+        # For one stray byte, the decoder would give up on every byte in a run of them. So the runs are mended first.
+        tokens: list[str] = []
+        known = filter(None, map(self.tokenizer.id_to_token, ids))
+        for are_bytes, run in itertools.groupby(known, lambda token: bool(_BYTE_TOKEN.fullmatch(token))):
+            if are_bytes:
+                mended = bytes(int(token[3:5], 16) for token in run).decode(errors="replace").encode()
+                tokens += [f"<0x{byte:02X}>" for byte in mended]
+            else:
+                tokens += run
+        return self.tokenizer.decoder.decode(tokens)
 
-    def stream(self, ids: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
-        """The text of `ids`, as soon as each character is whole. It continues the text of `after`."""
+    def stream(self, ids: Iterable[int], after: Sequence[int] = (), stop: Sequence[str] = ()) -> Iterator[str]:
+        """The text of `pieces`."""
+        return (piece.text for piece in self.pieces(ids, after, stop) if piece.text)
+
+    def pieces(self, ids: Iterable[int], after: Sequence[int], stop: Sequence[str]) -> Iterator[Piece]:
+        """`ids` and their text, which continues that of `after`, up to the first of the strings in `stop`.
+
+        A piece is held back while it may be the start of one. The last has no ids if one begins within it.
+        """
+        held: list[Piece] = []
+        for piece in self._characters(ids, after):
+            held.append(piece)
+            text = "".join(each.text for each in held)
+            found = [text.index(each) for each in stop if each in text]
+            undecided = (at for at in range(len(text)) if any(each.startswith(text[at:]) for each in stop))
+            free = min(found) if found else next(undecided, len(text))
+            while held and len(held[0].text) <= free:
+                free -= len(held[0].text)
+                yield held.pop(0)
+            if found:
+                yield Piece([], held[0].text[:free])
+                return
+        yield from held
+
+    def _characters(self, ids: Iterable[int], after: Sequence[int]) -> Iterator[Piece]:
+        """A piece as soon as its characters are whole."""
         # What a token adds depends on what came before it, so each is decoded behind some that have been shown.
         shown = next(
             (after[-count:] for count in range(1, _CHARACTER_TOKENS + 1) if self._is_whole(after[-count:])), ()
@@ -43,39 +96,34 @@ class Text:
         for token in ids:
             waiting.append(token)
             if (text := added()) and not text.endswith(_INCOMPLETE):
-                yield text
+                yield Piece(waiting, text)
                 shown, waiting = waiting, []
-        if text := added():
-            yield text
+        if waiting:
+            yield Piece(waiting, added())
 
     def _is_whole(self, ids: Sequence[int]) -> bool:
         return _INCOMPLETE not in self.decode(ids)
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]], /, **variables: Any) -> list[int]:
         """A conversation, up to where the assistant's answer starts."""
         if not isinstance(messages, list | tuple) or not all(isinstance(each, Mapping) for each in messages):
             raise TypeError(f"chat: messages must be a list of dicts with a role and content, but got {messages!r:.80}")
         if not messages or not all("role" in each for each in messages):
             raise ValueError(f"chat: needs at least one message, each with a role, but got {messages!r:.80}")
-        if self.chat_template is None:
-            raise ValueError("chat: the model has no chat template: use generate")
-        # A template comes with a downloaded file. It gets what transformers gives it, and nothing else.
-        sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
-        sandbox.globals.update(raise_exception=_refuse, strftime_now=lambda format: time.strftime(format))
+        quoting = self._quoting = self._quoting or Quoting(self.tokenizer, self.end_tokens)
+        turns = plain_data(messages, quoting.quote)
+        # A variable such as `bos_token` is meant as a token.
+        given = {
+            name: plain_data(each, str if name.endswith("_token") else quoting.quote)
+            for name, each in variables.items()
+        }
         try:
-            template = sandbox.from_string(self.chat_template)
-            text = template.render(self.named_tokens, messages=messages, tools=None, add_generation_prompt=True)
-        # A template is a program, and can fail in any way.
-        except Exception as error:
-            raise ValueError(f"chat: the model's chat template failed: {error}") from None
-        return self.tokenizer.encode(_whole("chat", text), add_special_tokens=False).ids
-
-
-def _refuse(message: str) -> NoReturn:
-    raise ValueError(message)
+            text = prompt_text(self.chat_templates, turns, {**self.named_tokens, **given})
+        except ValueError as error:
+            raise ValueError(quoting.unquote(str(error))) from None
+        ids = quoting.encode(_whole("chat", text))
+        start = () if ids[: len(self.start)] == list(self.start) else self.start
+        return [*start, *ids, *self.end]
 
 
 def _whole(caller: str, text: str) -> str:

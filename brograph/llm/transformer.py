@@ -38,7 +38,8 @@ class Transformer:
 
     def logits(self, hidden_states: bg.Tensor) -> bg.Tensor:
         matrix = "output" if "output.weight" in self._weights else "token_embd"
-        return self._linear(self._norm(hidden_states, "output_norm"), matrix)
+        normed = self._norm(hidden_states, "output_norm")
+        return bg.linear(normed, self._weights[f"{matrix}.weight"], self._weights.get("output.bias"))
 
     def _attend(self, layer: int, x: bg.Tensor, position: bg.Tensor, turn: tuple[bg.Tensor, bg.Tensor]) -> bg.Tensor:
         config, count = self._config, x.shape[0]

@@ -5,13 +5,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from brograph.llm.checkpoint import Settings
-from brograph.llm.text import Text
+from brograph.llm import known_keys
+from brograph.llm.settings import Settings
+from brograph.llm.text import END_NAMES, Text
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
-# A file has room for fewer end tokens than some models have, so these are known by name, as in llama.cpp.
-_END_NAMES = {"<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>"}
-_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+# Code models write these between files.
+_FILE_END_NAMES = {"<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<reponame>"}
+_FILE_END_NAMES |= {"<|file_sep|>"}
+SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 
 
 class _Splitting(NamedTuple):
@@ -29,31 +31,49 @@ _LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]
 _WORDS, _BLANKS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|" + _LEAD + r"\p{L}+", r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _LLAMA3 = _WORDS + r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _BLANKS
 _QWEN2 = _WORDS + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _BLANKS
-_TEKKEN = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*" + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _BLANKS
+TEKKEN = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*" + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _BLANKS
 _SPLITTINGS = {
-    **dict.fromkeys(["default", "gpt-2"], _Splitting((_GPT2,))),
+    "default": _Splitting((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
+    "gpt-2": _Splitting((_GPT2,)),
     "smollm": _Splitting((r"\p{N}", _GPT2)),
     **dict.fromkeys(["llama-bpe", "llama-v3", "llama3"], _Splitting((_LLAMA3,), whole_words=True, adds_start=True)),
     **dict.fromkeys(["qwen2", "deepseek-r1-qwen"], _Splitting((_QWEN2,), composes_accents=True)),
-    "tekken": _Splitting((_TEKKEN,), whole_words=True, adds_start=True),
+    "tekken": _Splitting((TEKKEN,), whole_words=True, adds_start=True),
 }
 
 
 def end_tokens(settings: Settings) -> frozenset[int]:
-    listed = [settings.get(f"ggml.{name}_token_id", int, None) for name in ("eos", "eot", "eom")]
-    named = [number for number, token in enumerate(_strings(settings, "ggml.tokens")) if token in _END_NAMES]
-    return frozenset(number for number in listed + named if number is not None)
+    names = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+    ends = {number for name in names for number in settings.token_ids(f"ggml.{name}_token_id")}
+    if "ggml.eos_token_id" not in settings and settings.get("ggml.model", str, None) == "llama":
+        ends.add(2)
+    tokens, known = _strings(settings, "ggml.tokens"), END_NAMES | _FILE_END_NAMES
+    named = {number for number, token in enumerate(tokens) if token in known}
+    # In a byte-level vocabulary, `</s>` can be a piece of HTML that merges make.
+    if settings.get("ggml.model", str, None) == "gpt2":
+        kinds = settings.get("ggml.token_type", np.ndarray, ())
+        named -= {each for each in named if tokens[each] == "</s>" and each < len(kinds) and kinds[each] == _NORMAL}
+    return frozenset(ends | named)
 
 
-def read_text(settings: Settings) -> Text:
+def read_text(settings: Settings, model_name: str = "") -> Text:
     model, tokens = settings.get("ggml.model", str, "none"), _strings(settings, "ggml.tokens")
     if model not in ("gpt2", "llama") or not tokens:
         raise ValueError(f"its tokenizer is {model!r} with {len(tokens)} tokens, but text needs 'gpt2' or 'llama'")
-    kinds = _for_each_token(settings, "ggml.token_type", tokens, _NORMAL)
+    kinds, ends = _for_each_token(settings, "ggml.token_type", tokens, _NORMAL), end_tokens(settings)
+    # Older files give some end tokens the wrong type.
+    for number in ends:
+        if 0 <= number < len(tokens) and tokens[number] in END_NAMES | _FILE_END_NAMES:
+            kinds[number] = _CONTROL
     tokenizer, adds_start = _byte_level(settings, tokens) if model == "gpt2" else _pieces(settings, tokens, kinds)
+    # Phi-3's tokens take the white space after them. Only the model's name says so, and llama.cpp goes by that.
+    strips = "phi-3" in model_name.lower() or "phi3" in model_name.lower()
+    keep_space = ("<unk>", "<s>", "<|endoftext|>")
     tokenizer.add_tokens(
         [
-            AddedToken(token, normalized=False, special=kind != _USER_DEFINED)
+            AddedToken(
+                token, normalized=False, special=kind != _USER_DEFINED, rstrip=strips and token not in keep_space
+            )
             for token, kind in zip(tokens, kinds, strict=True)
             if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
         ]
@@ -62,8 +82,14 @@ def read_text(settings: Settings) -> Text:
     usual = {"bos": 1, "eos": 2} if model == "llama" else {}
     ids = {name: settings.get(f"ggml.{name}_token_id", int, usual.get(name, -1)) for name in ("bos", "eos")}
     named = {f"{name}_token": tokens[number] for name, number in ids.items() if 0 <= number < len(tokens)}
-    start = [ids["bos"]] if "bos_token" in named and settings.get("ggml.add_bos_token", bool, adds_start) else []
-    return Text(tokenizer, settings.get("chat_template", str, None), named, start)
+    start, end = (
+        [ids[name]] if settings.get(f"ggml.add_{name}_token", bool, default) and f"{name}_token" in named else []
+        for name, default in (("bos", adds_start), ("eos", False))
+    )
+    keys = [key for key in settings if key.partition(".")[0] == "chat_template"]
+    templates = {key.partition(".")[2] or "default": settings.get(key, str) for key in keys}
+    settings.refuse_unread(known_keys.GGUF_TOKENIZER, known_keys.NEUTRAL_GGUF_TOKENIZER)
+    return Text(tokenizer, templates, named, ends, start, end)
 
 
 def _strings(settings: Settings, key: str) -> list[str]:
@@ -90,13 +116,13 @@ def _merging(tokens: list[str], merges: list[Any], **options: Any) -> Tokenizer:
 
 def _byte_level(settings: Settings, tokens: list[str]) -> tuple[Tokenizer, bool]:
     """The tokenizer, and whether text starts with a token unless the file says otherwise."""
-    name = settings.get("ggml.pre", str, "default")
+    name = settings.get("ggml.pre", str, "") or "default"
     if name not in _SPLITTINGS:
         raise ValueError(f"its pre-tokenizer, {name!r}, is not one of {', '.join(_SPLITTINGS)}")
     splitting = _SPLITTINGS[name]
     merges = [tuple(merge.split(" ")) for merge in _strings(settings, "ggml.merges")]
     tokenizer = _merging(tokens, merges, ignore_merges=splitting.whole_words)
-    if splitting.composes_accents:
+    if settings.get("ggml.normalizer.nfc", bool, splitting.composes_accents):
         tokenizer.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -116,10 +142,14 @@ def _pieces(settings: Settings, tokens: list[str], kinds: list[int]) -> tuple[To
     ]
     unknown = {"unk_token": tokens[kinds.index(_UNKNOWN)]} if _UNKNOWN in kinds else {}
     tokenizer = _merging(tokens, merges, byte_fallback=True, fuse_unk=True, **unknown)
-    inwards: list[Any] = [normalizers.Replace(" ", _SPACE)]
-    outwards: list[Any] = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    if settings.get("ggml.add_space_prefix", bool, True):
-        inwards.append(normalizers.Prepend(_SPACE))
-        outwards.append(decoders.Strip(" ", left=1))
-    tokenizer.normalizer, tokenizer.decoder = normalizers.Sequence(inwards), decoders.Sequence(outwards)
+    adds_space = settings.get("ggml.add_space_prefix", bool, True)
+    prefix = [normalizers.Prepend(SPACE)] if adds_space else []
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Replace(" ", SPACE), *prefix])
+    tokenizer.decoder = piece_decoder(adds_space)
     return tokenizer, True
+
+
+def piece_decoder(adds_space: bool) -> decoders.Decoder:
+    """SentencePiece's, for a tokenizer that does or does not put a space before the text."""
+    strip = [decoders.Strip(" ", left=1)] if adds_space else []
+    return decoders.Sequence([decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), *strip])

@@ -82,7 +82,7 @@ def test_smollm2_gives_the_same_answer(torch, smollm2):
 
 
 def test_smollm2s_tokenizer_from_its_folder_and_from_a_gguf_vocabulary(smollm2):
-    from brograph.llm.checkpoint import Settings
+    from brograph.llm.settings import Settings
     from brograph.llm.vocabulary import read_text
 
     ours, _, tokenizer = smollm2

@@ -1,0 +1,104 @@
+"""From a conversation to the text of a prompt, by a template that came with the model and is not trusted."""
+
+import dataclasses
+import importlib.util
+import json
+import marshal
+import os
+import secrets
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from brograph import limits
+
+# Only for a renderer that neither computes nor ends. A busy machine must not make a good template fail.
+_MOST_WAIT_SECONDS = 120
+# A process that was forked while a renderer started would hold its pipes open.
+_starting = threading.RLock()
+os.register_at_fork(before=_starting.acquire, after_in_parent=_starting.release, after_in_child=_starting.release)
+
+
+def plain_data(value: Any, for_strings: Callable[[str], str], depth: int = 0) -> Any:
+    """A copy of what is given to a template, made of Python's own types, with `for_strings` applied to each string."""
+    limits.require_count(depth, limits.MAX_BRACKETS, "levels in a message or a template's variable")
+    if isinstance(value, str):
+        return for_strings(str.__str__(value))
+    if value is None or type(value) in (bool, int, float):
+        return value
+    if isinstance(value, list | tuple):
+        return [plain_data(each, for_strings, depth + 1) for each in value]
+    if isinstance(value, Mapping):
+        return dict(plain_data(list(value.items()), for_strings, depth - 1))
+    if isinstance(value, np.generic):
+        return plain_data(value.item(), for_strings, depth + 1)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return plain_data(dataclasses.asdict(value), for_strings, depth)
+    if hasattr(value, "model_dump"):
+        return plain_data(value.model_dump(), for_strings, depth + 1)
+    raise TypeError(f"chat: a template takes strings, numbers, lists and dicts, but got {value!r:.60}")
+
+
+def prompt_text(templates: Mapping[str, str], messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
+    """As transformers' `apply_chat_template`. The arguments are plain data, and may be changed."""
+    name = "tool_use" if variables.get("tools") is not None and "tool_use" in templates else "default"
+    if name not in templates:
+        raise ValueError("chat: the model has no chat template: use generate")
+    for message in messages:
+        # Templates know a model's reasoning by several names.
+        for key in ("reasoning_content", "thinking", "reasoning"):
+            if message.get(key) is not None:
+                message.setdefault("thinking", message[key])
+                message["reasoning_content"] = message[key]
+                break
+    continues = bool(variables.pop("continue_final_message", False))
+    variables = {"tools": None, "documents": None, "add_generation_prompt": not continues, **variables}
+    if not continues:
+        return _rendered(templates[name], variables | {"messages": messages})
+    if variables["add_generation_prompt"] or not isinstance(messages[-1].get("content"), str):
+        raise ValueError("chat: continue_final_message needs a string as the last content, and no generation prompt")
+    end = str(secrets.randbits(96))
+    messages[-1]["content"] += end + " "
+    text, found, rest = _rendered(templates[name], variables | {"messages": messages}).rpartition(end)
+    if not found:
+        raise ValueError("chat: the model's chat template leaves out the final message, so it cannot be continued")
+    # A template that trimmed the space after the mark would have trimmed the message.
+    return text if rest.startswith(" ") else text.rstrip()
+
+
+def _rendered(source: str, variables: dict[str, Any]) -> str:
+    size = len(marshal.dumps(variables))
+    packages = (importlib.util.find_spec(name) for name in ("jinja2", "markupsafe"))
+    request = {
+        "source": source.removeprefix("\N{BYTE ORDER MARK}"),
+        "variables": variables,
+        "path": [str(Path(package.origin).parent.parent) for package in packages if package and package.origin],
+        "seconds": limits.MAX_TEMPLATE_SECONDS,
+        "bytes": limits.MAX_TEMPLATE_BYTES + 64 * size,
+        "characters": limits.MAX_TEMPLATE_CHARACTERS + 8 * size,
+    }
+    command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("renderer.py"))]
+    with _starting:
+        process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    with process:
+        try:
+            output, complaint = process.communicate(marshal.dumps(request), _MOST_WAIT_SECONDS)
+        except subprocess.TimeoutExpired:
+            raise ValueError(f"chat: the model's chat template did not end in {_MOST_WAIT_SECONDS} seconds") from None
+        finally:
+            process.kill()
+    if process.returncode in (-signal.SIGKILL, -signal.SIGXCPU):
+        answer = {"error": f"it computes for over {limits.MAX_TEMPLATE_SECONDS} seconds"}
+    elif process.returncode or not output:
+        answer = {"error": f"its process ended with {process.returncode}: {complaint[-200:].decode(errors='replace')}"}
+    else:
+        answer = json.loads(output)
+    if "error" in answer:
+        raise ValueError(f"chat: the model's chat template failed: {answer['error']}")
+    return answer["text"]
