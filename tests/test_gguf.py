@@ -82,7 +82,7 @@ def test_any_damaged_byte_of_the_header_loads_or_is_refused(file):
         (b"GGUF\3\0\0\0", b"GGUF\0\0\0\3", "is big-endian"),
         (b"other", b"first", "holds 'first' twice"),
         (struct.pack("<QQI", 64, 3, 2), struct.pack("<QQI", 64, 3, 999), "'other' has the unknown block type 999"),
-        (struct.pack("<QQI", 64, 3, 2), struct.pack("<QQI", 64, 3, 20), "'other' has the block type IQ4_NL"),
+        (struct.pack("<QQI", 64, 3, 2), struct.pack("<QQI", 64, 3, 39), "'other' has the block type MXFP4"),
         (struct.pack("<QQI", 64, 3, 2), struct.pack("<QQI", 48, 4, 2), r"shape \(4, 48\), which its type Q4_0 cannot"),
     ],
 )

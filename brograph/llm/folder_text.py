@@ -28,16 +28,17 @@ def read_text(folder: Path, architecture: str, ignore: Collection[str]) -> Text:
     listed = read_json(folder / "added_tokens.json") if is_old else {}
     with blamed_on(folder / "tokenizer_config.json"):
         settings = Settings(values, ignore=ignore)
-        usual = "Qwen2Tokenizer" if architecture.startswith("qwen") else "LlamaTokenizer"
-        kind = settings.get("tokenizer_class", str, usual).removesuffix("Fast")
+        kind = settings.get("tokenizer_class", str, "Qwen2Tokenizer" if architecture.startswith("qwen") else "")
+        # For Mistral, transformers takes `tokenizer.json` as it is, whichever class is named.
+        kind = "" if architecture == "mistral" else kind.removesuffix("Fast")
         _apply_splitting(tokenizer, settings, kind, architecture)
         named = _add_tokens(tokenizer, settings, kind, Settings(listed))
         templates = _templates(folder, settings)
         settings.refuse_unread(known_keys.TOKENIZER, known_keys.NEUTRAL_TOKENIZER)
-    added = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
-    ends = {name for name in END_NAMES & added if name in templates.get("default", "")}
+    added = {token.content: number for number, token in tokenizer.get_added_tokens_decoder().items()}
+    ends = {name for name in END_NAMES if name in templates.get("default", "")}
     ends |= {named[key] for key in ("eos_token", "eot_token") if key in named}
-    return Text(tokenizer, templates, named, frozenset(map(tokenizer.token_to_id, ends)))
+    return Text(tokenizer, templates, named, frozenset(added[name] for name in ends if name in added))
 
 
 def _tokenizer(file: Path) -> Tokenizer:
@@ -56,7 +57,6 @@ def _tokenizer(file: Path) -> Tokenizer:
 
 def _apply_splitting(tokenizer: Tokenizer, settings: Settings, kind: str, architecture: str) -> None:
     """The settings that take the place of what `tokenizer.json` says of spaces and words."""
-    # For Mistral, transformers takes the file as it is, whichever class is named.
     if architecture == "mistral":
         if settings.get("fix_mistral_regex", bool, False) and not getattr(tokenizer.model, "byte_fallback", True):
             to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -70,8 +70,8 @@ def _apply_splitting(tokenizer: Tokenizer, settings: Settings, kind: str, archit
         tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, prepend_scheme=where, split=False)
         tokenizer.decoder = piece_decoder(adds_space)
     elif kind in ("Qwen2Tokenizer", "GPT2Tokenizer") and settings.get("add_prefix_space", bool, False):
-        steps = tokenizer.pre_tokenizer
-        for step in steps if isinstance(steps, pre_tokenizers.Sequence) else [steps]:
+        steps: Any = tokenizer.pre_tokenizer
+        for step in steps if hasattr(steps, "__getitem__") else [steps]:
             if isinstance(step, pre_tokenizers.ByteLevel):
                 step.add_prefix_space = True
 

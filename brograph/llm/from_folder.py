@@ -81,13 +81,14 @@ def read_config(folder: Path, ignore: Collection[str]) -> tuple[Config, Settings
     width, heads = settings.count("hidden_size"), settings.count("num_attention_heads")
     head_size, context = settings.count("head_dim", width // heads), settings.count("max_position_embeddings")
     layers, rope = settings.count("num_hidden_layers", most=limits.MAX_LAYERS), _rope(settings, head_size, context)
+    kv_heads = settings.count("num_key_value_heads", heads)
     config = Config(
         architecture=architecture,
         layers=layers,
         width=width,
         hidden=settings.count("intermediate_size"),
         heads=heads,
-        kv_heads=settings.count("num_key_value_heads", heads),
+        kv_heads=kv_heads if "num_key_value_heads" in values else min(kv_heads, heads),
         head_size=head_size,
         context=max(context, rope.context),
         eps=settings.number("rms_norm_eps", 1e-6),

@@ -5,7 +5,10 @@ repeat what the tensors' shapes say. A dict has keys that would change it, each 
 """
 
 # Left by the programs that train, convert and publish models.
-_BOOKKEEPING = "_* *_version *_token_id *_token_ids unsloth* name_or_path model_name license "
+_BOOKKEEPING = """
+    _* *version *_token *_token_id *_token_ids *_name *_path *_url *_date unsloth* license author* description note*
+    *comment*
+"""
 
 CONFIG = (
     _BOOKKEEPING
@@ -15,13 +18,15 @@ CONFIG = (
     loss_type output_* return_dict torchscript chunk_size_feed_forward tokenizer_* id2label label2id num_labels
     problem_type finetuning_task task_specific_params prefix attn_implementation *flash_att* is_decoder
     tie_encoder_decoder is_llama_config transformers.js_config transformers_weights base_model_* max_window_layers
-    use_sliding_window sliding_window original_max_position_embeddings
+    use_sliding_window sliding_window dual_chunk_attention_config max_seq_length n_positions num_logits_to_keep
+    keys_to_ignore_at_inference use_gradient_checkpointing use_liger* fuse_* use_fused_* layer_norm_eps tp_plan
     """
 )
 NEUTRAL_CONFIG = {
     "is_causal": True,
     "partial_rotary_factor": 1,
     "position_embedding_type": "rope",
+    "rope_type": "default",
     **dict.fromkeys(["use_bidirectional_attention", "is_encoder_decoder", "add_cross_attention"], False),
     **dict.fromkeys(["rope_interleaved", "use_mrope", "bias"], False),
 }
@@ -50,17 +55,10 @@ NEUTRAL_GENERATION = {
     "encoder_repetition_penalty": 1,
 }
 
-# As in transformers, `tokenizer.json` says whether a start or an end token is added, and BPE's spaces are kept.
-TOKENIZER = (
-    _BOOKKEEPING
-    + """
-    add_bos_token add_eos_token add_prefix_space legacy clean_up_tokenization_spaces* spaces_between_special_tokens
-    use_default_system_prompt errors sp_model_kwargs *max_len* stride padding* pad_to_multiple_of pad_token_type_id
-    truncation* return_* model_input_names *_file *_path backend is_local local_files_only from_slow use_fast fast
-    trust_remote_code processor_class *fix_mistral_regex response_* model_specific_special_tokens
-    """
-)
-NEUTRAL_TOKENIZER = {"split_special_tokens": False, "do_lower_case": False}
+# transformers saves here any argument that a tokenizer was ever given, and acts only on the few that are read or that
+# follow. As there, `tokenizer.json` says whether a start or an end token is added, and BPE's spaces are never cleaned.
+TOKENIZER = "*"
+NEUTRAL_TOKENIZER = {"split_special_tokens": False, "auto_map": None}
 
 # Which layers an adapter changes, and its ranks, are seen from its tensors.
 ADAPTER = (

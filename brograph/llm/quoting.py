@@ -3,6 +3,7 @@
 import re
 import secrets
 from collections.abc import Collection
+from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
@@ -29,7 +30,7 @@ class Quoting:
         self._special = re.compile("|".join(map(re.escape, sorted(self._ids, key=len, reverse=True))) or "(?!)")
         self._before_special = re.compile(f"(?={self._special.pattern}).", re.DOTALL)
         self._quote, self._alias = (str(secrets.randbits(96)) for _ in range(2))
-        self._aliased: tuple[Tokenizer, dict[int, int]] | None = None
+        self._aliased: tuple[Tokenizer, dict[Any, int]] | None = None
 
     def quote(self, text: str) -> str:
         text = self._before_special.sub(lambda found: self._quoted(found[0]), text)
@@ -56,7 +57,7 @@ class Quoting:
     def _alias_of(self, number: int) -> str:
         return f"{self._alias}{number:0{_DIGITS}}"
 
-    def _with_aliases(self) -> tuple[Tokenizer, dict[int, int]]:
+    def _with_aliases(self) -> tuple[Tokenizer, dict[Any, int]]:
         """A tokenizer that knows the special tokens only by their aliases, and the true id for that of each alias."""
         tokenizer = Tokenizer.from_str(self._tokenizer.to_str())
         tokenizer.encode_special_tokens = True
