@@ -33,6 +33,13 @@ def test_the_targets_own_dot_product_is_used(name):
     assert re.search(DOT_PRODUCTS[name], llvm.assembly(unit.source(target), target))
 
 
+@pytest.mark.parametrize("name", DOT_PRODUCTS)
+def test_uneven_levels_are_looked_up_in_registers(name):
+    target = parse_target(name)
+    unit = IntegerMultiply(dataclasses.replace(choose_tile(dtypes.float32, True, target), rows=1), "iq4_nl")
+    assert re.search(r"pshufb|tbl", llvm.assembly(unit.source(target), target))
+
+
 def extreme_blocks(format):
     """Three rows, whose codes are the highest, the lowest, and those two by turns; and their values."""
     kind = gguf.GGMLQuantizationType[format.upper()]

@@ -7,7 +7,7 @@ repeat what the tensors' shapes say. A dict has keys that would change it, each 
 # Left by the programs that train, convert and publish models.
 _BOOKKEEPING = """
     _* *version *_token *_token_id *_token_ids *_name *_path *_url *_date unsloth* license author* description note*
-    *comment*
+    *comment* remark*
 """
 
 CONFIG = (
