@@ -118,7 +118,7 @@ def test_empty_sequences(op, gates, states, lengths):
     check(op, inputs, 1 + states, symbolic=[0], hidden_size=2, direction="bidirectional")
 
 
-@pytest.mark.parametrize(("queries", "new", "past"), itertools.product([1, 3], [1, 3, 5], [0, 2]))
+@pytest.mark.parametrize(("queries", "new", "past"), [*itertools.product([1, 3], [1, 3, 5], [0, 2])])
 def test_unidirectional_attention(queries, new, past):
     cache = [random(2, 2, past, 4, seed=seed) for seed in (1, 2)] if past else []
     for mask, bias in [(None, None), (np.int32(random(2, past + new) > 0), random(1, 2, queries, past + new))]:
