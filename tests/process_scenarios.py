@@ -288,7 +288,7 @@ def forks_at_any_moment_of_a_first_compile():
 
 
 def nothing_is_imported_where_a_fork_could_come():
-    from brograph import nn, optim
+    from brograph import fft, nn, optim
     from brograph.ir import interrupts
 
     exposed = []
@@ -300,6 +300,8 @@ def nothing_is_imported_where_a_fork_could_come():
             bg.jit(lambda x: optimiser.step(nn.value_and_grad(model, lambda: model(x).sum())()[1]))(x)
             nn.save_checkpoint(f"{folder}/saved.safetensors", model, optimiser)
             nn.load_checkpoint(f"{folder}/saved.safetensors", model, optimiser)
+            bg.dump(bg.asarray(x) + 1, "kernels")
+            fft.rfft(LARGE[:34]).numpy()
     assert not exposed, exposed
 
 

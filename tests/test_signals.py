@@ -182,6 +182,21 @@ def test_save_checkpoint_in_a_handler_saves_one_whole_step(how, tmp_path):
     assert {steps.index(each) for each in saved} == {0, 1}
 
 
+def test_a_handler_computes_a_pending_state_while_what_depends_on_it_is_realized():
+    state, seen, results = bg.State(np.zeros(3, np.float32)), set(), set()
+
+    def step():
+        state.value = np.zeros(3, np.float32)
+        state.value = (state.value.reshape((3, 1)) + 1).reshape((3,))
+        results.add((state.value * 2).sum().item())
+
+    step()
+    with handling(lambda: seen.add(whole([state.value]))):
+        for moment in moments_of(step, at_most=1000):
+            signalled_at(moment, step)
+    assert (seen, results) == ({0, 1}, {6})
+
+
 def test_a_handler_completes_a_long_call_that_has_begun_to_write():
     first, second = bg.State(np.zeros(2**21, np.int64)), bg.State(np.int64(0))
 

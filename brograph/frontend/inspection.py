@@ -7,6 +7,7 @@ from brograph.frontend.lazy import pending_graph
 from brograph.frontend.program import Program
 from brograph.frontend.tensor import Tensor
 from brograph.frontend.trees import Tree
+from brograph.ir.interrupts import uninterrupted
 from brograph.runtime.counters import Counters, counters
 
 
@@ -17,7 +18,8 @@ def stats() -> Counters:
 
 def dump(tensor_or_program: Tree, stage: str = "graph") -> str:
     """The IR of a program, or of what realizing a tensor or a tree of them would compute. Nothing is run."""
-    from brograph.frontend.stages import stage_text
+    with uninterrupted():
+        from brograph.frontend.stages import stage_text
 
     if isinstance(tensor_or_program, Program):
         return stage_text(tensor_or_program._runnable.traced.graph, stage)

@@ -1,11 +1,14 @@
 """The discrete Fourier transform, of lengths that fit a core's cache. `ops.fourier` composes longer ones from it."""
 
+import functools
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from brograph.ir import dtypes
 from brograph.ir.dtypes import DType
+from brograph.ir.interrupts import uninterrupted
 from brograph.ir.lengths import Shape
 from brograph.ir.node import Array, Backward, Float, Kind, Node, Primitive
 from brograph.ir.primitives.rules import each_operand, expect, expect_dtype
@@ -71,6 +74,13 @@ def roots_of_unity(powers: Array, order: int, inverse: bool) -> Array:
     return np.exp((powers % order) * ((2j if inverse else -2j) * np.pi / order))
 
 
+@functools.cache
+@uninterrupted()
+def _numpy_fft() -> ModuleType:
+    """NumPy imports it when it is first named."""
+    return np.fft
+
+
 def bluestein(points: int, inverse: bool) -> tuple[Array, Array]:
     """A transform is `chirp * (the convolution of x * chirp with a filter)`. Gives the chirp and the filter's spectrum.
 
@@ -79,7 +89,7 @@ def bluestein(points: int, inverse: bool) -> tuple[Array, Array]:
     chirp = roots_of_unity(np.arange(points) ** 2, 2 * points, inverse)
     taps = np.zeros(convolution_points(points), np.complex128)
     taps[:points] = taps[-np.arange(points)] = chirp.conj()
-    return chirp, np.fft.fft(taps, norm="forward")
+    return chirp, _numpy_fft().fft(taps, norm="forward")
 
 
 def _fourier_type(attributes: Fourier, x: Node) -> tuple[Shape, DType]:
@@ -98,7 +108,7 @@ def _fourier(attributes: Fourier, x: Array) -> Array:
     wide = np.moveaxis(x, axis, -1).astype(np.complex128)
     if inverse and real:
         wide.imag[..., [0, -1]] = 0
-    whole = np.fft.ifft(wide, length, norm="forward") if inverse else np.fft.fft(wide)
+    whole = _numpy_fft().ifft(wide, length, norm="forward") if inverse else _numpy_fft().fft(wide)
     kept = whole if not real else whole.real if inverse else whole[..., : length // 2 + 1]
     return np.moveaxis(kept * scale, -1, result_axis)
 
