@@ -183,6 +183,37 @@ def a_handler_that_returns_leaves_the_call_right():
         assert (result == limit).all()
 
 
+def a_preempted_run_saves_one_whole_step():
+    from brograph import nn, optim
+
+    x = np.random.default_rng(0).standard_normal((64, 256), np.float32)
+    model = nn.Sequential(nn.Linear(256, 256), nn.Dropout(0.1), nn.Linear(256, 256))
+    optimiser = optim.AdamW(model.parameters(), lr=0.01)
+    step = bg.jit(lambda x: optimiser.step(nn.value_and_grad(model, lambda: bg.mse_loss(model(x), x))()[1]))
+
+    def train_until_stopped(seconds, path):
+        signal.signal(signal.SIGTERM, lambda *_: (nn.save_checkpoint(path, model, optimiser), sys.exit()))
+        with raises(SystemExit), after_working(seconds, lambda *_: os.kill(os.getpid(), signal.SIGTERM)):
+            while True:
+                step(x)
+
+    with tempfile.TemporaryDirectory() as folder:
+        start, saved, again = (Path(folder, f"{name}.safetensors") for name in ("start", "saved", "again"))
+        nn.save_checkpoint(start, model, optimiser)
+        # The first is stopped while it compiles.
+        for seconds in (0.3, *np.linspace(0.004, 0.04, 9)):
+            nn.load_checkpoint(start, model, optimiser)
+            train_until_stopped(seconds, saved)
+            nn.load_checkpoint(saved, model, optimiser)
+            steps = optimiser.steps
+            nn.load_checkpoint(start, model, optimiser)
+            for _ in range(steps):
+                step(x)
+            nn.save_checkpoint(again, model, optimiser)
+            assert saved.read_bytes() == again.read_bytes()
+            step(x)
+
+
 def ctrl_c_at_any_moment_of_a_compile():
     x = np.arange(24, dtype=np.float32).reshape(4, 6)
 

@@ -13,6 +13,7 @@ QUICK = [
     scenarios.ctrl_c_ends_an_endless_loop,
     scenarios.ctrl_c_waits_for_writes_unless_it_is_repeated,
     scenarios.a_handler_that_returns_leaves_the_call_right,
+    scenarios.a_preempted_run_saves_one_whole_step,
     scenarios.forks_while_other_threads_call_and_compile,
     scenarios.forks_during_an_import,
     scenarios.forks_during_a_cached_property,

@@ -182,6 +182,26 @@ def test_save_checkpoint_in_a_handler_saves_one_whole_step(how, tmp_path):
     assert {steps.index(each) for each in saved} == {0, 1}
 
 
+@pytest.mark.parametrize("wrap", [bg.jit, bg.compile])
+def test_a_handler_neither_sees_nor_joins_a_trace(wrap):
+    total, other, seen = bg.State(1), bg.State(0), []
+    count = bg.compile(lambda: setattr(other, "value", other.value + 1))
+
+    def handler():
+        seen.append(total.value.item())
+        count()
+
+    def step():
+        total.value += 1
+        signal.raise_signal(signal.SIGTERM)
+
+    with handling(handler):
+        program = wrap(step)
+        program()
+        program()
+    assert (seen, total.value.item(), other.value.item()) == ([1], 3, 1)
+
+
 def test_a_handler_computes_a_pending_state_while_what_depends_on_it_is_realized():
     state, seen, results = bg.State(np.zeros(3, np.float32)), set(), set()
 

@@ -265,7 +265,8 @@ def _restored(tensor: Tensor, name: str | None) -> State:
 def _locked(states: Iterable[State], action: Callable[[], Result]) -> Result:
     """Calls `action` with the states' locks, taken always in one order so that two calls cannot wait for each other.
 
-    A handler takes its locks after those of the call that it interrupts, so whoever waits long lets go and tries again.
+    A handler takes its locks after those of the call that it interrupts, so whoever waits long goes on waiting with
+    empty hands, and then tries again.
     """
     locks = sorted(map(_lock_of, states), key=id)
     patience = _PATIENCE_SECONDS
@@ -279,7 +280,8 @@ def _locked(states: Iterable[State], action: Callable[[], Result]) -> Result:
                 return action()
         finally:
             any(releasing)
-        patience *= 2
+        with locks[len(held)]:
+            patience *= 2
 
 
 def read_together(states: Sequence[State]) -> list[Tensor]:
