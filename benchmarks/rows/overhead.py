@@ -26,6 +26,13 @@ def _brograph(threads: int) -> Run:
     return lambda: program(X).numpy()
 
 
+def _jitted(threads: int) -> Run:
+    import brograph as bg
+
+    function = bg.jit(lambda x: bg.relu(x * 2 + 1))
+    return lambda: function(X).numpy()
+
+
 def _onnxruntime(threads: int) -> Run:
     import onnx.parser
 
@@ -52,5 +59,6 @@ def _eager_torch(threads: int) -> Run:
 ROWS = [
     # `relu(x * 2 + 1)`, NumPy in and out.
     Row("call/relu-64", lambda: {OURS: _brograph, "onnxruntime": _onnxruntime}, goal=1.5),
+    Row("call/relu-64-jit", lambda: {OURS: _jitted, "onnxruntime": _onnxruntime}),
     Row("call/lazy-ten-ops", lambda: {OURS: _lazy, "torch": _eager_torch}, goal=1 / 3),
 ]
