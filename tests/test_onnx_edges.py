@@ -200,10 +200,33 @@ def test_a_backward_slice_to_the_largest_integer_reaches_the_start(end, expected
 
 
 @also_compiled
-@pytest.mark.parametrize(("op", "expected"), [("LogSoftmax", [-np.inf, 0])])
+@pytest.mark.parametrize(("op", "expected"), [("Softmax", [0, 1]), ("LogSoftmax", [-np.inf, 0])])
 def test_a_softmax_of_nothing_but_minus_infinity_is_nan(op, expected):
     (y,) = both_ways(op, [floats([-np.inf, -np.inf], [-np.inf, 3])])
     np.testing.assert_array_equal(y, [[np.nan, np.nan], expected])
+
+
+@also_compiled
+@pytest.mark.parametrize("keys", [0, 1, 5, 300])
+@pytest.mark.parametrize(("guard", "blind"), [("w = Identity(p)", np.nan), ("n = IsNaN(p) w = Where(n, zero, p)", 0)])
+def test_attention_in_nodes_is_one_kernel_and_keeps_that_nan(guard, blind, keys):
+    text = f"""g (float[2, 4] q, float[4, n] k, float[n, 3] v, float[2, n] mask) => (float[2, 3] y) {{
+        s = MatMul(q, k) masked = Add(s, mask) p = Softmax(masked) {guard} y = MatMul(w, v)
+    }}"""
+    program = load(parse(text, zero=np.float32(0))).compile()
+    q, k, v, mask = random(2, 4), random(4, keys), random(keys, 3), floats([-np.inf], [0]).repeat(keys, 1)
+    weights = np.exp(q[1] @ k)
+    expected = [[blind if keys else 0] * 3, weights / weights.sum() @ v]
+    np.testing.assert_allclose(program(q, k, v, mask)[0].numpy(), expected, atol=1e-5)
+    assert "attention(" in bg.dump(program, "patterns")
+
+
+def test_a_softmax_is_one_kernel():
+    with bg.options(eager=False):
+        program = load(one_node("Softmax", [x := random(3, 40)], symbolic=[0, 1])[0]).compile()
+        launches = bg.stats().kernel_launches
+        program(x)
+    assert bg.stats().kernel_launches == launches + 1
 
 
 DRAWS = [

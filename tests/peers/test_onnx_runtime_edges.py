@@ -51,7 +51,7 @@ def test_pairs_of_special_values(op):
     check(op, [SPECIAL[:, None], SPECIAL], symbolic=[0])
 
 
-@pytest.mark.parametrize("op", ["LogSoftmax"])
+@pytest.mark.parametrize("op", ["Softmax", "LogSoftmax"])
 @pytest.mark.parametrize("axis", [0, 1])
 def test_rows_of_infinities(op, axis):
     check(op, [np.float32([[-np.inf] * 3, [-np.inf, 0, 1], [-np.inf, 1, np.inf], [-np.inf, np.nan, 1]])], axis=axis)

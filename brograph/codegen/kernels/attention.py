@@ -72,6 +72,7 @@ class Attention:
     # The ops from here on are the epilogue.
     epilogue_start: int
     drops_nan: bool
+    blind_is_nan: bool
 
     def callees(self) -> tuple[Unit, ...]:
         routines = self.pack_keys, self.score, self.pack_values, self.weigh, self.dots, self.weigh_in_place
@@ -194,8 +195,9 @@ def lower(group: Group, target: Target) -> Launch:
     blocks = ceil_div(shared.rows, shared.block_rows)
     shared.arguments |= {"blocks": blocks, "block_keys": block_keys, "sum_stride": sum_stride}
     in_place = shared.in_place(value_tile)
+    nan_rules = attributes.drops_nan, attributes.blind_is_nan
     return shared.launch(
-        Attention(tuple(shared.body.ops), shared.scoring, *routines, *in_place, epilogue_start, attributes.drops_nan),
+        Attention(tuple(shared.body.ops), shared.scoring, *routines, *in_place, epilogue_start, *nan_rules),
         shared.batch * blocks,
         shared.block_rows,
         # A vector more than a block, since a row's last vector may start anywhere.

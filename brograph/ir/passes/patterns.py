@@ -79,6 +79,7 @@ class _Scores:
     steps: list[_Bias | _Mask] = field(default_factory=list)
     product: Node | None = None
     drops_nan: bool = False
+    blind_is_nan: bool = False
 
     def rebuilt(self, weighted: Node, new: Mapping[Node, Node]) -> Node:
         assert self.product is not None
@@ -98,7 +99,8 @@ class _Scores:
         scale = full(self.scale * left_factor * right_factor, (), dtype)
         operands = queries, build.transpose(keys), values, bias, first, stop, scale, scale
         hides = any(isinstance(step, _Mask) for step in self.steps)
-        result = attention(*operands, capped=False, bias_hides=hides, drops_nan=self.drops_nan)
+        nan_rules = {"drops_nan": self.drops_nan, "blind_is_nan": self.blind_is_nan}
+        result = attention(*operands, capped=False, bias_hides=hides, **nan_rules)
         return build.reshape(result, weighted.shape)
 
 
@@ -114,11 +116,14 @@ class _Matcher:
         while _keeps_matrices(weights) or _is_nan_guard(weights):
             parts += [weights, *weights.operands[:-2]]
             weights = weights.operands[-1]
+        if guard := _blind_guard(weights):
+            parts += guard
+            weights = weights.operands[-1]
         if weights.name != "softmax" or weights.attributes.axis != weights.ndim - 1:
             return None
         parts.append(weights)
         node: Node | None = weights.operands[0]
-        scores = _Scores(drops_nan=any(map(_is_nan_guard, parts)))
+        scores = _Scores(drops_nan=any(map(_is_nan_guard, parts)), blind_is_nan=bool(guard))
         for _ in range(_MAX_STEPS):
             if node is None or node not in self.after_product:
                 return None
@@ -189,6 +194,21 @@ def _is_nan_guard(node: Node) -> bool:
         return False
     condition, zero, weights = node.operands
     return condition.name == "not_equal" and condition.operands == (weights, weights) and _constant(zero) == 0
+
+
+def _blind_guard(node: Node) -> list[Node]:
+    """The nodes that `where(all(x == -inf, axis=-1), nan, softmax(x))` adds to a softmax. That is ONNX's `Softmax`."""
+    if node.name != "where" or node.operands[2].name != "softmax" or not math.isnan(_constant(node.operands[1]) or 0):
+        return []
+    parts = [node, node.operands[0]]
+    while parts[-1].name == "broadcast":
+        parts.append(parts[-1].operands[0])
+    every, last = parts[-1], node.ndim - 1
+    if every.name != "reduce" or tuple(every.attributes) != ("minimum", (last,)):
+        return []
+    (hidden,), (scores,) = every.operands, node.operands[2].operands
+    is_guard = hidden.name == "equal" and hidden.operands[0] is scores and _constant(hidden.operands[1]) == -math.inf
+    return [*parts, hidden] if is_guard else []
 
 
 def _keeps_matrices(node: Node) -> bool:

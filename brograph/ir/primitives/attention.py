@@ -22,6 +22,8 @@ class Attention(NamedTuple):
     bias_hides: bool = False
     # Whether a query whose weights are NaN gives zeros, like one that sees no key.
     drops_nan: bool = False
+    # Whether a query for which there are keys, but whose scores are all -inf, gives NaN instead of zeros.
+    blind_is_nan: bool = False
 
 
 class AttentionOperands(NamedTuple):
@@ -70,7 +72,7 @@ def _attention(attributes: Attention, *operands: Array) -> Array:
     weights = np.exp(scores - np.where(peak == -np.inf, 0, peak))
     mass = weights.sum(-1, keepdims=True)
     read = np.where(np.expand_dims(in_range.any(-2), -1), values.astype(queries.dtype), 0)
-    result = weights / np.where(mass == 0, 1, mass) @ read
+    result = weights / np.where(mass == 0, np.nan if attributes.blind_is_nan else 1, mass) @ read
     return np.where(np.isnan(mass), 0, result) if attributes.drops_nan else result
 
 
@@ -89,6 +91,8 @@ def _attention_from_primitives(attributes: Attention, *operands: Node) -> Node:
     position = build.positions(scores.shape, -1)
     scores = build.where((first <= position) & (position < stop), scores + bias, -np.inf)
     weights = composites.softmax(scores, axis=scores.ndim - 1)
+    if attributes.blind_is_nan:
+        weights = build.where(build.reduce(weights, "add", [-1]) > 0, weights, np.nan)
     if attributes.drops_nan:
         weights = build.where(weights >= 0, weights, 0)
     return build.where(sees_keys, matmul(weights, values), 0)

@@ -122,7 +122,7 @@ def _log_softmax(x: Tensor, *, axis: int) -> Tensor:
 
 
 _SOFTMAXES: dict[str, Callable[..., Tensor]] = {
-    "Softmax": bg.softmax,
+    "Softmax": lambda x, *, axis: _undefined_where_all_hidden(bg.softmax(x, axis=axis), x, axis),
     "LogSoftmax": _log_softmax,
     "Hardmax": _hardmax,
 }
