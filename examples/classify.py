@@ -6,7 +6,7 @@
 A model is a folder, or a repository on the Hugging Face hub, as Optimum exports them: `model.onnx` or
 `onnx/model.onnx`, with `config.json` for the labels and `preprocessor_config.json`.
 
-Needs the `examples` extra: pip install 'brograph[examples]'.
+Needs the `examples` extra: pip install '.[examples]'.
 """
 
 import argparse

@@ -3,7 +3,7 @@
     python examples/dask_embed.py corpus.txt -o vectors.npy
     python examples/dask_embed.py corpus.txt -o vectors.npy --scheduler tcp://HOST:8786 --target x86-64-v3
 
-Needs the `dask` extra: pip install 'brograph[dask]'. Workers need only dask, distributed and this release of brograph.
+Needs the `dask` extra: pip install '.[dask]'. Workers need only dask, distributed and this release of brograph.
 """
 
 import argparse

@@ -6,7 +6,7 @@
 The default model draws 32 x 32 photos of animals and vehicles. Another is a folder, or a repository on the Hugging Face
 hub, with the `config.json`, the weights and the `scheduler_config.json` of a `UNet2DModel` of diffusers.
 
-Needs the `examples` extra: pip install 'brograph[examples]'.
+Needs the `examples` extra: pip install '.[examples]'.
 """
 
 import argparse

@@ -3,7 +3,7 @@
     python examples/embed.py "what should I cook tonight?"
     python examples/embed.py "late delivery" reviews.txt --top 10
 
-Needs the `examples` extra: pip install 'brograph[examples]'.
+Needs the `examples` extra: pip install '.[examples]'.
 """
 
 import argparse

@@ -3,7 +3,7 @@
     python examples/finetune.py
     python examples/finetune.py billing.txt shipping.txt returns.txt --save adapters.safetensors
 
-Needs the `examples` extra: pip install 'brograph[examples]'.
+Needs the `examples` extra: pip install '.[examples]'.
 """
 
 import argparse

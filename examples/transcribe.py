@@ -6,7 +6,7 @@
 The file may be WAV, FLAC, Ogg or MP3, of any sample rate, width and number of channels. Whisper hears 30 seconds at a
 time, so a longer recording is divided at its pauses, and each part is printed as a line.
 
-Needs the `examples` extra: pip install 'brograph[examples]'.
+Needs the `examples` extra: pip install '.[examples]'.
 """
 
 import argparse

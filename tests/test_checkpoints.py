@@ -96,3 +96,12 @@ def test_a_failed_save_leaves_the_last_checkpoint(path, monkeypatch):
 def test_arguments_in_the_wrong_order_are_refused(tmp_path):
     with pytest.raises(TypeError, match="takes a path, a Module"):
         nn.save_checkpoint(nn.Dropout(), tmp_path / "run")
+
+
+def test_a_checkpoint_may_have_pytorchs_suffix_but_no_other_formats(tmp_path):
+    saved, loaded = bg.nn.Linear(2, 2), bg.nn.Linear(2, 2)
+    bg.nn.save_checkpoint(tmp_path / "run.pt", saved)
+    bg.nn.load_checkpoint(tmp_path / "run.pt", loaded)
+    assert loaded.weight.value.tolist() == saved.weight.value.tolist()
+    with pytest.raises(ValueError, match=r"save_checkpoint: .*says a GGUF file"):
+        bg.nn.save_checkpoint(tmp_path / "run.gguf", saved)

@@ -91,6 +91,13 @@ def test_a_value_that_is_read_on_purpose_is_a_constant(read):
     assert bg.grad(lambda x: x * read(x))(3.0).item() == 3
 
 
+def test_a_mask_is_not_dropped():
+    assert bg.sum(np.ma.masked_less(X, 0)).item() == 15
+    for use in (bg.sum, bg.jit(bg.sum), bg.compile(bg.sum, X)):
+        with pytest.raises(TypeError, match=r"call its filled\(\)"):
+            use(np.ma.masked_less(X, 2))
+
+
 def test_assignments_that_would_do_nothing_are_refused():
     model = bg.nn.Linear(3, 2)
     with pytest.raises(AttributeError, match=r"freeze\(\)"):

@@ -117,6 +117,10 @@ def test_a_schedule_in_the_step_may_count_the_steps():
     assert (params["w"].value.item(), optimiser.steps) == (12 + 6 + 4, 3)
 
 
+def test_clipping_zeros_has_a_gradient():
+    assert bg.grad(lambda x: optim.clip_grad_norm([x], 1.0)[0][0].sum())(np.float32([0, 0])).tolist() == [1, 1]
+
+
 def test_other_options_take_effect_in_a_jitted_step():
     params = {"w": bg.State(8.0)}
     optimiser = optim.SGD(params, lr=0.5)

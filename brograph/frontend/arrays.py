@@ -85,6 +85,8 @@ def aligned_copy(source: Array, dtype: DType) -> Array:
 
 
 def _read(obj: Any) -> Array:
+    if type(obj) is not np.ndarray and isinstance(obj, np.ndarray) and np.any(getattr(obj, "mask", False)):
+        raise TypeError("a tensor cannot hide elements as a masked array does: call its filled()")
     if isinstance(obj, np.ndarray) or not hasattr(obj, "__dlpack__"):
         return np.asarray(obj)
     return dlpack.from_producer(obj)

@@ -54,6 +54,10 @@ def save_weights(path: str | os.PathLike[str], tensors: Mapping[str, Any]) -> No
         raise TypeError(f"save_weights: takes a path and then a dict of tensors, but got {type(tensors).__name__}")
     if cause := misnamed(path, ".safetensors"):
         raise ValueError(f"save_weights: {cause}")
+    write_safetensors(path, tensors)
+
+
+def write_safetensors(path: str | os.PathLike[str], tensors: Mapping[str, Any]) -> None:
     checked = {name: _savable(name, value) for name, value in tensors.items()}
     realize(list(checked.values()))
     arrays = {name: tensor._node.attributes.buffer.borrow() for name, tensor in checked.items()}

@@ -4,10 +4,11 @@ import os
 
 from brograph.frontend.restore import restore
 from brograph.frontend.state import State, read_together
-from brograph.frontend.weights import load_weights, save_weights
+from brograph.frontend.weights import load_weights, write_safetensors
 from brograph.nn import randomness
 from brograph.nn.module import Module
 from brograph.optim.base import Optimiser
+from brograph.runtime.files import misnamed
 
 _OPTIMISER = "optimiser."
 
@@ -25,7 +26,10 @@ def _named_states(caller: str, model: Module, optimiser: Optimiser | None) -> di
 def save_checkpoint(path: str | os.PathLike[str], model: Module, optimiser: Optimiser | None = None) -> None:
     """Writes the model, the optimiser and the random state. If that fails, a file already at `path` stays whole."""
     states = _named_states("save_checkpoint", model, optimiser)
-    save_weights(path, dict(zip(states, read_together(list(states.values())), strict=True)))
+    # PyTorch's users name any checkpoint so, and to refuse that at the end of a run would lose it.
+    if cause := misnamed(path, ".safetensors", ".pt", ".pth"):
+        raise ValueError(f"save_checkpoint: {cause}")
+    write_safetensors(path, dict(zip(states, read_together(list(states.values())), strict=True)))
 
 
 def load_checkpoint(path: str | os.PathLike[str], model: Module, optimiser: Optimiser | None = None) -> None:

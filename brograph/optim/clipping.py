@@ -7,6 +7,7 @@ from brograph.frontend import trees
 from brograph.frontend.tensor import Tensor
 from brograph.frontend.trees import Tree
 from brograph.ir import build
+from brograph.ir.primitives import composites
 from brograph.ops import elementwise, reductions
 from brograph.ops.arguments import as_float
 from brograph.ops.operands import float_node
@@ -39,4 +40,4 @@ def _joint_norm(tensors: list[Tensor], order: float) -> Tensor:
     total = functools.reduce(
         elementwise.add, (reductions.sum(x * x if order == 2 else abs(x) ** order) for x in tensors)
     )
-    return elementwise.sqrt(total) if order == 2 else total ** (1 / order)
+    return Tensor(composites.root(total._node, order))

@@ -28,10 +28,10 @@ _FORMATS = {
 }
 
 
-def misnamed(path: str | os.PathLike[str], suffix: str) -> str | None:
-    """What is wrong, if `path` has the suffix of another format than the one that `suffix` stands for."""
+def misnamed(path: str | os.PathLike[str], suffix: str, *others: str) -> str | None:
+    """What is wrong, if `path` has the suffix of another format than the one that the suffixes stand for."""
     given = Path(path).suffix.lower()
-    if given == suffix or given not in _FORMATS:
+    if given in (suffix, *others) or given not in _FORMATS:
         return None
     return f"{os.fspath(path)}: the name says {_FORMATS[given]}, which is not what is written: end it in {suffix}"
 
