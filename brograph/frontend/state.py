@@ -296,6 +296,7 @@ def assign_together(states: Sequence[State], tensors: Sequence[Tensor]) -> None:
             state.value = tensor
         return
     values = [state._accept(tensor) for state, tensor in zip(states, tensors, strict=True)]
+    changes: list[tuple[State, str, Any]]
     changes = [(state, "_tensor", value) for state, value in zip(states, values, strict=True)]
     changes += [(state, "_shared", True) for state in states]
 

@@ -1,6 +1,5 @@
 """A bounded cache that threads may share."""
 
-from collections.abc import Hashable
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -14,20 +13,20 @@ class Recent(Generic[T]):
     """
 
     def __init__(self, limit: int) -> None:
-        self._items: dict[Hashable, T] = {}
+        self._items: dict[object, T] = {}
         self._limit = limit
 
-    def get(self, key: Hashable) -> T | None:
+    def get(self, key: object) -> T | None:
         value = self._items.pop(key, None)
         if value is not None:
             self._items[key] = value
         return value
 
-    def peek(self, key: Hashable) -> T | None:
+    def peek(self, key: object) -> T | None:
         """Does not count as a use, and so hashes the key only once."""
         return self._items.get(key)
 
-    def put(self, key: Hashable, value: T) -> None:
+    def put(self, key: object, value: T) -> None:
         self._items[key] = value
         if len(self._items) > self._limit:
             keys = list(self._items)
