@@ -20,7 +20,6 @@ from brograph.frontend.tensor import Tensor, asarray
 from brograph.frontend.tracing import active_trace, as_results, function_name, parameter_names, placeholder, trace
 from brograph.frontend.trees import Path, Tree
 from brograph.ir import dtypes
-from brograph.ir.buffer import Buffer
 from brograph.ir.interrupts import uninterrupted
 from brograph.ir.node import Array, Node
 
@@ -32,7 +31,7 @@ Result = TypeVar("Result")
 MANY_TRACES = 16
 # How many traces for one kind of arguments are kept, each for another state of what the function reads.
 _MAX_VARIANTS = 16
-# What traces that are out of date may hold of constants that newer ones do not.
+# What traces that are out of date may hold of constants and arrays that newer ones do not.
 _MAX_STALE_BYTES = 2**26
 # The attribute in which an object keeps the traces of its methods, so that they go when it does.
 _METHODS = "_jitted_methods"
@@ -43,6 +42,10 @@ class _Variant(NamedTuple):
     runnable: Runnable
     # What the function does to the lists and dicts among its arguments.
     edits: list[Edit]
+
+    def sizes(self) -> dict[int, int]:
+        """The bytes of each constant and array that it keeps alive, by its id."""
+        return {id(buffer): buffer.nbytes for buffer in self.runnable.traced.constants} | self.guards.array_sizes()
 
 
 class _Traces:
@@ -130,12 +133,12 @@ class _Traces:
 
     def _drop_costly(self, newest: _Variant, owner: Any) -> None:
         """Or else every value that a captured weight has had would stay in memory."""
-        held: set[Buffer] = set(newest.runnable.traced.constants)
+        held = newest.sizes()
         size = 0
         for variants in reversed(list(self._kept.values())):
             for variant in list(variants):
-                more = set(variant.runnable.traced.constants) - held
-                added = sum(buffer.nbytes for buffer in more)
+                more = {key: count for key, count in variant.sizes().items() if key not in held}
+                added = sum(more.values())
                 if added and size + added > _MAX_STALE_BYTES and not variant.guards.hold(owner):
                     variants[:] = [each for each in variants if each is not variant]
                 else:

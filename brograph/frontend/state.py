@@ -91,6 +91,14 @@ class State:
             _complete_updates([self])
             self._tensor, self._shared = tensor, True
 
+    @property
+    def requires_grad(self) -> NoReturn:
+        raise AttributeError(f"{self!r} has no requires_grad: call freeze() or unfreeze() on the module that holds it")
+
+    @requires_grad.setter
+    def requires_grad(self, _: bool) -> None:
+        self.requires_grad  # noqa: B018
+
     def _accept(self, value: Any) -> Tensor:
         """A value that is about to be assigned, as a tensor."""
         tensor = asarray(value, dtype=scalar_dtype(value, self.dtype))

@@ -123,14 +123,17 @@ class Module(Trainable):
 
 @summary
 def _members(module: Module) -> tuple[tuple[str, Module | State], ...]:
-    found = []
+    return tuple(_members_in(vars(module), ()))
 
-    def note(path: trees.Path, leaf: Any) -> None:
-        if isinstance(leaf, Module | State):
-            found.append((trees.path_text(path), leaf))
 
-    trees.map_with_paths(note, vars(module))
-    return tuple(found)
+@unfollowed
+def _members_in(branch: trees.Tree, path: trees.Path) -> Iterator[tuple[str, Module | State]]:
+    """Makes no call for any other leaf, since a module may hold a vocabulary or a data set."""
+    for key, child in trees.children(branch):
+        if isinstance(child, trees.BRANCHES):
+            yield from _members_in(child, (*path, key))
+        elif isinstance(child, (Module, State)):
+            yield trees.path_text((*path, key)), child
 
 
 class Sequential(Module):

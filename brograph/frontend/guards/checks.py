@@ -5,6 +5,8 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from brograph.frontend.capture import TracerError, nodes_lock
 from brograph.frontend.dim import Dim
 from brograph.frontend.guards import places
@@ -61,6 +63,11 @@ class Guards:
         # Reading an array takes longest.
         self._facts.sort(key=lambda each: each.kind is places.CONTENTS)
         self.hold: Callable[[Any], bool] = _Writer(owner).compiled(self._facts)
+
+    def array_sizes(self) -> dict[int, int]:
+        """The bytes of each NumPy array that these keep alive, by its id."""
+        held = [each for fact in self._facts for each in (fact.holder, fact.value)]
+        return {id(each): each.nbytes for each in held if is_a(each, np.ndarray)}
 
     def assign_again(self, owner: Any) -> None:
         for fact in self.assignments:

@@ -12,8 +12,9 @@ import functools
 import operator
 import random
 import sys
+import traceback
 from collections.abc import Callable, Iterator
-from types import BuiltinMethodType, CodeType, FrameType, FunctionType, MethodType
+from types import BuiltinMethodType, CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,7 @@ _FRESH: Any = object()
 _VARIADIC = 0x04 | 0x08
 _NO_EFFECT = {"NOP", "RESUME", "PRECALL", "KW_NAMES", "PUSH_NULL", "NOT_TAKEN", "JUMP_FORWARD", "JUMP_BACKWARD"}
 _ADDERS = {"append", "appendleft", "extend", "add"}
+_READERS = {*dir(dict), *dir(list), *dir(set)} - {*dir(object), *_ADDERS, "__setitem__", "update"}
 # Native functions that read attributes which no instruction names.
 _REFLECTIVE = {"getattr", "hasattr", "vars", "dir", "dumps", "__getattribute__", "__getstate__", "__reduce_ex__"}
 
@@ -77,10 +79,20 @@ class _Follower:
         known = self._followed.get(id(code)) or self._followed.setdefault(id(code), (code, is_followed(code)))
         if not known[1] or not self._is_called_for_the_function(frame):
             return other
+        if code.co_name == "set_trace":
+            self._make_way_for_a_debugger(frame)
+            return other
         self._note_start(frame)
         shadow = frame.f_trace = _Shadow(self, frame, other)
         frame.f_trace_opcodes, frame.f_trace_lines = True, other is not None
         return shadow
+
+    def _make_way_for_a_debugger(self, frame: FrameType) -> None:
+        """As at `breakpoint()`. A debugger expects to be told of lines, and not of instructions."""
+        sys.settrace(self.earlier)
+        for each, _ in traceback.walk_stack(frame):
+            if type(each.f_trace) is _Shadow:
+                each.f_trace, each.f_trace_opcodes, each.f_trace_lines = each.f_trace._other, False, True
 
     def _is_called_for_the_function(self, frame: FrameType) -> bool:
         """As opposed to for brograph, which uses other libraries too."""
@@ -191,6 +203,16 @@ class _Shadow:
         is_op = any(is_sealed(type(each)) for each in operands) or all(map(_is_inert, operands))
         self._stack.append(_FRESH if is_op else UNKNOWN)
 
+    def contains_op(self, frame: FrameType, _: Any) -> None:
+        """Depends on one item, however large the dict."""
+        key, container = [UNKNOWN, UNKNOWN, *self._stack][-2:]
+        is_dict = places.inherited(type(container), "__contains__") is dict.__contains__
+        if is_dict and (place := self._reads.item_place(container, key)):
+            self._reads.read(place)
+            self.is_op(frame, None)
+        else:
+            self.operator(frame, None)
+
     def is_op(self, frame: FrameType, _: Any) -> None:
         self._stack[-2:] = [UNKNOWN]
 
@@ -243,11 +265,16 @@ class _Shadow:
                 self._reads.attribute(module, name)
 
     def load_attr(self, frame: FrameType, name: str) -> None:
-        self._stack.append(self._attribute(self._pop(), name))
+        holder = self._pop()
+        if holder is UNKNOWN and name in _READERS and "__class__" in frame.f_code.co_freevars:
+            # Perhaps `super().get`, in a subclass of a container.
+            variables = _variables(frame)
+            self._expose_all([variables.get(first) for first in frame.f_code.co_varnames[:1]])
+        self._stack.append(self._attribute(holder, name))
 
     def load_super_attr(self, frame: FrameType, name: str) -> None:
         self.other(frame, name)
-        self._stack.append(self._attribute(UNKNOWN, name))
+        self.load_attr(frame, name)
 
     def match_class(self, frame: FrameType, _: Any) -> None:
         for name in [*self._pop(), *getattr(self._stack[-1] if self._stack else None, "__match_args__", ())]:
@@ -336,6 +363,8 @@ class _Shadow:
             return found if found is not ABSENT else [*arguments, None][1]
         if name in _ADDERS and type(owner) in CONTAINERS:
             reads.add_to(owner)
+        elif name == "clear" and type(owner) in CONTAINERS:
+            reads.clear(owner)
         else:
             reads.expose(callee)
         self._note_reflection(frame, callee, name, arguments)
@@ -360,6 +389,10 @@ class _Shadow:
             self._read_paths(arguments)
         elif name == "__getattribute__" and arguments and type(arguments[-1]) is str:
             reads.read_anywhere(arguments[-1])
+        elif _is_of_an_extension(callee):
+            for argument in arguments:
+                if not is_a(argument, (type, ModuleType)) and places.own_attributes(argument):
+                    reads.expose(reads.attributes(argument))
         elif name in _REFLECTIVE:
             for holder in [
                 getattr(callee, "__self__", None) if name and name.startswith("__") else None,
@@ -382,6 +415,14 @@ def _is_inert(value: Any) -> bool:
 
 def _native_name(function: Any) -> str | None:
     return function.__name__ if type(function) in NATIVE_FUNCTIONS else None
+
+
+def _is_of_an_extension(function: Any) -> bool:
+    """Such a one may read its arguments' attributes, as pydantic's serialiser does."""
+    if type(function) is not BuiltinMethodType or _is_reflective(function):
+        return False
+    module = function.__module__ or type(function.__self__).__module__
+    return module.partition(".")[0] not in sys.stdlib_module_names
 
 
 def _is_reflective(value: Any) -> bool:
@@ -407,7 +448,7 @@ def _handler(instruction: dis.Instruction) -> Callable[..., None]:
         return _Shadow.drop
     if name.startswith("POP_JUMP_"):
         return _Shadow.test
-    if name in ("BINARY_OP", "COMPARE_OP", "CONTAINS_OP"):
+    if name in ("BINARY_OP", "COMPARE_OP"):
         return _Shadow.binary_subscr if instruction.argrepr == "[]" else _Shadow.operator
     name = _ALIKE.get(name, name)
     return vars(_Shadow).get(name.lower(), _Shadow.other)

@@ -86,8 +86,16 @@ def _attribute_text(holder: Any, name: str) -> str:
     return f"the attribute {name!r} of {_named(holder)}"
 
 
+def dict_of(holder: Any) -> Any:
+    """Its `__dict__` or None, with no `__getattr__` run."""
+    try:
+        return type(holder).__getattribute__(holder, "__dict__")  # type: ignore[call-arg, arg-type]
+    except (AttributeError, ReferenceError):
+        return None
+
+
 def own_attributes(holder: Any) -> dict[str, Any]:
-    found = getattr(holder, "__dict__", None)
+    found = dict_of(holder)
     return found if is_a(found, dict) else {}  # type: ignore[return-value]
 
 
@@ -101,7 +109,7 @@ def is_descriptor(value: Any) -> bool:
 
 
 def _quick_own(holder: Any, name: str, value: Any) -> str | None:
-    if not hasattr(holder, "__dict__"):
+    if dict_of(holder) is None:
         return None
     if value is ABSENT:
         return "{key} not in {holder}.__dict__"
@@ -133,7 +141,7 @@ def _quick_item(container: Any, key: Any, value: Any) -> str | None:
     if value is ABSENT:
         return "{key} not in {holder}" if is_a(container, dict) else None
     # Looking into a `defaultdict` could add to it.
-    return None if hasattr(container, "__missing__") else "{holder}[{key}] is {value}"
+    return None if hasattr(type(container), "__missing__") else "{holder}[{key}] is {value}"
 
 
 def _write_field(holder: Any, name: str, value: Any) -> None:
@@ -155,7 +163,7 @@ def has_contents(value: Any) -> bool:
     return is_a(value, (*CONTAINERS, *_BUFFERS, ContextVar, weakref.ref)) or is_array(value) or _is_generator(value)
 
 
-_BUFFERS = (bytearray, memoryview, array.array)
+_BUFFERS = (bytearray, memoryview, array.array, np.void)
 
 
 def _is_generator(value: Any) -> bool:

@@ -8,6 +8,7 @@ import functools
 import gc
 import io
 import os
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -129,6 +130,9 @@ class Reads:
 
     def attribute(self, holder: Any, name: str) -> Any:
         """`holder.name`, by Python's rules of look-up, or `UNKNOWN` where those run a descriptor or find nothing."""
+        if is_a(holder, weakref.ProxyTypes):
+            is_met, holder = self.has_met(holder), _behind(holder)
+            self.meet(holder if is_met else None)
         cls = type(holder)
         if is_a(holder, type):
             found = self.inherited(holder, name)
@@ -137,6 +141,8 @@ class Reads:
             self.meet(holder)
             if name not in vars(holder):
                 getattr(holder, name, None)  # A submodule that is imported on demand is no change of the function's.
+            if name not in vars(holder):
+                self._own(holder, "__getattr__")
         if self.has_met(holder) and not cls.__flags__ & _IMMUTABLE_TYPE:
             self.read(Place(places.TYPE, holder))
         if name == "__dict__":
@@ -148,6 +154,10 @@ class Reads:
             found = own
         elif found is ABSENT:
             self.inherited(cls, name)
+            if _has_items_as_attributes(holder):
+                place = self.item_place(holder, name)
+                found = self.read(place) if place else ABSENT
+                self.expose(None if place else holder)
         elif is_a(found, (FunctionType, MethodDescriptorType, WrapperDescriptorType)):
             found = found.__get__(holder, cls)
         elif is_descriptor(found):
@@ -157,7 +167,7 @@ class Reads:
         return UNKNOWN if found is ABSENT else found
 
     def _own(self, holder: Any, name: str) -> Any:
-        return self._read_of(Place(places.OWN, holder, name)) if hasattr(holder, "__dict__") else ABSENT
+        return self._read_of(Place(places.OWN, holder, name)) if places.dict_of(holder) is not None else ABSENT
 
     def _read_of(self, place: Place) -> Any:
         return self.read(place) if self.has_met(place.holder) else place.read()
@@ -182,6 +192,8 @@ class Reads:
         found = inherited(type(holder), name)
         if not self.has_met(holder) or is_a(holder, type):
             return None
+        if inherited(type(holder), "__setattr__") is dict.__setitem__:
+            return self.item_place(holder, name)
         if is_a(found, MemberDescriptorType):
             return Place(places.FIELD, holder, name)
         return None if hasattr(type(found), "__set__") else Place(places.OWN, holder, name)
@@ -194,7 +206,7 @@ class Reads:
         if id(container) in self._owners and type(key) is str:
             return Place(places.OWN, self._owners[id(container)], key)
         if is_a(container, dict) and is_atom(key):
-            is_there = not hasattr(container, "__missing__") or dict.__contains__(container, key)
+            is_there = not hasattr(type(container), "__missing__") or dict.__contains__(container, key)
             return Place(places.ITEM, container, key) if is_there else None
         return Place(places.ITEM, container, key) if is_a(container, list) and type(key) is int else None
 
@@ -215,7 +227,7 @@ class Reads:
         else:
             is_slot = not type(holder).__flags__ & _IMMUTABLE_TYPE and name in getattr(type(holder), "__slots__", ())
             is_there = not is_sealed(type(holder)) and (is_slot or name in own_attributes(holder))
-        if is_there:
+        if is_there or _has_items_as_attributes(holder):
             self.expose(self.attribute(holder, name))
 
     def add_to(self, container: Any) -> None:
@@ -224,6 +236,13 @@ class Reads:
             place = Place(places.CONTENTS, container)
             if _identity(place) not in self.accesses:
                 self._access(place, place.read())
+
+    def clear(self, container: Any) -> None:
+        """From now on, all that is in it is the function's own."""
+        if id(container) in self._owners:
+            self.expose(container)
+        elif self.has_met(container):
+            self.assign(Place(places.CONTENTS, container))
 
     def expose(self, value: Any) -> None:
         """Takes all that native code could read of `value` to be read."""
@@ -251,10 +270,14 @@ class Reads:
                 self.read(Place(places.FIELD, self._owners[id(value)], "__dict__"))
             place = Place(places.CONTENTS, value)
             access = self._access(place, place.read())
+            if access.assigned:
+                return ()
             access.read = True
             return access.before
         if is_a(value, (tuple, frozenset, slice, *_DICT_VIEWS)):
             return [part for part in gc.get_referents(value) if part is not type(value)]
+        if is_a(value, weakref.ProxyTypes):
+            return (_behind(value),)
         if is_a(value, functools.partial):
             return value.func, value.args, value.keywords
         if is_a(value, (BuiltinMethodType, MethodWrapperType, MethodType)):
@@ -306,6 +329,19 @@ class Reads:
     def _meet_and_expose(self, value: Any) -> None:
         self.meet(value)
         self.expose(value)
+
+
+def _has_items_as_attributes(holder: Any) -> bool:
+    """As after `__getattr__ = dict.get`, which runs no Python that could be followed."""
+    return is_a(holder, dict) and type(inherited(type(holder), "__getattr__")) in NATIVE_FUNCTIONS
+
+
+def _behind(proxy: Any) -> Any:
+    """The object that a weak proxy stands for, or None."""
+    try:
+        return proxy.__init_subclass__.__self__ if isinstance(proxy, type) else proxy.__repr__.__self__
+    except ReferenceError:
+        return None
 
 
 def _identity(place: Place) -> tuple[int, int, Any]:
