@@ -182,3 +182,32 @@ def test_requires_grad_on_a_state_points_to_freeze():
     with pytest.raises(AttributeError, match=r"freeze\(\)"):
         weight.requires_grad = False
     assert not hasattr(weight, "requires_grad")
+
+
+@pytest.mark.parametrize("key", [("layer", 1), nn.Linear(1, 1)])
+def test_a_hook_may_hand_a_tensor_on_under_a_tuple_or_a_module(key):
+    activations, box = {}, types.SimpleNamespace(scale=2.0)
+
+    def function(x):
+        activations[key] = x * box.scale
+        return activations[key] + 1
+
+    assert_followed(function, lambda: setattr(box, "scale", 3.0))
+
+
+def store_by_computed_key(metrics, value):
+    metrics["LOSS".lower()] = value
+
+
+@pytest.mark.parametrize("store", [store_by_computed_key, lambda metrics, value: metrics.update(loss=value)])
+def test_a_dict_that_is_only_updated_may_take_tensors_and_takes_numbers_at_every_call(store):
+    metrics, box = {}, types.SimpleNamespace(scale=2.0)
+    assert_followed(lambda x: store(metrics, x) or x * box.scale, lambda: setattr(box, "scale", 3.0))
+    function = bg.jit(lambda x: store(metrics, 1.5) or x)
+    for _ in range(3):
+        metrics["loss"] = 0
+        function(X)
+        assert metrics == {"loss": 1.5}
+    metrics["loss"] = bg.zeros(2)
+    with pytest.raises(bg.TracerError, match="State"):
+        bg.jit(lambda x: store(metrics, metrics["loss"] + x))(X)

@@ -53,6 +53,9 @@ class Guards:
         _refuse_carried_tensors(accesses)
         for access, after in accesses:
             place, is_changed = access.place, not same(access.before, after)
+            # Which items to assign again is not known, so all are checked, unless it is a log of traced tensors.
+            if access.updated and not _has_gained_traced(access.before, after):
+                access.read = True
             # An assignment that changed nothing may also have been refused, so it is checked and not repeated.
             if access.read or (access.assigned and not is_changed):
                 self._facts.append(fact(place, access.before))
@@ -100,6 +103,11 @@ def _is_traced(value: Any, depth: int = 4) -> bool:
     if depth and type(value) in (tuple, *CONTAINERS):
         return any(_is_traced(each, depth - 1) for each in (value.values() if type(value) is dict else value))
     return is_a(value, Dim)
+
+
+def _has_gained_traced(before: tuple[Any, ...], after: tuple[Any, ...]) -> bool:
+    old = set(map(id, before))
+    return any(_is_traced(each) for each in after if id(each) not in old)
 
 
 def _refuse_carried_tensors(accesses: Sequence[tuple[Access, Any]]) -> None:

@@ -319,6 +319,9 @@ class _Shadow:
         key, container = self._pop(), self._pop()
         if place := self._reads.item_place(container, key):
             self._reads.assign(place)
+        elif type(container) is dict:
+            self._reads.expose(key)
+            self._reads.update(container)
         else:
             self._item(container, key)
         self._expose_all([self._pop()])
@@ -363,6 +366,8 @@ class _Shadow:
             return found if found is not ABSENT else [*arguments, None][1]
         if name in _ADDERS and type(owner) in CONTAINERS:
             reads.add_to(owner)
+        elif name == "update" and type(owner) is dict:
+            reads.update(owner)
         elif name == "clear" and type(owner) in CONTAINERS:
             reads.clear(owner)
         else:

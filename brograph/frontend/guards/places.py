@@ -89,14 +89,14 @@ def _attribute_text(holder: Any, name: str) -> str:
 def dict_of(holder: Any) -> Any:
     """Its `__dict__` or None, with no `__getattr__` run."""
     try:
-        return type(holder).__getattribute__(holder, "__dict__")  # type: ignore[call-arg, arg-type]
+        return type(holder).__getattribute__(holder, "__dict__")  # type: ignore[call-arg]
     except (AttributeError, ReferenceError):
         return None
 
 
 def own_attributes(holder: Any) -> dict[str, Any]:
     found = dict_of(holder)
-    return found if is_a(found, dict) else {}  # type: ignore[return-value]
+    return found if is_a(found, dict) else {}
 
 
 def inherited(cls: type, name: str) -> Any:

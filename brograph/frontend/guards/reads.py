@@ -53,6 +53,8 @@ class Access:
     # Whether the function may depend on that value.
     read: bool = False
     assigned: bool = False
+    # Whether it has stored into this dict under keys that could not be told.
+    updated: bool = False
 
 
 class Reads:
@@ -205,10 +207,15 @@ class Reads:
             return None
         if id(container) in self._owners and type(key) is str:
             return Place(places.OWN, self._owners[id(container)], key)
-        if is_a(container, dict) and is_atom(key):
+        if is_a(container, dict) and self._is_lasting_key(key):
             is_there = not hasattr(type(container), "__missing__") or dict.__contains__(container, key)
             return Place(places.ITEM, container, key) if is_there else None
         return Place(places.ITEM, container, key) if is_a(container, list) and type(key) is int else None
+
+    def _is_lasting_key(self, key: Any) -> bool:
+        if type(key) is tuple:
+            return all(map(self._is_lasting_key, key))
+        return is_atom(key) or (self.has_met(key) and inherited(type(key), "__hash__") is object.__hash__)
 
     def cells(self, name: str, value: Any) -> list[Place]:
         """The cells that a free variable with this name and value may be. A frame does not say which."""
@@ -236,6 +243,14 @@ class Reads:
             place = Place(places.CONTENTS, container)
             if _identity(place) not in self.accesses:
                 self._access(place, place.read())
+
+    def update(self, container: Any) -> None:
+        """Notes a store into a dict, under keys that could not be told."""
+        if id(container) in self._owners:
+            self.expose(container)
+        elif self.has_met(container):
+            place = Place(places.CONTENTS, container)
+            self._access(place, place.read()).updated = True
 
     def clear(self, container: Any) -> None:
         """From now on, all that is in it is the function's own."""
@@ -339,7 +354,8 @@ def _has_items_as_attributes(holder: Any) -> bool:
 def _behind(proxy: Any) -> Any:
     """The object that a weak proxy stands for, or None."""
     try:
-        return proxy.__init_subclass__.__self__ if isinstance(proxy, type) else proxy.__repr__.__self__
+        method: Any = proxy.__init_subclass__ if isinstance(proxy, type) else proxy.__repr__
+        return method.__self__
     except ReferenceError:
         return None
 
