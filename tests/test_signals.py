@@ -217,6 +217,20 @@ def test_a_handler_computes_a_pending_state_while_what_depends_on_it_is_realized
     assert (seen, results) == ({0, 1}, {6})
 
 
+def test_a_handler_reads_a_pending_tensor_while_what_depends_on_it_is_realized():
+    losses, seen, results = [bg.asarray(3.0)], set(), set()
+
+    def step():
+        losses.append((bg.asarray(np.zeros(3, np.float32)).reshape((3, 1)) + 1).sum())
+        results.add((losses[-1] * 2).item())
+
+    step()
+    with handling(lambda: seen.add(losses[-1].item())):
+        for moment in moments_of(step, at_most=1000):
+            signalled_at(moment, step)
+    assert (seen, results) == ({3}, {6})
+
+
 def test_a_handler_completes_a_long_call_that_has_begun_to_write():
     first, second = bg.State(np.zeros(2**21, np.int64)), bg.State(np.int64(0))
 

@@ -18,6 +18,7 @@ from brograph.ir import dtypes
 from brograph.ir.blocks import BLOCKS
 from brograph.ir.buffer import Buffer
 from brograph.ir.errors import FormatError
+from brograph.ir.interrupts import uninterrupted
 from brograph.mapping import Content, evict_if_mapped, map_file, reading
 
 MAGIC = b"GGUF"
@@ -150,7 +151,8 @@ class _Header:
 
 def _entry(name: str, shape: tuple[int, ...], number: int, start: int) -> Entry:
     try:
-        from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+        with uninterrupted():
+            from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
     except ImportError:
         raise ImportError("reading a GGUF file needs the gguf package: pip install 'brograph[llm]'") from None
     if number not in GGML_QUANT_SIZES:

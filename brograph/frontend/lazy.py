@@ -1,7 +1,7 @@
 """Computes pending nodes, and turns them into constants."""
 
 import weakref
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from brograph.frontend import compiler
@@ -97,11 +97,18 @@ def pending_graph(roots: Sequence[Node]) -> tuple[Graph, list[Buffer], list[Node
         return (*capture(targets, is_weight=product_weights(nodes).__contains__), targets)
 
 
-def settle(nodes: Iterable[Node]) -> None:
-    """Computes the nodes in one graph. Each becomes a constant in place, for all its users, and drops its operands."""
+def settle(nodes: list[Node]) -> list[Node]:
+    """Computes the nodes in one graph, and returns them as constants.
+
+    Each becomes one in place, for all its users, and drops its operands. But a signal's handler gets copies, if the code
+    that it interrupts is walking the nodes.
+    """
     roots = [node for node in nodes if node.primitive is not constant]
     if not roots:
-        return
+        return nodes
+    if nodes_lock._is_owned():  # type: ignore[attr-defined]
+        nodes = _duplicates(nodes)
+        roots = [node for node in nodes if node.primitive is not constant]
     bound, buffers, targets = _prepared(roots)
     results = bound.run([buffer.array for buffer in buffers], THREADS.get())
     with nodes_lock:
@@ -115,6 +122,15 @@ def settle(nodes: Iterable[Node]) -> None:
                 pace.count(result.nbytes)
                 if _kept:
                     _kept.pop(node, None)
+    return nodes
+
+
+def _duplicates(nodes: list[Node]) -> list[Node]:
+    copies: dict[Node, Node] = {}
+    for node in in_order(nodes):
+        operands = tuple([copies[operand] for operand in node.operands])
+        copies[node] = Node(node.primitive, operands, node.attributes, node.shape, node.dtype, node.source)
+    return [copies[node] for node in nodes]
 
 
 def _prepared(roots: list[Node]) -> tuple[Bound, list[Buffer], list[Node]]:

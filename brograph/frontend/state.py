@@ -10,18 +10,16 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn, TypeAlias, TypeVar
 
 from brograph.frontend.arrays import aligned_copy
-from brograph.frontend.capture import nodes_lock
 from brograph.frontend.lazy import keep_when_computed
 from brograph.frontend.tape import note_assigned, stand_in_for
 from brograph.frontend.tensor import Tensor, asarray, realize, scalar_dtype
 from brograph.frontend.tracing import active_trace
 from brograph.ir.buffer import aligned_empty
 from brograph.ir.dtypes import DType
-from brograph.ir.graph import in_order
 from brograph.ir.interrupts import handlers_delayed
 from brograph.ir.node import Array, Node, type_text
 from brograph.ir.primitives.leaves import constant
-from brograph.runtime.executable import Interrupted, Outcome, PartialUpdate, Progress, followed
+from brograph.runtime.executable import Outcome, PartialUpdate, Progress, followed
 
 Result = TypeVar("Result")
 _Run: TypeAlias = Callable[[list[Array]], list[Array]]
@@ -118,12 +116,7 @@ class State:
         if (update := self._update) is not None and not update.end_if_begun() and not self._shared:
             return self._copy()  # The call is yet to overwrite it.
         tensor, self._shared = self._tensor, True
-        if tensor is None:
-            return self._current()
-        # Then this is a handler, and the code that it interrupts is walking nodes which realizing would change.
-        if _is_pending(tensor) and nodes_lock._is_owned():  # type: ignore[attr-defined]
-            return Tensor(_duplicate(tensor._node))
-        return tensor
+        return self._current() if tensor is None else tensor
 
     def _copy(self) -> Tensor:
         return Tensor(aligned_copy(self._current().numpy(), self.dtype))
@@ -177,9 +170,9 @@ class _Update(Progress):
                 self.end(Outcome.WRITTEN)
                 return results
             self.end(Outcome.UNTOUCHED)
-        except (PartialUpdate, Interrupted) as stop:
+        except PartialUpdate as stop:
             failure = stop.__cause__ or stop
-            self.end(Outcome.DAMAGED if isinstance(stop, PartialUpdate) else Outcome.WRITTEN, _failed(failure))
+            self.end(Outcome.DAMAGED, _failed(failure))
         except BaseException as error:
             outcome = Outcome.DAMAGED
             try:
@@ -328,18 +321,6 @@ def update_in_place(states: Sequence[State], keep_contents: Sequence[bool], run:
     return _locked(states, _Update(states, keep_contents, run, False).perform)
 
 
-def _is_pending(tensor: Tensor) -> bool:
-    return isinstance(tensor._value, Node) and tensor._value.primitive is not constant
-
-
 def _keep(tensor: Tensor) -> None:
-    if _is_pending(tensor):
-        keep_when_computed(tensor._node, tensor)
-
-
-def _duplicate(root: Node) -> Node:
-    copies: dict[Node, Node] = {}
-    for node in in_order([root]):
-        operands = tuple([copies[operand] for operand in node.operands])
-        copies[node] = Node(node.primitive, operands, node.attributes, node.shape, node.dtype, node.source)
-    return copies[root]
+    if isinstance(tensor._value, Node) and tensor._value.primitive is not constant:
+        keep_when_computed(tensor._value, tensor)

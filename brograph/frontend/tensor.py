@@ -72,14 +72,14 @@ class Tensor:
     def realize(self) -> "Tensor":
         """Computes the value, lets go of the graph behind it, and returns this tensor."""
         if isinstance(self._value, Node):
-            settle([self._value])
+            [self._value] = settle([self._value])
         return self
 
     def numpy(self) -> Array:
         """The value, as a read-only view."""
         value: Any = self._value
         if type(value) is Node:
-            settle([value])
+            [value] = settle([value])
             value = value.attributes.buffer.peek()
         view = value.view()
         view.setflags(False)  # As `write=False` it takes twice as long.
@@ -307,5 +307,7 @@ def realize(*tensors: Tree) -> Tree:
             raise TypeError(
                 f"realize: takes tensors, or tuples, lists and dicts of them, but got {type(leaf).__name__}"
             )
-    settle([leaf._value for leaf in leaves if isinstance(leaf._value, Node)])
+    pending = [leaf for leaf in leaves if isinstance(leaf._value, Node)]
+    for leaf, node in zip(pending, settle([leaf._value for leaf in pending]), strict=True):
+        leaf._value = node
     return tensors[0] if len(tensors) == 1 else tensors

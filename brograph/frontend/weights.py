@@ -19,6 +19,7 @@ from brograph.frontend.tensor import Tensor, asarray, constant_node, realize
 from brograph.ir import dtypes
 from brograph.ir.buffer import Buffer
 from brograph.ir.errors import FormatError
+from brograph.ir.interrupts import uninterrupted
 from brograph.ir.node import Array
 from brograph.mapping import map_file, reading, refuse_lfs_pointer
 from brograph.runtime.files import misnamed, replacing
@@ -193,7 +194,8 @@ def _map_safetensors(path: Path) -> dict[str, Array]:
 
 def _read_npz(path: Path, file: IO[bytes]) -> dict[str, Array]:
     """Read, not mapped: `np.savez` writes over a file in place, which would destroy the tensors that it is saving."""
-    import zipfile
+    with uninterrupted():
+        import zipfile
 
     arrays = {}
     place = "the archive"

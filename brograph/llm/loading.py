@@ -13,6 +13,7 @@ import numpy as np
 
 import brograph as bg
 from brograph.frontend.gguf_file import is_gguf
+from brograph.ir.interrupts import uninterrupted
 from brograph.llm import adapter as lora
 from brograph.llm.checkpoint import Checkpoint
 from brograph.llm.folder_text import read_text
@@ -128,7 +129,8 @@ def _model_in(path: Path) -> Path:
 
 def _download(repository: str, file: str, ignore: Collection[str]) -> Path:
     """A GGUF file, or the folder that holds any other."""
-    from huggingface_hub import errors, hf_hub_download, snapshot_download
+    with uninterrupted():
+        from huggingface_hub import errors, hf_hub_download, snapshot_download
 
     try:
         path = Path(hf_hub_download(repository, file))

@@ -7,6 +7,7 @@ import numpy as np
 from onnx import ValueInfoProto, helper
 
 import brograph as bg
+from brograph.ir.interrupts import uninterrupted
 from brograph.onnx.definitions import output_specs, standalone_proto
 from brograph.onnx.graph import Node
 from brograph.onnx.registry import Call
@@ -15,7 +16,8 @@ from brograph.onnx.values import Array, Value, as_tensor
 
 def reference_function(node: Node) -> Callable[..., list[Array]]:
     """The node as a function of the inputs that it names. Raises `NotImplementedError` if ONNX has none."""
-    from onnx.reference import ReferenceEvaluator  # It is slow to import, and most models do without it.
+    with uninterrupted():
+        from onnx.reference import ReferenceEvaluator  # It is slow to import, and most models do without it.
 
     proto = standalone_proto(node)
     inputs, outputs = ([ValueInfoProto(name=name) for name in names if name] for names in (proto.input, proto.output))

@@ -12,10 +12,6 @@ class PartialUpdate(Exception):
     """A run failed after it may have begun to write its updated inputs. The failure is this one's `__cause__`."""
 
 
-class Interrupted(Exception):
-    """A run was interrupted by this one's `__cause__`, and has written all its updated inputs all the same."""
-
-
 class Outcome(enum.Enum):
     """What a run has done to its updated inputs."""
 

@@ -8,7 +8,7 @@ from brograph.ir.errors import FormatError
 from brograph.ir.node import Array
 from brograph.mapping import MappedFile, files_of
 from brograph.runtime.compiled import Compiled
-from brograph.runtime.executable import Bound, Interrupted, PartialUpdate
+from brograph.runtime.executable import Bound, PartialUpdate
 
 
 class Watched(Compiled):
@@ -30,10 +30,10 @@ class _WatchedBound:
         outputs = self._bound.run(arrays, threads)
         try:
             self._check()
-        except BaseException as error:
-            if not self._writes_states:
-                raise
-            raise (PartialUpdate if isinstance(error, FormatError) else Interrupted) from error
+        except FormatError as error:
+            if self._writes_states:
+                raise PartialUpdate from error
+            raise
         return outputs
 
     def __getattr__(self, name: str) -> Any:

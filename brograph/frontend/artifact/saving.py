@@ -19,6 +19,7 @@ from brograph.frontend.state import read_together
 from brograph.frontend.tensor import realize
 from brograph.ir.buffer import Buffer, Layout, bytes_of
 from brograph.ir.graph import Graph
+from brograph.ir.interrupts import uninterrupted
 from brograph.ir.node import Node
 from brograph.ir.text import print_graph
 from brograph.mapping import reading
@@ -126,7 +127,8 @@ def _without_spent_constants(graph: Graph, constants: list[Buffer]) -> tuple[Gra
 
     Otherwise they would be stored both before and after. States stay as they are, since they can be assigned.
     """
-    from brograph.ir.passes.fold import fold_constants
+    with uninterrupted():
+        from brograph.ir.passes.fold import fold_constants
 
     first = len(graph.inputs) - len(constants)
     states = {node: _with_attributes(node, weight=False) for node in graph.inputs[:first] if node.attributes.weight}
