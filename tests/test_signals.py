@@ -172,6 +172,8 @@ def test_save_checkpoint_in_a_handler_saves_one_whole_step(how, tmp_path):
     with bg.options(eager=how == "eager"), handling(handler):
         run.save(start)
         steps = [(step(), run.save(path))[1] for _ in range(2)]
+        # A step takes more calls after a save or a load, so it is counted as it is then run.
+        nn.load_checkpoint(start, run.model, run.optimiser)
         step()
         for moment in moments_of(step, at_most=60):
             nn.load_checkpoint(start, run.model, run.optimiser)

@@ -127,3 +127,13 @@ def test_a_forked_child_computes():
                 os._exit(status)
         assert os.waitpid(child, 0)[1] == 0
         assert_array_equal(function(x).numpy(), x * 2 + 1)
+
+
+def test_a_state_dict_is_of_one_step_while_another_thread_trains():
+    model = bg.nn.Module()
+    model.parts = [bg.State(0.0) for _ in range(20)]
+    step = bg.compile(lambda: [setattr(part, "value", part.value + 1) for part in model.parts])
+    with ThreadPoolExecutor(1) as pool:
+        training = pool.submit(lambda: [step() for _ in range(2000)])
+        while not training.done():
+            assert len({value.item() for value in model.state_dict().values()}) == 1

@@ -100,8 +100,8 @@ def pending_graph(roots: Sequence[Node]) -> tuple[Graph, list[Buffer], list[Node
 def settle(nodes: list[Node]) -> list[Node]:
     """Computes the nodes in one graph, and returns them as constants.
 
-    Each becomes one in place, for all its users, and drops its operands. But a signal's handler gets copies, if the code
-    that it interrupts is walking the nodes.
+    Each becomes one in place, for all its users, and drops its operands. But a signal's handler gets copies, if the
+    code that it interrupts is walking the nodes.
     """
     roots = [node for node in nodes if node.primitive is not constant]
     if not roots:

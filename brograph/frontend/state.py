@@ -6,7 +6,7 @@ import os
 import signal
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn, TypeAlias, TypeVar
 
 from brograph.frontend.arrays import aligned_copy
@@ -288,6 +288,11 @@ def _locked(states: Iterable[State], action: Callable[[], Result]) -> Result:
 def read_together(states: Sequence[State]) -> list[Tensor]:
     """The values at one moment between calls, even while tracing or in a handler. No call will overwrite them."""
     return _locked(states, lambda: [state._share() for state in states])
+
+
+def values_of(states: Mapping[str, State]) -> dict[str, Tensor]:
+    """Each state's `value`, with no call of another thread between two of them."""
+    return _locked(set(states.values()), lambda: {name: state.value for name, state in states.items()})
 
 
 def assign_together(states: Sequence[State], tensors: Sequence[Tensor]) -> None:

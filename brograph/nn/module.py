@@ -10,7 +10,7 @@ from brograph.frontend.guards.scope import summary, unfollowed
 from brograph.frontend.modes import Trainable
 from brograph.frontend.restore import Unmatched, restore
 from brograph.frontend.settings import restore_attributes
-from brograph.frontend.state import State
+from brograph.frontend.state import State, values_of
 from brograph.frontend.tensor import Tensor
 from brograph.ir import dtypes
 
@@ -85,7 +85,7 @@ class Module(Trainable):
 
     def state_dict(self) -> dict[str, Tensor]:
         """The present value of every parameter and buffer. Later training does not change them."""
-        return {name: state.value for name, state in self._states().items()}
+        return values_of(self._states())
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Unmatched:
         """Takes tensors, NumPy arrays or PyTorch's tensors. If one is refused, nothing changes.

@@ -10,7 +10,7 @@ from brograph.frontend.guards.scope import unfollowed
 from brograph.frontend.modes import note_trained
 from brograph.frontend.restore import restore
 from brograph.frontend.settings import restore_attributes
-from brograph.frontend.state import State, assign_together
+from brograph.frontend.state import State, assign_together, values_of
 from brograph.frontend.tensor import Tensor, asarray, realize
 from brograph.frontend.tracing import active_trace
 from brograph.ir import build, dtypes
@@ -78,7 +78,7 @@ class Optimiser(abc.ABC):
 
     def state_dict(self) -> dict[str, Tensor]:
         """The learning rate, the counts of steps and the moments."""
-        return {name: state.value for name, state in self._states().items()}
+        return values_of(self._states())
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         restore(f"{self._name}.load_state_dict", self._states(), state_dict)
