@@ -12,7 +12,6 @@ from pathlib import Path
 
 from benchmarks.measure import measure
 from benchmarks.process import SideError
-from benchmarks.report import quantity
 from benchmarks.row import OURS, Run
 from benchmarks.rows import all_rows
 
@@ -35,6 +34,8 @@ def main() -> int:
     parser.add_argument("-k", dest="patterns", action="append", metavar="PATTERN", help="as for the benchmark")
     parser.add_argument("--rounds", type=int, metavar="N")
     args = parser.parse_args()
+    from benchmarks.report import quantity  # It imports brograph, which a side's process must not do yet.
+
     ratios, failed = [], False
     with tempfile.TemporaryDirectory(prefix="brograph-benchmark-") as scratch:
         archive = subprocess.run(["git", "archive", args.commit, "brograph"], cwd=ROOT, check=True, capture_output=True)

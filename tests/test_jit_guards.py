@@ -306,6 +306,30 @@ def replaced_head():
 
 
 @case
+def renamed_attribute():
+    model = nn.Module()
+    model.a = 3
+
+    def change():
+        del model.a
+        model.b = 3
+
+    return lambda x: x * getattr(model, "b", 1), change
+
+
+@case
+def attribute_of_a_module_through_vars():
+    layer = nn.LayerNorm(2)
+    return layer, lambda: vars(layer).update(eps=9.0)
+
+
+@case
+def class_of_a_module():
+    layer = nn.Linear(2, 2)
+    return layer, lambda: setattr(layer, "__class__", type("Other", (nn.Linear,), {"forward": lambda _, x: x}))
+
+
+@case
 def appended_layer():
     model = nn.Module()
     model.layers = [nn.Linear(2, 2)]
@@ -400,6 +424,21 @@ def test_what_was_not_read_may_change():
             set_scale(number)
 
     assert traces_of(train) == 0
+
+
+@pytest.mark.parametrize("name", ["parts", "__dict__"])
+def test_a_module_is_followed_after_part_of_it_was_replaced_by_its_like(name):
+    model = nn.Module()
+    model.parts = [bg.State(1.0)]
+    count = bg.jit(lambda: len(model.parameters()))
+    count(), count()
+    setattr(model, name, getattr(model, name).copy())
+    assert traces_of(lambda: (count(), count())) == 0
+    if name == "parts":
+        model.parts.append(bg.State(2.0))
+    else:
+        model.other = bg.State(2.0)
+    assert count().item() == 2
 
 
 def test_an_optimiser_may_be_rebound():

@@ -21,6 +21,12 @@ class Trainable:
         _living[id(self)] = self
         vars(self).setdefault("training", True)
 
+    @unfollowed
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        # Or else a renamed attribute could leave the values as they were, which is all that `jit` first looks at.
+        vars(self)["_deletions"] = vars(self).get("_deletions", 0) + 1
+
     @property
     def training(self) -> bool:
         mode = vars(self).get("training", True)

@@ -68,8 +68,7 @@ class Module(Trainable):
 
     def unfreeze(self) -> Self:
         for module in self._modules():
-            if module._frozen:
-                del module._frozen
+            vars(module).pop("_frozen", None)
         return self
 
     def train(self, mode: bool = True) -> Self:

@@ -1,8 +1,12 @@
 """Turns what a trace read into one Python function that says whether it still holds, as quickly as Python can."""
 
+import ctypes
+import gc
+import itertools
 import keyword
 import operator
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,13 +14,17 @@ import numpy as np
 from brograph.frontend.capture import TracerError, nodes_lock
 from brograph.frontend.dim import Dim
 from brograph.frontend.guards import places
-from brograph.frontend.guards.places import ABSENT, CONTAINERS, Kind, Place, is_a, is_atom, same
+from brograph.frontend.guards.places import CONTAINERS, Kind, Place, is_a, is_atom, same
 from brograph.frontend.guards.reads import Access, Reads
+from brograph.frontend.modes import Trainable
 from brograph.frontend.tensor import Tensor
 from brograph.ir.graph import in_order
 
 # Stands for the object whose method was traced, which its own traces must not keep alive.
 _OWNER: Any = object()
+# So many share a snapshot. A counter in one of them has the others checked one by one too.
+_MODULES_AT_ONCE = 64
+_WORD_BYTES = ctypes.sizeof(ctypes.c_size_t)
 
 
 class _Fact(NamedTuple):
@@ -124,6 +132,33 @@ def _refuse_carried_tensors(accesses: Sequence[tuple[Access, Any]]) -> None:
         )
 
 
+class _Snapshot:
+    """Which objects some modules have for their classes and attributes, found by the garbage collector's quick walk.
+
+    It has no names, which is enough because a module also counts its deletions.
+    """
+
+    def __init__(self, modules: list[Any]) -> None:
+        self._modules = modules
+        # What to walk, the addresses that it gave, and their objects, so that no other takes one of those addresses.
+        self.kept: tuple[tuple[Any, ...], bytes | None, list[Any]] = (), None, []
+
+    def if_changed(self) -> Any:
+        """None, or else what to keep if the modules pass their checks."""
+        walked, addresses, _ = self.kept
+        if _walk(walked)[0] == addresses:
+            return None
+        walked = (*self._modules, *map(vars, self._modules))
+        return walked, *_walk(walked)
+
+
+def _walk(objects: tuple[Any, ...]) -> tuple[bytes, list[Any]]:
+    found = gc.get_referents(*objects)
+    # A list ends in the address of its items, and its capacity.
+    items = ctypes.c_size_t.from_address(id(found) + list.__basicsize__ - 2 * _WORD_BYTES).value
+    return ctypes.string_at(items, len(found) * _WORD_BYTES), found
+
+
 class _Writer:
     """Writes the checks out one by one, which Python's interpreter then specialises for each object."""
 
@@ -133,17 +168,20 @@ class _Writer:
         self._values: dict[str, Any] = {"is_": operator.is_}
 
     def compiled(self, facts: Sequence[_Fact]) -> Callable[[Any], bool]:
-        summarised = {id(fact.holder): [fact] for fact in facts if fact.kind is places.SUMMARY}
-        tests = []
+        by_module: defaultdict[int, list[_Fact]] = defaultdict(list)
+        others = []
         for fact in facts:
-            group = summarised.get(id(fact.holder))
-            if group and fact is not group[0] and self._is_implied(fact):
-                group.append(fact)
-            elif not group or fact is not group[0]:
-                tests.append(self._either(self._quick(fact), [fact]))
-        # While none of an object's attributes has changed, neither has its summary or any one of them.
-        tests[:0] = [self._either(self._unchanged(group[0]), group) for group in summarised.values()]
-        lines = [f"if not ({test}): return False" for test in tests]
+            is_own = fact.kind in (places.OWN, places.TYPE, places.SUMMARY) and is_a(fact.holder, Trainable)
+            (by_module[id(fact.holder)] if is_own else others).append(fact)
+        modules = list(by_module.values())
+        lines = [
+            line
+            for start in range(0, len(modules), _MODULES_AT_ONCE)
+            for line in self._for_modules(modules[start : start + _MODULES_AT_ONCE])
+        ]
+        tests = [(self._trees_unchanged(fact), fact) for fact in facts if fact.kind is places.SUMMARY]
+        tests += [(self._quick(fact), fact) for fact in others]
+        lines += [f"if not ({quick} or {self._slow(fact)}): return False" for quick, fact in tests if quick != ""]
         body = "\n        ".join([*lines, "return True"])
         # A quick test raises where its place has become empty.
         on_empty = "except (AttributeError, LookupError, ValueError): return False"
@@ -151,10 +189,16 @@ class _Writer:
         exec(compile(source, "<guards>", "exec"), self._values)
         return self._values.pop("hold")
 
-    def _is_implied(self, fact: _Fact) -> bool:
-        """Whether it holds whenever `_unchanged` does."""
-        is_object = fact.value is ABSENT or not is_atom(fact.value)
-        return fact.kind is places.OWN and is_object and fact.holds(self._owner)
+    def _for_modules(self, modules: list[list[_Fact]]) -> Iterator[str]:
+        """Checks the modules' attributes one by one only if they are not all as they were when that last passed."""
+        snapshot = self._name(_Snapshot([facts[0].holder for facts in modules]))
+        yield f"if taken := {snapshot}.if_changed():"
+        for fact in itertools.chain(*modules):
+            yield f"    if not ({self._quick(fact)}):"
+            yield f"        if not {self._slow(fact)}: return False"
+            # The trees that are checked apart may no longer be the module's.
+            yield "        taken = None" if fact.kind is places.SUMMARY else ""
+        yield f"    {snapshot}.kept = taken or {snapshot}.kept"
 
     def _name(self, value: Any) -> str:
         value = _OWNER if value is self._owner is not None else value
@@ -162,11 +206,12 @@ class _Writer:
         self._values[name] = value
         return name
 
-    def _either(self, quick: str | None, facts: Sequence[_Fact]) -> str:
-        slow = " and ".join(f"{self._name(fact)}.holds(owner)" for fact in facts)
-        return slow if quick is None else f"{quick} or {slow}"
+    def _slow(self, fact: _Fact) -> str:
+        return f"{self._name(fact)}.holds(owner)"
 
     def _quick(self, fact: _Fact) -> str | None:
+        if fact.kind is places.SUMMARY:
+            return self._attributes_unchanged(fact.place(self._owner).holder)
         text = fact.kind.quick(fact.place(self._owner).holder, fact.key, fact.value)
         if text is None:
             return None
@@ -177,12 +222,15 @@ class _Writer:
         attribute = f"{holder}.{fact.key}" if is_plain else f"getattr({holder}, {key})"
         return text.format(holder=holder, key=key, value=value, attribute=attribute)
 
-    def _unchanged(self, summary: _Fact) -> str:
-        holder = summary.place(self._owner).holder
+    def _attributes_unchanged(self, holder: Any) -> str:
         attributes = places.own_attributes(holder)
         facts = [_Fact(places.OWN, holder, name, value) for name, value in attributes.items()]
         tests = [f"len({self._name(holder)}.__dict__) == {len(attributes)}", *map(self._same_or_alike, facts)]
-        pending, seen = list(attributes.values()), set()
+        return " and ".join(f"({test})" for test in tests)
+
+    def _trees_unchanged(self, summary: _Fact) -> str:
+        """Of the lists and dicts among the holder's attributes. It is empty if there are none."""
+        pending, seen, tests = list(places.own_attributes(summary.place(self._owner).holder).values()), set(), []
         while pending:
             if is_a(value := pending.pop(), (tuple, list, dict)) and id(value) not in seen:
                 seen.add(id(value))
@@ -195,7 +243,7 @@ class _Writer:
         """One number in the place of another changes no summary."""
         test = self._quick(fact)
         if test is None:
-            return f"{self._name(fact)}.holds(owner)"
+            return self._slow(fact)
         if fact.kind is places.OWN and is_atom(fact.value):
             return f"{test} or type({test.rpartition(' is ')[0]}) is {self._name(type(fact.value))}"
         return test

@@ -289,6 +289,8 @@ class _Shadow:
                 self._reads.expose_attributes(UNKNOWN)
             self._reads.read_anywhere(name)
             return object.__getattribute__ if name == "__getattribute__" else UNKNOWN
+        if self._is_own and is_a(holder, ModuleType):
+            return getattr(holder, name, UNKNOWN)
         value = self._reads.attribute(holder, name)
         # Nobody changes brograph's private containers, and a guard for each of their items would be slow.
         return _FRESH if self._is_own and name.startswith("_") and type(value) in (dict, list) else value

@@ -20,6 +20,7 @@ _CHANGEABLE_MODULES = tuple(f"brograph.{part}." for part in _CHANGEABLE)
 _CHANGEABLE_FILES = tuple(_PACKAGE + part.replace(".", os.sep) for part in _CHANGEABLE)
 # These keep state of their own, which no result depends on.
 _UNFOLLOWED_FILES = (
+    "<frozen abc",
     "<frozen importlib",
     *(os.path.join(os.path.dirname(functools.__file__), name) for name in ("importlib", "logging", "warnings.py")),
     os.path.join(os.path.dirname(functools.__file__), "_py_warnings.py"),
