@@ -314,19 +314,21 @@ def renamed_attribute():
         del model.a
         model.b = 3
 
-    return lambda x: x * getattr(model, "b", 1), change
+    return nn.Sequential(lambda x: x * getattr(model, "b", 1)), change
 
 
 @case
 def attribute_of_a_module_through_vars():
     layer = nn.LayerNorm(2)
-    return layer, lambda: vars(layer).update(eps=9.0)
+    return nn.Sequential(layer), lambda: vars(layer).update(eps=9.0)
 
 
 @case
 def class_of_a_module():
     layer = nn.Linear(2, 2)
-    return layer, lambda: setattr(layer, "__class__", type("Other", (nn.Linear,), {"forward": lambda _, x: x}))
+    return nn.Sequential(layer), lambda: setattr(
+        layer, "__class__", type("Other", (nn.Linear,), {"forward": lambda _, x: x})
+    )
 
 
 @case
@@ -430,7 +432,9 @@ def test_what_was_not_read_may_change():
 def test_a_module_is_followed_after_part_of_it_was_replaced_by_its_like(name):
     model = nn.Module()
     model.parts = [bg.State(1.0)]
-    count = bg.jit(lambda: len(model.parameters()))
+    outer = nn.Module()
+    outer.inner = model
+    count = bg.jit(lambda: len(outer.parameters()))
     count(), count()
     setattr(model, name, getattr(model, name).copy())
     assert traces_of(lambda: (count(), count())) == 0

@@ -162,7 +162,9 @@ class Training:
 def test_save_checkpoint_in_a_handler_saves_one_whole_step(how, tmp_path):
     run, path, start, saved = Training(), tmp_path / "saved.safetensors", tmp_path / "start.safetensors", []
     jitted = bg.jit(run.step)
-    step = {"unjitted": run.step, "first call": lambda: bg.jit(run.step)()}.get(how, jitted)
+    # Its states are assigned by its last calls, whose number varies a little.
+    unjitted = lambda: (run.step(), [same(each) for each in range(1000)])  # noqa: E731
+    step = {"unjitted": unjitted, "first call": lambda: bg.jit(run.step)()}.get(how, jitted)
 
     def handler():
         saved.append(run.save(path))

@@ -2,10 +2,8 @@
 
 import ctypes
 import gc
-import itertools
 import keyword
 import operator
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -22,8 +20,7 @@ from brograph.ir.graph import in_order
 
 # Stands for the object whose method was traced, which its own traces must not keep alive.
 _OWNER: Any = object()
-# So many share a snapshot. A counter in one of them has the others checked one by one too.
-_MODULES_AT_ONCE = 64
+_OF_ATTRIBUTES = (places.OWN, places.TYPE, places.SUMMARY)
 _WORD_BYTES = ctypes.sizeof(ctypes.c_size_t)
 
 
@@ -168,32 +165,26 @@ class _Writer:
         self._values: dict[str, Any] = {"is_": operator.is_}
 
     def compiled(self, facts: Sequence[_Fact]) -> Callable[[Any], bool]:
-        by_module: defaultdict[int, list[_Fact]] = defaultdict(list)
-        others = []
-        for fact in facts:
-            is_own = fact.kind in (places.OWN, places.TYPE, places.SUMMARY) and is_a(fact.holder, Trainable)
-            (by_module[id(fact.holder)] if is_own else others).append(fact)
-        modules = list(by_module.values())
-        lines = [
-            line
-            for start in range(0, len(modules), _MODULES_AT_ONCE)
-            for line in self._for_modules(modules[start : start + _MODULES_AT_ONCE])
-        ]
+        of_modules = [fact for fact in facts if fact.kind in _OF_ATTRIBUTES and is_a(fact.holder, Trainable)]
+        # The outermost of the user's own modules is the likeliest to have a counter, which would spoil a snapshot.
+        outermost = next((x.holder for x in of_modules if not type(x.holder).__module__.startswith("brograph.")), None)
+        inner = [fact for fact in of_modules if fact.holder is not outermost]
+        in_snapshot = set(map(id, inner))
         tests = [(self._trees_unchanged(fact), fact) for fact in facts if fact.kind is places.SUMMARY]
-        tests += [(self._quick(fact), fact) for fact in others]
-        lines += [f"if not ({quick} or {self._slow(fact)}): return False" for quick, fact in tests if quick != ""]
-        body = "\n        ".join([*lines, "return True"])
+        tests += [(self._quick(fact), fact) for fact in facts if id(fact) not in in_snapshot]
+        lines = [f"if not ({quick} or {self._slow(fact)}): return False" for quick, fact in tests if quick != ""]
+        body = "\n        ".join([*lines, *(self._for_modules(inner) if inner else ()), "return True"])
         # A quick test raises where its place has become empty.
         on_empty = "except (AttributeError, LookupError, ValueError): return False"
         source = f"def hold(owner):\n    try:\n        {body}\n    {on_empty}"
         exec(compile(source, "<guards>", "exec"), self._values)
         return self._values.pop("hold")
 
-    def _for_modules(self, modules: list[list[_Fact]]) -> Iterator[str]:
+    def _for_modules(self, facts: list[_Fact]) -> Iterator[str]:
         """Checks the modules' attributes one by one only if they are not all as they were when that last passed."""
-        snapshot = self._name(_Snapshot([facts[0].holder for facts in modules]))
+        snapshot = self._name(_Snapshot([*{id(fact.holder): fact.holder for fact in facts}.values()]))
         yield f"if taken := {snapshot}.if_changed():"
-        for fact in itertools.chain(*modules):
+        for fact in facts:
             yield f"    if not ({self._quick(fact)}):"
             yield f"        if not {self._slow(fact)}: return False"
             # The trees that are checked apart may no longer be the module's.
