@@ -170,6 +170,7 @@ class _Writer:
         outermost = next((x.holder for x in of_modules if not type(x.holder).__module__.startswith("brograph.")), None)
         inner = [fact for fact in of_modules if fact.holder is not outermost]
         in_snapshot = set(map(id, inner))
+        tests: list[tuple[str | None, _Fact]]
         tests = [(self._trees_unchanged(fact), fact) for fact in facts if fact.kind is places.SUMMARY]
         tests += [(self._quick(fact), fact) for fact in facts if id(fact) not in in_snapshot]
         lines = [f"if not ({quick} or {self._slow(fact)}): return False" for quick, fact in tests if quick != ""]

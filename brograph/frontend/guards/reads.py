@@ -300,7 +300,7 @@ class Reads:
             return (value.__self__,)
         if is_a(value, _CACHED_FUNCTION):
             return self._cached_results(value)
-        if callable(value) and not type(value).__flags__ & _IMMUTABLE_TYPE:
+        if callable(value) and not is_a(value, type) and not type(value).__flags__ & _IMMUTABLE_TYPE:
             self.read(Place(places.TYPE, value))
             self.inherited(type(value), "__call__")
         if is_a(value, Iterator) and not is_a(value, io.IOBase):
