@@ -259,3 +259,8 @@ def test_a_dump_at_each_stage(stage):
             assert {"kernels": "# 0: matmul kernel", "llvm": "define i64 @bg_matmul_", "asm": "bg_matmul_"}[
                 stage
             ] in text
+
+
+def test_a_pattern_of_sources_that_matches_nothing_is_refused():
+    with pytest.raises(FileNotFoundError, match=r"no file moved/\*\.py"):
+        source_digest("", "ir/*.py", "moved/*.py")

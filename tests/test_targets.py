@@ -3,7 +3,6 @@
 import platform
 import shutil
 import subprocess
-from pathlib import Path
 
 import jinja2
 import numpy as np
@@ -11,6 +10,7 @@ import pytest
 from kernel_kinds import INPUTS, compiled
 
 import brograph as bg
+from brograph._sources import source_files
 from brograph.codegen import llvm, render
 from brograph.codegen import target as targets
 from brograph.codegen.target import parse_target
@@ -88,7 +88,9 @@ def test_no_template_is_left_out(eager, monkeypatch):
     for target in map(parse_target, ("x86-64-v4", "aarch64")):
         for unit in make_plan(eager._runnable.traced.graph, target, True).units.values():
             unit.source(target)
-    names = {path.name for path in Path(render.__file__).with_name("templates").iterdir()}
+    paths = source_files("**/*.ll.j2")
+    names = {path.name for path in paths}
+    assert len(names) == len(paths)
     # Every export, such as those below, is made of the last two kinds.
     assert {name for name in names - used if not name.startswith(("export", "runner"))} == set()
 

@@ -1,18 +1,21 @@
 """The Jinja environment of the LLVM IR templates."""
 
 import functools
-from pathlib import Path
 from typing import Any
 
 import jinja2
 
+from brograph._sources import source_files
 from brograph.codegen.types import Type
 from brograph.ir import dtypes
 from brograph.ir.interrupts import uninterrupted
 
+# Each lies beside the Python that renders it, and no two have one name.
+_TEMPLATES = ("codegen/**/*.ll.j2",)
+
 
 def render(template: str, **values: Any) -> str:
-    """The text of `templates/<template>.ll.j2`."""
+    """The text of `<template>.ll.j2`."""
     return _environment().get_template(f"{template}.ll.j2").render(**values)
 
 
@@ -31,7 +34,7 @@ class _Loader(jinja2.FileSystemLoader):
 @functools.cache
 def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
-        loader=_Loader(Path(__file__).parent / "templates"),
+        loader=_Loader(sorted({path.parent for path in source_files(*_TEMPLATES)})),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,

@@ -5,6 +5,7 @@ import hashlib
 import pickle
 from pathlib import Path
 
+from brograph._sources import source_digest
 from brograph.codegen.target import Target
 from brograph.ir.graph import Graph
 from brograph.ir.interrupts import uninterrupted
@@ -12,8 +13,7 @@ from brograph.ir.recent import Recent
 from brograph.runtime.cache import DiskCache
 from brograph.runtime.plan import Plan
 
-_PACKAGE = Path(__file__).parent.parent
-_COMPILER_FOLDERS = ("ir", "codegen", "runtime", "frontend")
+_COMPILER_SOURCES = ("ir/**/*.py", "codegen/**/*.py", "codegen/**/*.j2", "runtime/*.py", "frontend/*.py")
 # Similar graphs share one file of their latest plans, so that a loop over an index does not fill the folder. The file
 # is written again for each new plan, so it has a limit in plans and, beyond a few, in bytes.
 _MOST_PLANS = 128
@@ -82,9 +82,4 @@ def compiler_digest() -> str:
     """Changes with anything that generated code depends on, apart from the target."""
     import llvmlite
 
-    digest = hashlib.sha256(llvmlite.__version__.encode())
-    for folder in _COMPILER_FOLDERS:
-        for path in sorted((_PACKAGE / folder).rglob("*")):
-            if path.suffix in (".py", ".j2"):
-                digest.update(f"{path.relative_to(_PACKAGE)}\0".encode() + path.read_bytes())
-    return digest.hexdigest()
+    return source_digest(llvmlite.__version__, *_COMPILER_SOURCES)

@@ -1,10 +1,9 @@
 """The native code in an artifact, and whether this process can use it."""
 
 import functools
-import hashlib
 from dataclasses import replace
-from pathlib import Path
 
+from brograph._sources import source_digest
 from brograph.codegen.target import Target
 from brograph.frontend import compiler
 from brograph.frontend.artifact.container import Artifact, Writer
@@ -15,9 +14,8 @@ from brograph.runtime.compiled import Code
 from brograph.runtime.loader import LinkError
 from brograph.runtime.plan import Plan
 
-_PACKAGE = Path(__file__).parent.parent.parent
 # What gives a plan its meaning. Kernels are not among these: they are in the file, and call only each other.
-_RUNTIME_SOURCES = ("frontend/artifact/records.py", "runtime/*.py", "codegen/templates/runner*.ll.j2")
+_RUNTIME_SOURCES = ("frontend/artifact/records.py", "runtime/*.py", "codegen/**/runner*.ll.j2")
 
 
 @functools.cache
@@ -28,11 +26,7 @@ def plan_codec() -> Codec[Plan]:
 @functools.cache
 def abi() -> str:
     """Changes by itself when a plan's records, or the code that reads and runs them, change."""
-    digest = hashlib.sha256(plan_codec().schema.encode())
-    for pattern in _RUNTIME_SOURCES:
-        for path in sorted(_PACKAGE.glob(pattern)):
-            digest.update(f"{path.name}\0".encode() + path.read_bytes())
-    return digest.hexdigest()[:16]
+    return source_digest(plan_codec().schema, *_RUNTIME_SOURCES)[:16]
 
 
 def write_code(writer: Writer, graph: Graph, target: Target) -> tuple[Native, Plan]:
