@@ -4,7 +4,6 @@ import importlib as _importlib
 import typing as _typing
 from math import e, inf, nan, pi
 
-from brograph import _system  # noqa: F401
 from brograph.frontend.artifact.loading import load
 from brograph.frontend.capture import TracerError
 from brograph.frontend.control import cond, scan, while_loop
@@ -37,8 +36,6 @@ from brograph.ir.dtypes import (
     uint64,
 )
 from brograph.ir.dtypes import bool_ as bool
-from brograph.ir.errors import FormatError
-from brograph.ir.interrupts import uninterrupted as _uninterrupted
 from brograph.ops import methods as _methods
 from brograph.ops import namespace as _namespace
 from brograph.ops.activations import elu, geglu, gelu, leaky_relu, relu, sigmoid, silu, snake, softplus, swiglu
@@ -204,6 +201,9 @@ from brograph.ops.sorting import argsort, searchsorted, sort, unique_all, unique
 from brograph.ops.spatial import convex_upsample, pad, pixel_shuffle, pixel_unshuffle, unfold
 from brograph.ops.spectrograms import istft, stft
 from brograph.ops.stylegan import bias_act, modulated_conv2d, upfirdn2d
+from brograph.system import support  # noqa: F401
+from brograph.system.errors import FormatError
+from brograph.system.interrupts import uninterrupted as _uninterrupted
 
 if _typing.TYPE_CHECKING:
     from brograph import fft as fft

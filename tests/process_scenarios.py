@@ -23,7 +23,7 @@ import numpy as np
 from numpy.testing import assert_array_equal
 
 import brograph as bg
-from brograph.ir.errors import CompilerError
+from brograph.system.errors import CompilerError
 
 PATIENCE_SECONDS = 300
 LARGE = np.arange(500_000, dtype=np.float32)
@@ -320,7 +320,7 @@ def forks_at_any_moment_of_a_first_compile():
 
 def nothing_is_imported_where_a_fork_could_come():
     from brograph import fft, nn, optim
-    from brograph.ir import interrupts
+    from brograph.system import interrupts
 
     exposed = []
     sys.addaudithook(lambda event, args: event != "import" or interrupts._inside._is_owned() or exposed.append(args[0]))
@@ -418,7 +418,7 @@ def thread_count():
 
 
 def a_quota_limits_the_threads():
-    from brograph.runtime import cpus
+    from brograph.system import cpus
 
     os.sched_getaffinity = lambda _: set(range(64))
     cpus.cpu_quota = lambda: 3.5

@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from brograph.runtime import cpus
-from brograph.runtime.cpus import available_cpus, cpu_quota
+from brograph.system import cpus
+from brograph.system.cpus import available_cpus, cpu_quota
 
 
 def fake_process(folder, groups, mounts, files):

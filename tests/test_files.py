@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from brograph.runtime.files import replacing
+from brograph.system.files import replacing
 
 
 @pytest.fixture
@@ -100,7 +100,7 @@ def test_an_error_about_another_file_keeps_its_name(old):
 
 KILLED = """
 import os, signal, sys
-from brograph.runtime.files import replacing
+from brograph.system.files import replacing
 with replacing(sys.argv[1]) as draft:
     draft.write_bytes(b"ne")
     draft.with_name(".tmp of a library").touch()

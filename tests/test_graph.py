@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from brograph.ir import build, dtypes
-from brograph.ir.errors import CompilerError
 from brograph.ir.graph import Graph, in_order, verify
 from brograph.ir.interpret import interpret
 from brograph.ir.node import Node, blaming
 from brograph.ir.primitives import composites, elementwise, leaves
 from brograph.ir.text import parse_graph, print_graph
+from brograph.system.errors import CompilerError
 
 
 def make_input(shape=(3,), dtype=dtypes.float32, name="x"):

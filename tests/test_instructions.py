@@ -11,9 +11,9 @@ from elementwise_harness import RUNNABLE_TARGETS, TARGETS, Case, Compiled, modul
 
 from brograph.codegen.llvm import object_code
 from brograph.ir import dtypes
-from brograph.ir.errors import CompilerError
 from brograph.ir.node import PRIMITIVES, Float, Primitive, full
 from brograph.ir.primitives import elementwise
+from brograph.system.errors import CompilerError
 
 # Kernels deal with these themselves.
 NOT_INSTRUCTIONS = {"copy", "check"}

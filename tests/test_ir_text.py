@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 
 from brograph.ir import build, dtypes, lengths
 from brograph.ir.buffer import Buffer, Panels
-from brograph.ir.errors import FormatError
 from brograph.ir.graph import Graph, in_order, verify
 from brograph.ir.interpret import interpret
 from brograph.ir.lengths import symbol
@@ -19,6 +18,7 @@ from brograph.ir.node import PRIMITIVES, Float, Kind, Primitive, blaming, full
 from brograph.ir.primitives import custom, leaves
 from brograph.ir.requirements import Requirement, collecting
 from brograph.ir.text import name_nodes, parse_graph, print_graph, print_node
+from brograph.system.errors import FormatError
 
 EXAMPLE = """\
 %x = input() : float32[rows, 8]

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import brograph as bg
-from brograph import mapping
+from brograph.system import mapping
 
 SIDE = 256
 OLD = np.random.default_rng(0).integers(-4, 5, (SIDE, SIDE)).astype(np.float32)

@@ -5,7 +5,7 @@ import pytest
 
 import brograph as bg
 from brograph.frontend.options import current
-from brograph.runtime.cpus import available_cpus
+from brograph.system.cpus import available_cpus
 
 
 @pytest.fixture(autouse=True)

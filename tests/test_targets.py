@@ -10,7 +10,6 @@ import pytest
 from kernel_kinds import INPUTS, compiled
 
 import brograph as bg
-from brograph._sources import source_files
 from brograph.codegen import llvm, render
 from brograph.codegen import target as targets
 from brograph.codegen.target import parse_target
@@ -18,6 +17,7 @@ from brograph.export import export
 from brograph.frontend import compiler
 from brograph.frontend.artifact.container import Artifact
 from brograph.frontend.planner import make_plan
+from brograph.system.sources import source_files
 
 TARGETS = [
     *("x86-64-v2", "x86-64-v3", "x86-64-v3+avxvnni", "x86-64-v4", "x86-64-v4+avx512bf16+avx512vnni"),

@@ -9,7 +9,7 @@ from brograph.cli import cache, check, compile, demo, export, generate, info, ir
 from brograph.cli.output import UserError, print_error, warnings_as_text
 from brograph.cli.overwriting import noting_reads
 from brograph.frontend import options
-from brograph.ir.errors import FormatError
+from brograph.system.errors import FormatError
 
 # Help and usage errors are plain text, in which `int64[batch,seq]` is not taken for markup.
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)

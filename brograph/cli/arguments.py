@@ -12,9 +12,9 @@ from brograph.cli.output import UserError
 from brograph.codegen.target import Target, parse_target
 from brograph.frontend.spec import Spec
 from brograph.ir.dtypes import as_dtype, bfloat16
-from brograph.ir.errors import FormatError
 from brograph.ir.node import Array
-from brograph.mapping import refuse_lfs_pointer
+from brograph.system.errors import FormatError
+from brograph.system.mapping import refuse_lfs_pointer
 
 SourceArgument = Annotated[
     str,

@@ -18,7 +18,7 @@ from brograph.frontend.artifact.native import misfit
 from brograph.frontend.gguf_file import PLAIN_TYPES, GGUFFile, is_gguf
 from brograph.frontend.options import TARGET
 from brograph.frontend.weights import load_weights
-from brograph.ir.errors import printable
+from brograph.system.errors import printable
 
 Report = dict[str, Any]
 

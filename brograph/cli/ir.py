@@ -10,7 +10,7 @@ from brograph.cli.output import UserError
 from brograph.cli.overwriting import require_safe_outputs
 from brograph.cli.sources import load_graph
 from brograph.ir.graph import Graph
-from brograph.runtime.files import replacing
+from brograph.system.files import replacing
 
 _DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import typer
 from rich.console import Console
 
-from brograph.ir.errors import printable, printable_message
+from brograph.system.errors import printable, printable_message
 
 # Strings hold users' names and paths, so none is read as markup or broken over lines. Style with `style=` or `Text`.
 console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)

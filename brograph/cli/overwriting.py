@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from brograph.cli.output import UserError
-from brograph.runtime.files import misnamed
+from brograph.system.files import misnamed
 
 # A set of paths for each command that is running.
 _reads: list[set[str]] = []

@@ -10,7 +10,7 @@ from brograph.cli.arguments import DimsOption, InputsOption, SourceArgument
 from brograph.cli.output import UserError
 from brograph.cli.overwriting import require_safe_outputs
 from brograph.cli.sources import load_call, users_code
-from brograph.runtime.files import replacing
+from brograph.system.files import replacing
 
 _MAX_SECONDS = 3600
 

@@ -14,7 +14,7 @@ from brograph.cli.overwriting import require_safe_outputs
 from brograph.cli.sources import load_call, users_code
 from brograph.frontend import trees
 from brograph.ir.node import Array, type_text
-from brograph.runtime.files import replacing
+from brograph.system.files import replacing
 
 
 def run(

@@ -34,11 +34,11 @@ from brograph.frontend.spec import Spec, spec_of
 from brograph.frontend.tensor import Tensor, asarray
 from brograph.frontend.tracing import Traced
 from brograph.ir import lengths
-from brograph.ir.errors import CompilerError, FormatError
 from brograph.ir.graph import Graph
 from brograph.ir.node import Array, Node, type_text
 from brograph.ir.text import parse_graph
-from brograph.mapping import refuse_lfs_pointer
+from brograph.system.errors import CompilerError, FormatError
+from brograph.system.mapping import refuse_lfs_pointer
 
 # Not the file's own name, which may be that of a module in use.
 _MODULE = "__brograph_source__"

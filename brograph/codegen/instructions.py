@@ -7,7 +7,7 @@ from brograph.codegen.routines import Routines, Speller
 from brograph.codegen.target import Target
 from brograph.codegen.types import Type
 from brograph.ir import dtypes
-from brograph.ir.errors import CompilerError
+from brograph.system.errors import CompilerError
 
 _FLOAT_OPCODES = {"add": "fadd", "subtract": "fsub", "multiply": "fmul", "divide": "fdiv", "negative": "fneg"}
 _INTEGER_OPCODES = {

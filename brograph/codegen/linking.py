@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from brograph.codegen.llvm import object_code, parsed
 from brograph.codegen.target import Target
-from brograph.ir.interrupts import uninterrupted
+from brograph.system.interrupts import uninterrupted
 
 
 @uninterrupted()

@@ -5,10 +5,10 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from brograph._llvm import llvm
 from brograph.codegen.target import Target
-from brograph.ir.errors import CompilerError
-from brograph.ir.interrupts import uninterrupted
+from brograph.system.errors import CompilerError
+from brograph.system.interrupts import uninterrupted
+from brograph.system.llvm import llvm
 
 
 @uninterrupted()

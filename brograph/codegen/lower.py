@@ -6,7 +6,7 @@ from brograph.codegen.kernels import attention, depthwise, fourier, loops, matmu
 from brograph.codegen.target import Target
 from brograph.codegen.units import Kernel, Launch, Pointer, Word
 from brograph.ir.groups import Group
-from brograph.ir.recent import Recent
+from brograph.system.recent import Recent
 
 _LOWERINGS: dict[str, Callable[[Group, Target], Launch]] = {
     "map": loops.lower,

@@ -5,10 +5,10 @@ from typing import Any
 
 import jinja2
 
-from brograph._sources import source_files
 from brograph.codegen.types import Type
 from brograph.ir import dtypes
-from brograph.ir.interrupts import uninterrupted
+from brograph.system.interrupts import uninterrupted
+from brograph.system.sources import source_files
 
 # Each lies beside the Python that renders it, and no two have one name.
 _TEMPLATES = ("codegen/**/*.ll.j2",)

@@ -14,7 +14,7 @@ from brograph.codegen.target import Target
 from brograph.codegen.types import Type
 from brograph.ir import dtypes
 from brograph.ir.dtypes import DType
-from brograph.ir.errors import CompilerError
+from brograph.system.errors import CompilerError
 
 # An SSA name or a constant in IR, or a number that stands for a constant.
 Operand: TypeAlias = str | int | float

@@ -18,13 +18,13 @@ from brograph.debug.wording import counted, operation_text, source_text, table_t
 from brograph.frontend import compiler, options
 from brograph.frontend.program import Program
 from brograph.frontend.stages import names_in, summarise
-from brograph.ir.errors import CompilerError, printable
 from brograph.ir.graph import Graph, verify
 from brograph.ir.groups import Group
 from brograph.ir.interpret import prepared
 from brograph.ir.node import Array, Node, Source, type_text
 from brograph.ir.passes.fold import Folded
 from brograph.ir.passes.pipeline import PASSES, after_each_pass
+from brograph.system.errors import CompilerError, printable
 
 
 @dataclass(frozen=True)

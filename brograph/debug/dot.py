@@ -4,11 +4,11 @@ from collections.abc import Iterable, Mapping
 
 from brograph.debug.wording import operation_text, own_source, source_text
 from brograph.frontend.stages import graph_after, names_in, nodes_of, step_title, why_stored
-from brograph.ir.errors import printable
 from brograph.ir.graph import Graph
 from brograph.ir.node import Node, type_text
 from brograph.ir.passes.pipeline import PASSES, Schedule, schedule
 from brograph.ir.text import name_nodes
+from brograph.system.errors import printable
 
 # Graphviz reads entities and backslash sequences in a label, even in a plain one.
 _ESCAPES = {ord("\\"): "\\\\", ord('"'): '\\"', ord("&"): "&amp;"}

@@ -4,8 +4,8 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from brograph.ir.errors import printable
 from brograph.ir.node import Node, Source
+from brograph.system.errors import printable
 
 
 def own_source(node: Node) -> Source | None:

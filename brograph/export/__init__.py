@@ -12,8 +12,8 @@ from brograph.export.interface import FUNCTIONS, Interface
 from brograph.export.weights import write_weights
 from brograph.frontend.artifact.container import Artifact
 from brograph.frontend.planner import make_plan
-from brograph.mapping import reading
-from brograph.runtime.files import replacing
+from brograph.system.files import replacing
+from brograph.system.mapping import reading
 
 
 def exported_paths(folder: Path, prefix: str) -> list[Path]:

@@ -11,9 +11,7 @@ from brograph.frontend import options, progress
 from brograph.frontend.store import Recent, Store, store_for
 from brograph.ir.buffer import Buffer
 from brograph.ir.graph import Graph
-from brograph.ir.interrupts import uninterrupted
 from brograph.ir.text import parse_graph
-from brograph.mapping import reading
 from brograph.runtime.compiled import Code, Compiled
 from brograph.runtime.counters import Counters, counters
 from brograph.runtime.eager import Interpreted
@@ -22,6 +20,8 @@ from brograph.runtime.loader import load
 from brograph.runtime.plan import Fold, KernelStep, Plan
 from brograph.runtime.runner import Runner
 from brograph.runtime.watched import Watched
+from brograph.system.interrupts import uninterrupted
+from brograph.system.mapping import reading
 
 if TYPE_CHECKING:
     from brograph.codegen.units import Unit

@@ -17,9 +17,9 @@ from brograph.frontend.tensor import Tensor, asarray, constant_node
 from brograph.ir import dtypes
 from brograph.ir.blocks import BLOCKS
 from brograph.ir.buffer import Buffer
-from brograph.ir.errors import FormatError
-from brograph.ir.interrupts import uninterrupted
-from brograph.mapping import Content, evict_if_mapped, map_file, reading
+from brograph.system.errors import FormatError
+from brograph.system.interrupts import uninterrupted
+from brograph.system.mapping import Content, evict_if_mapped, map_file, reading
 
 MAGIC = b"GGUF"
 PLAIN_TYPES = {

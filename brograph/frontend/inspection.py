@@ -7,8 +7,8 @@ from brograph.frontend.lazy import pending_graph
 from brograph.frontend.program import Program
 from brograph.frontend.tensor import Tensor
 from brograph.frontend.trees import Tree
-from brograph.ir.interrupts import uninterrupted
 from brograph.runtime.counters import Counters, counters
+from brograph.system.interrupts import uninterrupted
 
 
 def stats() -> Counters:

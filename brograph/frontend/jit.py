@@ -20,8 +20,8 @@ from brograph.frontend.tensor import Tensor, asarray
 from brograph.frontend.tracing import active_trace, as_results, function_name, parameter_names, placeholder, trace
 from brograph.frontend.trees import Path, Tree
 from brograph.ir import dtypes
-from brograph.ir.interrupts import uninterrupted
 from brograph.ir.node import Array, Node
+from brograph.system.interrupts import uninterrupted
 
 if TYPE_CHECKING:
     from brograph.frontend.guards.checks import Guards

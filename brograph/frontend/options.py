@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from brograph.codegen.target import parse_target, why_not_native
-from brograph.ir.interrupts import uninterrupted
-from brograph.runtime.cpus import available_cpus
+from brograph.system.cpus import available_cpus
+from brograph.system.interrupts import uninterrupted
 
 T = TypeVar("T")
 

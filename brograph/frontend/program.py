@@ -19,8 +19,8 @@ from brograph.frontend.tape import open_tapes
 from brograph.frontend.tensor import Tensor, asarray, scalar_dtype
 from brograph.frontend.tracing import Traced, active_trace, parameter_names, placeholder, trace
 from brograph.frontend.trees import Path, Tree
-from brograph.ir.interrupts import uninterrupted
 from brograph.ir.node import type_text
+from brograph.system.interrupts import uninterrupted
 
 if TYPE_CHECKING:
     from brograph.frontend.artifact.container import Artifact

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import TextIO
 
-from brograph.ir.interrupts import awaited_locks
+from brograph.system.interrupts import awaited_locks
 
 _DELAY_SECONDS = 1.0
 _REDRAW_SECONDS = 0.1

@@ -12,7 +12,7 @@ from brograph.ir.buffer import Buffer
 from brograph.ir.encoders import ROW_LIMITS
 from brograph.ir.node import Array
 from brograph.ir.quantization import PANEL, SCHEMES, Fields
-from brograph.mapping import evict_if_mapped, reading
+from brograph.system.mapping import evict_if_mapped, reading
 
 # A matrix is converted about this many values at a time, which stay in the cache and add nothing to the peak memory.
 _SLICE_VALUES = 2**18

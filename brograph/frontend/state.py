@@ -16,10 +16,10 @@ from brograph.frontend.tensor import Tensor, asarray, realize, scalar_dtype
 from brograph.frontend.tracing import active_trace
 from brograph.ir.buffer import aligned_empty
 from brograph.ir.dtypes import DType
-from brograph.ir.interrupts import handlers_delayed
 from brograph.ir.node import Array, Node, type_text
 from brograph.ir.primitives.leaves import constant
 from brograph.runtime.executable import Outcome, PartialUpdate, Progress, followed
+from brograph.system.interrupts import handlers_delayed
 
 Result = TypeVar("Result")
 _Run: TypeAlias = Callable[[list[Array]], list[Array]]

@@ -5,13 +5,13 @@ import hashlib
 import pickle
 from pathlib import Path
 
-from brograph._sources import source_digest
 from brograph.codegen.target import Target
 from brograph.ir.graph import Graph
-from brograph.ir.interrupts import uninterrupted
-from brograph.ir.recent import Recent
 from brograph.runtime.cache import DiskCache
 from brograph.runtime.plan import Plan
+from brograph.system.interrupts import uninterrupted
+from brograph.system.recent import Recent
+from brograph.system.sources import source_digest
 
 _COMPILER_SOURCES = ("ir/**/*.py", "codegen/**/*.py", "codegen/**/*.j2", "runtime/*.py", "frontend/*.py")
 # Similar graphs share one file of their latest plans, so that a loop over an index does not fill the folder. The file

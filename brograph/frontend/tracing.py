@@ -21,11 +21,11 @@ from brograph.ir import requirements
 from brograph.ir.buffer import Buffer
 from brograph.ir.dtypes import DType
 from brograph.ir.graph import Graph
-from brograph.ir.interrupts import handlers_outside
 from brograph.ir.lengths import Shape
 from brograph.ir.node import Node
 from brograph.ir.primitives.leaves import input_
 from brograph.runtime.counters import counters
+from brograph.system.interrupts import handlers_outside
 
 if TYPE_CHECKING:
     from brograph.frontend.state import State

@@ -18,11 +18,11 @@ from brograph.frontend.gguf_file import GGUFFile, is_gguf
 from brograph.frontend.tensor import Tensor, asarray, constant_node, realize
 from brograph.ir import dtypes
 from brograph.ir.buffer import Buffer
-from brograph.ir.errors import FormatError
-from brograph.ir.interrupts import uninterrupted
 from brograph.ir.node import Array
-from brograph.mapping import map_file, reading, refuse_lfs_pointer
-from brograph.runtime.files import misnamed, replacing
+from brograph.system.errors import FormatError
+from brograph.system.files import misnamed, replacing
+from brograph.system.interrupts import uninterrupted
+from brograph.system.mapping import map_file, reading, refuse_lfs_pointer
 
 _SAFETENSORS_DTYPES = {
     "BOOL": dtypes.bool_,

@@ -8,9 +8,9 @@ from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from types import MappingProxyType
 
 from brograph.ir import cotangents, dtypes
-from brograph.ir.errors import CompilerError
 from brograph.ir.node import PRIMITIVES, Backward, Gradients, Node, blaming, full
 from brograph.ir.primitives import rules
+from brograph.system.errors import CompilerError
 
 
 def variable(x: Node) -> Node:

@@ -9,7 +9,7 @@ import numpy as np
 
 from brograph.ir.dtypes import DType
 from brograph.ir.node import Array
-from brograph.mapping import evict_if_mapped, file_of, reading
+from brograph.system.mapping import evict_if_mapped, file_of, reading
 
 ALIGNMENT = 64
 

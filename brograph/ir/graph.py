@@ -4,9 +4,9 @@ import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-from brograph.ir.errors import CompilerError
 from brograph.ir.node import Node, blaming, type_text
 from brograph.ir.requirements import Requirement, collecting
+from brograph.system.errors import CompilerError
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,7 +13,6 @@ import numpy as np
 
 import brograph as bg
 from brograph.frontend.gguf_file import is_gguf
-from brograph.ir.interrupts import uninterrupted
 from brograph.llm import adapter as lora
 from brograph.llm.checkpoint import Checkpoint
 from brograph.llm.folder_text import read_text
@@ -21,7 +20,8 @@ from brograph.llm.from_folder import read_config, read_folder
 from brograph.llm.from_gguf import read_gguf
 from brograph.llm.model import Model, whole_number
 from brograph.llm.settings import blamed_on
-from brograph.mapping import refuse_lfs_pointer
+from brograph.system.interrupts import uninterrupted
+from brograph.system.mapping import refuse_lfs_pointer
 
 # Many models were trained on contexts whose cache would take tens of gigabytes.
 DEFAULT_CONTEXT = 8192

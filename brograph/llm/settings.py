@@ -12,7 +12,7 @@ import numpy as np
 
 import brograph as bg
 from brograph import limits
-from brograph.mapping import refuse_lfs_pointer
+from brograph.system.mapping import refuse_lfs_pointer
 
 _REQUIRED: Any = object()
 

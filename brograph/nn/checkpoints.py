@@ -8,7 +8,7 @@ from brograph.frontend.weights import load_weights, write_safetensors
 from brograph.nn import randomness
 from brograph.nn.module import Module
 from brograph.optim.base import Optimiser
-from brograph.runtime.files import misnamed
+from brograph.system.files import misnamed
 
 _OPTIMISER = "optimiser."
 

@@ -7,11 +7,11 @@ import numpy as np
 from onnx import ValueInfoProto, helper
 
 import brograph as bg
-from brograph.ir.interrupts import uninterrupted
 from brograph.onnx.definitions import output_specs, standalone_proto
 from brograph.onnx.graph import Node
 from brograph.onnx.registry import Call
 from brograph.onnx.values import Array, Value, as_tensor
+from brograph.system.interrupts import uninterrupted
 
 
 def reference_function(node: Node) -> Callable[..., list[Array]]:

@@ -13,7 +13,6 @@ import onnx
 from google.protobuf.message import DecodeError
 
 import brograph as bg
-from brograph.mapping import refuse_lfs_pointer
 from brograph.onnx import interpreter
 from brograph.onnx.graph import Graph
 from brograph.onnx.halves import rounded
@@ -24,6 +23,7 @@ from brograph.onnx.support import unsupported_ops
 from brograph.onnx.tensors import DTYPES, TensorReader, type_name
 from brograph.onnx.validation import validate
 from brograph.onnx.values import as_tensor
+from brograph.system.mapping import refuse_lfs_pointer
 
 # The shape in the spec of an input or output whose rank the file does not give.
 ANY_SHAPE = ("...",)

@@ -10,8 +10,8 @@ from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
 import brograph as bg
 from brograph import limits
-from brograph.mapping import Content, map_file
 from brograph.onnx.values import Array
+from brograph.system.mapping import Content, map_file
 
 _NAMES = "BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64 FLOAT16 BFLOAT16 FLOAT DOUBLE"
 DTYPES = {code: helper.tensor_dtype_to_np_dtype(code) for code in map(TensorProto.DataType.Value, _NAMES.split())}

@@ -9,9 +9,9 @@ from brograph.ir.buffer import Buffer
 from brograph.ir.graph import Graph
 from brograph.ir.interpret import interpret
 from brograph.ir.node import Array
-from brograph.mapping import reading
 from brograph.runtime.counters import counters
 from brograph.runtime.executable import write_back
+from brograph.system.mapping import reading
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
-from brograph.ir.interrupts import uninterrupted
+from brograph.system.interrupts import uninterrupted
 
 # An LLJIT remembers every library that it has linked, even once the code is gone. So each serves this many and is then
 # left to be freed with the last of them.
@@ -72,7 +72,7 @@ def _jit(generation: int) -> Any:
 @functools.cache
 def _llvm() -> Any:
     """llvmlite, which is slow to import and which eager mode does without."""
-    from brograph._llvm import llvm
+    from brograph.system.llvm import llvm
 
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from brograph.ir.buffer import Buffer
-from brograph.ir.errors import FormatError
 from brograph.ir.node import Array
-from brograph.mapping import MappedFile, files_of
 from brograph.runtime.compiled import Compiled
 from brograph.runtime.executable import Bound, PartialUpdate
+from brograph.system.errors import FormatError
+from brograph.system.mapping import MappedFile, files_of
 
 
 class Watched(Compiled):

@@ -10,7 +10,7 @@ from guards import guarded, guarded_runtime
 import brograph as bg
 from brograph.codegen import lower
 from brograph.ir import dtypes
-from brograph.ir.recent import Recent
+from brograph.system.recent import Recent
 
 
 class _EverythingHasChanged(Recent):

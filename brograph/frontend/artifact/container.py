@@ -15,11 +15,11 @@ from brograph import limits
 from brograph.frontend.artifact.checks import check_graph, check_manifest
 from brograph.frontend.artifact.manifest import Form, Manifest, Section, Value, manifest_codec
 from brograph.ir.buffer import ALIGNMENT, bytes_of
-from brograph.ir.errors import FormatError
 from brograph.ir.graph import Graph
 from brograph.ir.node import Array
 from brograph.ir.text import parse_graph
-from brograph.mapping import Content, MappedFile, map_file, reading
+from brograph.system.errors import FormatError
+from brograph.system.mapping import Content, MappedFile, map_file, reading
 
 # As in PNG, these bytes do not survive being copied as text.
 MAGIC = b"\x89BGX\r\n\x1a\n"

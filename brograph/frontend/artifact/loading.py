@@ -19,8 +19,8 @@ from brograph.frontend.state import State
 from brograph.frontend.tensor import Tensor, constant_node
 from brograph.frontend.tracing import Traced
 from brograph.ir.buffer import Buffer
-from brograph.ir.errors import printable
 from brograph.runtime.plan import Fold
+from brograph.system.errors import printable
 
 
 def load(path: str | os.PathLike[str], *, compile: bool = True) -> Program:

@@ -3,7 +3,6 @@
 import functools
 from dataclasses import replace
 
-from brograph._sources import source_digest
 from brograph.codegen.target import Target
 from brograph.frontend import compiler
 from brograph.frontend.artifact.container import Artifact, Writer
@@ -13,6 +12,7 @@ from brograph.ir.graph import Graph
 from brograph.runtime.compiled import Code
 from brograph.runtime.loader import LinkError
 from brograph.runtime.plan import Plan
+from brograph.system.sources import source_digest
 
 # What gives a plan its meaning. Kernels are not among these: they are in the file, and call only each other.
 _RUNTIME_SOURCES = ("frontend/artifact/records.py", "runtime/*.py", "codegen/**/runner*.ll.j2")

@@ -10,8 +10,8 @@ from brograph.frontend.artifact.saving import write_program
 from brograph.frontend.program import Program
 from brograph.frontend.state import read_together
 from brograph.frontend.tensor import Tensor
-from brograph.mapping import aligned, reading
 from brograph.runtime.eager import Interpreted
+from brograph.system.mapping import aligned, reading
 
 
 def pickled(program: Program) -> tuple[Any, ...]:

@@ -15,7 +15,7 @@ from brograph.ir.graph import Graph
 from brograph.ir.interpret import bind_lengths
 from brograph.ir.node import Array, Node
 from brograph.ir.text import parse_graph
-from brograph.mapping import reading
+from brograph.system.mapping import reading
 
 # The primitives that only move their operands' elements.
 _REARRANGING = frozenset({"input", "reshape", "permute", "slice", "concat", "copy"})

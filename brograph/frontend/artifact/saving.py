@@ -19,12 +19,12 @@ from brograph.frontend.state import read_together
 from brograph.frontend.tensor import realize
 from brograph.ir.buffer import Buffer, Layout, bytes_of
 from brograph.ir.graph import Graph
-from brograph.ir.interrupts import uninterrupted
 from brograph.ir.node import Node
 from brograph.ir.text import print_graph
-from brograph.mapping import reading
-from brograph.runtime.files import misnamed, replacing
 from brograph.runtime.plan import Fold, Plan
+from brograph.system.files import misnamed, replacing
+from brograph.system.interrupts import uninterrupted
+from brograph.system.mapping import reading
 
 # A smaller weight may as well be stored twice.
 _LARGE_BYTES = 2**16

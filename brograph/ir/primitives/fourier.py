@@ -8,10 +8,10 @@ import numpy as np
 
 from brograph.ir import dtypes
 from brograph.ir.dtypes import DType
-from brograph.ir.interrupts import uninterrupted
 from brograph.ir.lengths import Shape
 from brograph.ir.node import Array, Backward, Float, Kind, Node, Primitive
 from brograph.ir.primitives.rules import each_operand, expect, expect_dtype
+from brograph.system.interrupts import uninterrupted
 
 # The kernel holds so many complex points for each vector lane: half a megabyte with 16 lanes.
 MAX_POINTS = 4096

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from brograph import limits
 from brograph.ir.bodies import Body, types_of
 from brograph.ir.dtypes import DType
-from brograph.ir.errors import FormatError
 from brograph.ir.graph import Graph
 from brograph.ir.lengths import Shape, Sym, symbols_of
 from brograph.ir.node import PRIMITIVES, Kind, NoAttributes, Node, Primitive, Source
@@ -17,6 +16,7 @@ from brograph.ir.primitives import composites, custom, leaves, views
 from brograph.ir.requirements import Requirement, collecting, require_at_most
 from brograph.ir.text.attributes import body_fields, make_attributes
 from brograph.ir.text.values import Reader, Symbols, print_type, require_small_product
+from brograph.system.errors import FormatError
 
 _NAME = re.compile(r"%[\w.]+", re.ASCII)
 _NAMES = rf"{_NAME.pattern}(?:\s*,\s*{_NAME.pattern})*"

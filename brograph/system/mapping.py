@@ -17,7 +17,7 @@ from typing import IO, Any, TypeAlias
 
 import numpy as np
 
-from brograph.ir.errors import FormatError
+from brograph.system.errors import FormatError
 
 Content: TypeAlias = mmap.mmap | bytes
 

@@ -2,7 +2,7 @@
 
 import llvmlite.binding as llvm
 
-from brograph.ir.interrupts import awaited_locks
+from brograph.system.interrupts import awaited_locks
 
 # Its one lock around all LLVM. Finalizers take it too, on any thread and outside `uninterrupted`.
 awaited_locks.append(llvm.ffi.lib._lock._lock)
