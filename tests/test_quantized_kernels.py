@@ -12,7 +12,7 @@ from brograph.codegen import llvm
 from brograph.codegen.kernels.quantized import IntegerMultiply, choose_tile
 from brograph.codegen.target import parse_target
 from brograph.ir import dtypes
-from brograph.ir.blocks import BLOCKS
+from brograph.ir.quantized.blocks import BLOCKS
 
 DOT_PRODUCTS = {
     "x86-64-v2": r"pmaddubsw.*xmm",

@@ -10,11 +10,11 @@ from typing import Any
 from brograph.codegen.units import SCRATCH_HEADER, Launch, Op, Pointer, Spec
 from brograph.ir import dtypes, lengths
 from brograph.ir.dtypes import DType, bool_, int64
-from brograph.ir.groups import WITH_EPILOGUE, Group
 from brograph.ir.indexing import STRIDED_VIEWS, Strided, digits, strided_view
 from brograph.ir.lengths import Atom, Length, Shape, product
 from brograph.ir.node import Node
 from brograph.ir.primitives.elementwise import Check
+from brograph.ir.schedule.groups import WITH_EPILOGUE, Group
 
 # A piece of a concatenation with these bounds is better read by the loop's own index, which can be cut to suit it.
 _ALIGNED = 16

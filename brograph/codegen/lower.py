@@ -5,7 +5,7 @@ from collections.abc import Callable
 from brograph.codegen.kernels import attention, depthwise, fourier, loops, matmul, quantized, running, top, transforms
 from brograph.codegen.target import Target
 from brograph.codegen.units import Kernel, Launch, Pointer, Word
-from brograph.ir.groups import Group
+from brograph.ir.schedule.groups import Group
 from brograph.system.recent import Recent
 
 _LOWERINGS: dict[str, Callable[[Group, Target], Launch]] = {

@@ -19,11 +19,11 @@ from brograph.frontend import compiler, options
 from brograph.frontend.program import Program
 from brograph.frontend.stages import names_in, summarise
 from brograph.ir.graph import Graph, verify
-from brograph.ir.groups import Group
 from brograph.ir.interpret import prepared
 from brograph.ir.node import Array, Node, Source, type_text
 from brograph.ir.passes.fold import Folded
 from brograph.ir.passes.pipeline import PASSES, after_each_pass
+from brograph.ir.schedule.groups import Group
 from brograph.system.errors import CompilerError, printable
 
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from brograph.frontend.stages import nodes_of
 from brograph.ir import dtypes
-from brograph.ir.groups import PRODUCTS, Group
 from brograph.ir.lengths import Length, evaluate, product
 from brograph.ir.node import Kind, Node
+from brograph.ir.schedule.groups import PRODUCTS, Group
 
 
 def _attention_flops(node: Node, by_keys: int, by_values: int) -> Length:

@@ -17,8 +17,8 @@ from brograph.frontend import options, progress
 from brograph.frontend.planner import Planned, make_plan
 from brograph.frontend.stages import llvm_text, names_in, nodes_of, step_title, summarise, where_stored, why_stored
 from brograph.ir.graph import Graph
-from brograph.ir.groups import Group
 from brograph.ir.node import Node, Source, type_text
+from brograph.ir.schedule.groups import Group
 from brograph.ir.text import print_node
 
 _CONTEXT_LINES = 3

@@ -11,9 +11,9 @@ from brograph.debug.wording import counted, source_text, table_text
 from brograph.frontend import compiler, options
 from brograph.frontend.program import Program
 from brograph.frontend.stages import summarise
-from brograph.ir.groups import Group
 from brograph.ir.interpret import bind_lengths
 from brograph.ir.node import Source, type_text
+from brograph.ir.schedule.groups import Group
 
 _MIN_RUNS, _MAX_RUNS = 3, 2000
 

@@ -15,8 +15,8 @@ from brograph import limits
 from brograph.frontend.quantized import QuantizedTensor, from_block_bytes
 from brograph.frontend.tensor import Tensor, asarray, constant_node
 from brograph.ir import dtypes
-from brograph.ir.blocks import BLOCKS
 from brograph.ir.buffer import Buffer
+from brograph.ir.quantized.blocks import BLOCKS
 from brograph.system.errors import FormatError
 from brograph.system.interrupts import uninterrupted
 from brograph.system.mapping import Content, evict_if_mapped, map_file, reading

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from brograph.frontend.tensor import Tensor, asarray, constant_node
-from brograph.ir import blocks, quantization
 from brograph.ir.buffer import Buffer
-from brograph.ir.encoders import ROW_LIMITS
 from brograph.ir.node import Array
-from brograph.ir.quantization import PANEL, SCHEMES, Fields
+from brograph.ir.quantized import blocks, storage
+from brograph.ir.quantized.encoders import ROW_LIMITS
+from brograph.ir.quantized.storage import PANEL, SCHEMES, Fields
 from brograph.system.mapping import evict_if_mapped, reading
 
 # A matrix is converted about this many values at a time, which stay in the cache and add nothing to the peak memory.
@@ -81,10 +81,10 @@ def row_slices(rows: int, depth: int) -> Iterator[slice]:
 def packed_from(format: str, source: Array, depth: int, fields_of: Callable[[Array], Fields]) -> Tensor:
     """Packs a matrix from slices of the rows of `source`. If that is a mapped file, its pages are given back."""
     scheme = SCHEMES[format]
-    packed = quantization.empty_packed(scheme, len(source), depth)
+    packed = storage.empty_packed(scheme, len(source), depth)
     for rows in row_slices(len(source), depth):
         with reading(source):
-            quantization.pack_into(packed[rows.start // PANEL :], scheme, fields_of(source[rows]))
+            storage.pack_into(packed[rows.start // PANEL :], scheme, fields_of(source[rows]))
         evict_if_mapped(source[rows])
     # Reading a page also maps its neighbours, which may have been given back already.
     evict_if_mapped(source)
@@ -95,7 +95,7 @@ def unpacked(q: QuantizedTensor) -> Iterator[tuple[slice, Fields]]:
     """The fields of `q`, a slice of its rows at a time."""
     packed = q._packed.numpy()
     for rows in row_slices(*matrix_shape(q.format, q.shape)):
-        fields = quantization.unpack(packed[rows.start // PANEL : -(-rows.stop // PANEL)], SCHEMES[q.format])
+        fields = storage.unpack(packed[rows.start // PANEL : -(-rows.stop // PANEL)], SCHEMES[q.format])
         yield rows, Fields._make(None if field is None else field[: rows.stop - rows.start] for field in fields)
 
 

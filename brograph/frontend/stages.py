@@ -10,9 +10,9 @@ from brograph.codegen.units import Unit
 from brograph.frontend import options
 from brograph.frontend.planner import make_plan
 from brograph.ir.graph import Graph
-from brograph.ir.groups import Group
 from brograph.ir.node import Kind, Node, Source
 from brograph.ir.passes.pipeline import PASSES, Schedule, after_each_pass, schedule
+from brograph.ir.schedule.groups import Group
 from brograph.ir.text import name_nodes, print_graph, print_node
 
 STAGES = ("graph", *PASSES, "kernels", "llvm", "asm")

@@ -8,7 +8,7 @@ from brograph.ir import build, dtypes
 from brograph.ir.lengths import Length
 from brograph.ir.node import Node, elementwise
 from brograph.ir.primitives import composites, views
-from brograph.ir.primitives.convolution import convolve, convolve_transposed
+from brograph.ir.primitives.convolutions.convolution import convolve, convolve_transposed
 from brograph.ir.primitives.views import replace_axis
 from brograph.ir.requirements import require_at_most, require_equal
 from brograph.ir.sliding import Slide, merge_axes

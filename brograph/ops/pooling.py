@@ -11,8 +11,8 @@ from brograph.ir import build, dtypes, lengths
 from brograph.ir.lengths import Length, Shape, product
 from brograph.ir.node import Node, elementwise, full
 from brograph.ir.primitives import composites, views
+from brograph.ir.primitives.convolutions.windows import patches
 from brograph.ir.primitives.elementwise import copy, not_equal
-from brograph.ir.primitives.windows import patches
 from brograph.ir.requirements import require_at_most
 from brograph.ir.sliding import Slide, padded
 from brograph.ops.arguments import LengthLike, as_length

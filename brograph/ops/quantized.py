@@ -15,14 +15,15 @@ from brograph.frontend.quantized import (
     unpacked,
 )
 from brograph.frontend.tensor import Tensor, asarray
-from brograph.ir import blocks, build, dtypes, encoders
-from brograph.ir.blocks import BLOCKS
+from brograph.ir import build, dtypes
 from brograph.ir.dtypes import DType, float32
-from brograph.ir.encoders import ROW_LIMITS
 from brograph.ir.node import Array, Node, full
 from brograph.ir.primitives import leaves
 from brograph.ir.primitives.quantized import decoded_rows, quantized_matmul, rounded_matmul
-from brograph.ir.quantization import SCHEMES, Fields
+from brograph.ir.quantized import blocks, encoders
+from brograph.ir.quantized.blocks import BLOCKS
+from brograph.ir.quantized.encoders import ROW_LIMITS
+from brograph.ir.quantized.storage import SCHEMES, Fields
 from brograph.ops.arguments import as_dtype, as_int, as_sequence, require_choice
 from brograph.ops.operands import TensorLike, as_node, float_node, rounded
 from brograph.ops.positions import select

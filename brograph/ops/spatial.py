@@ -8,8 +8,8 @@ from brograph.ir import build, lengths
 from brograph.ir.lengths import Length, product
 from brograph.ir.node import Node, elementwise
 from brograph.ir.primitives import composites
+from brograph.ir.primitives.convolutions.windows import patches
 from brograph.ir.primitives.views import replace_axis
-from brograph.ir.primitives.windows import patches
 from brograph.ir.requirements import require_at_most, require_equal
 from brograph.ir.sliding import Slide
 from brograph.ops.arguments import LengthLike, as_int, as_length, as_scalar, as_sequence, require_choice

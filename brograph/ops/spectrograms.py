@@ -6,8 +6,8 @@ from brograph.frontend.tensor import Tensor
 from brograph.ir import build, dtypes
 from brograph.ir.lengths import Length, product
 from brograph.ir.node import Float, Node, full
+from brograph.ir.primitives.convolutions.windows import Windows, overlap_add, windows
 from brograph.ir.primitives.fourier import ACROSS, ALONG, Fourier
-from brograph.ir.primitives.windows import Windows, overlap_add, windows
 from brograph.ir.requirements import require_at_most
 from brograph.ir.sliding import span
 from brograph.ops.arguments import LengthLike, as_int, as_length, require_choice

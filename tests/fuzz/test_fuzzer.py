@@ -9,7 +9,8 @@ import pytest
 
 import brograph as bg
 from brograph.codegen import render
-from brograph.ir.passes import memory, pipeline
+from brograph.ir.passes import pipeline
+from brograph.ir.schedule import memory
 from brograph.ir.text import parse_graph
 from fuzz.campaign import campaign
 from fuzz.checking import _wrong_elements

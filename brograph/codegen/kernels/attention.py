@@ -13,9 +13,9 @@ from brograph.codegen.kernels.tiles import MAX_ROWS, Dots, Multiply, Pack, Tile,
 from brograph.codegen.target import Target
 from brograph.codegen.units import Kernel, Launch, Op, Pointer, Unit
 from brograph.ir import dtypes, lengths
-from brograph.ir.groups import Group
 from brograph.ir.lengths import Length, ceil_div, maximum, product, round_up
 from brograph.ir.primitives.attention import HIDING_BIAS, AttentionOperands
+from brograph.ir.schedule.groups import Group
 
 # Keys and values are packed once for each block of queries, but a causal mask saves more with small blocks.
 _BLOCK_QUERIES = 128

@@ -9,9 +9,9 @@ from brograph.codegen.kernels.epilogue import epilogue, lower_epilogue
 from brograph.codegen.target import Target
 from brograph.codegen.types import Type
 from brograph.codegen.units import Kernel, Launch, Op, Pointer, Unit
-from brograph.ir.groups import Group
 from brograph.ir.indexing import without_reshapes
 from brograph.ir.lengths import Length, ceil_div, estimate, maximum, minimum, product
+from brograph.ir.schedule.groups import Group
 
 # A unit of work takes at most so many channels, and fewer if their weights would crowd the image out of the L1 cache.
 _BLOCK_CHANNELS = 256

@@ -17,7 +17,6 @@ from brograph.codegen.target import Target
 from brograph.codegen.types import Type
 from brograph.codegen.units import Kernel, Launch, Op, Pointer, Unit
 from brograph.ir import dtypes, lengths
-from brograph.ir.groups import Group
 from brograph.ir.lengths import ceil_div
 from brograph.ir.node import Array
 from brograph.ir.primitives.fourier import (
@@ -29,6 +28,7 @@ from brograph.ir.primitives.fourier import (
     has_small_factors,
     roots_of_unity,
 )
+from brograph.ir.schedule.groups import Group
 
 _TASK_POINTS = 2**13
 # So many floats of each line are computed at a time, to be transposed while they are in the first-level cache.

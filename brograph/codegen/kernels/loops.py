@@ -11,10 +11,10 @@ from brograph.codegen.kernels.stages import Columns, Rows, Scatter
 from brograph.codegen.target import Target
 from brograph.codegen.units import SCRATCH_HEADER, Launch, Spec
 from brograph.ir import dtypes, lengths
-from brograph.ir.groups import Group
 from brograph.ir.indexing import Pattern, Strided, part_of, pattern_of
 from brograph.ir.lengths import Length, ceil_div, estimate, maximum, product
 from brograph.ir.node import PRIMITIVES
+from brograph.ir.schedule.groups import Group
 
 # The cost of a task, in vector instructions times lanes: a few microseconds, or far more than handing it to a thread.
 _TASK_COST = 2**17

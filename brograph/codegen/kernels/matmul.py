@@ -15,12 +15,12 @@ from brograph.codegen.units import Kernel, Launch, Op, Pointer, Unit
 from brograph.ir import dtypes, lengths
 from brograph.ir.buffer import Panels
 from brograph.ir.dtypes import DType
-from brograph.ir.groups import Group
 from brograph.ir.indexing import Strided, without_reshapes
 from brograph.ir.lengths import Length, ceil_div, maximum, product, round_up
 from brograph.ir.node import Node
 from brograph.ir.passes.fold import packable
-from brograph.ir.quantization import CHUNK, PANEL
+from brograph.ir.quantized.storage import CHUNK, PANEL
+from brograph.ir.schedule.groups import Group
 
 # A panel is read from memory once for each block of rows, and a right side that is no weight is packed as often.
 _BLOCK_ROWS = 128

@@ -10,10 +10,10 @@ from brograph.codegen.target import Target
 from brograph.codegen.units import Kernel, Launch, Pointer, Unit
 from brograph.ir import dtypes
 from brograph.ir.dtypes import DType
-from brograph.ir.groups import Group
 from brograph.ir.indexing import without_reshapes
 from brograph.ir.lengths import Length, ceil_div, maximum
-from brograph.ir.quantization import CHUNK, PANEL, QUADS, SCHEMES, Scheme, byte_mask
+from brograph.ir.quantized.storage import CHUNK, PANEL, QUADS, SCHEMES, Scheme, byte_mask
+from brograph.ir.schedule.groups import Group
 
 _TASK_VALUES = 2**13
 _INT16_MAX = 2**15 - 1

@@ -9,9 +9,9 @@ from brograph.codegen.target import Target
 from brograph.codegen.types import Type
 from brograph.codegen.units import Kernel, Launch, Op, Unit
 from brograph.ir import dtypes, lengths
-from brograph.ir.groups import Group
 from brograph.ir.lengths import ceil_div, estimate, maximum, product
 from brograph.ir.primitives.running import carried_in
+from brograph.ir.schedule.groups import Group
 
 _TASK_ELEMENTS = 2**14
 # Each step jumps to other cache lines, so it takes up to this many vectors at once.

@@ -8,8 +8,8 @@ from brograph.codegen.types import Type
 from brograph.codegen.units import SCRATCH_HEADER, Kernel, Launch, Pointer, Unit
 from brograph.ir import dtypes
 from brograph.ir.dtypes import DType
-from brograph.ir.groups import Group
 from brograph.ir.lengths import Length, ceil_div, maximum, minimum, product
+from brograph.ir.schedule.groups import Group
 
 _TASK_ELEMENTS = 2048
 # A key and a position.

@@ -9,10 +9,10 @@ from brograph.codegen.kernels.epilogue import epilogue, lower_epilogue
 from brograph.codegen.target import Target
 from brograph.codegen.types import Type
 from brograph.codegen.units import Kernel, Launch, Op, Pointer, Unit
-from brograph.ir.groups import Group
 from brograph.ir.indexing import without_reshapes
 from brograph.ir.lengths import Length, ceil_div, maximum, minimum
-from brograph.ir.primitives.tiles import Matrix
+from brograph.ir.primitives.convolutions.tiles import Matrix
+from brograph.ir.schedule.groups import Group
 
 # A unit of work is so many channels of one tile.
 _BLOCK_CHANNELS = 256

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from brograph.ir.bodies import replay
 from brograph.ir.graph import Graph, in_order
-from brograph.ir.groups import PRODUCTS
 from brograph.ir.indexing import STRIDED_VIEWS, without_reshapes
 from brograph.ir.lengths import Sym
 from brograph.ir.node import Kind, Node
 from brograph.ir.primitives import leaves
+from brograph.ir.schedule.groups import PRODUCTS
 
 # A folded value may be larger than the weights that it comes from only if it is this small.
 _SMALL_BYTES = 2**16

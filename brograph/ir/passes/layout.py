@@ -9,10 +9,10 @@ from typing import Any
 
 from brograph.ir import build
 from brograph.ir.graph import Graph
-from brograph.ir.groups import WITH_EPILOGUE
 from brograph.ir.lengths import Length, Shape
 from brograph.ir.node import Kind, Node
 from brograph.ir.primitives import views
+from brograph.ir.schedule.groups import WITH_EPILOGUE
 
 Axes = tuple[int, ...]
 

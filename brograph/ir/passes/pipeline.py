@@ -12,10 +12,7 @@ from brograph.ir.passes.carries import drop_dead_carries
 from brograph.ir.passes.common import merge_common
 from brograph.ir.passes.decompose import decompose
 from brograph.ir.passes.fold import Folded, fold_constants
-from brograph.ir.passes.fuse import Fusion, fuse
 from brograph.ir.passes.layout import choose_layouts
-from brograph.ir.passes.memory import Arena, plan_memory
-from brograph.ir.passes.order import Order, put_in_order
 from brograph.ir.passes.patterns import find_patterns
 from brograph.ir.passes.products import shape_products
 from brograph.ir.passes.quantized import find_quantized_products
@@ -23,6 +20,9 @@ from brograph.ir.passes.reductions import split_reductions
 from brograph.ir.passes.short_runs import separate_short_runs
 from brograph.ir.passes.simplify import simplify
 from brograph.ir.passes.winograd import use_winograd
+from brograph.ir.schedule.fuse import Fusion, fuse
+from brograph.ir.schedule.memory import Arena, plan_memory
+from brograph.ir.schedule.order import Order, put_in_order
 
 # The passes from graph to graph. Each gives a new graph, and `fold` also the weights that it took out.
 PASSES: dict[str, Callable[[Graph], Graph | tuple[Graph, list[Folded]]]] = {

@@ -12,7 +12,7 @@ from brograph.ir.lengths import Length, Sym, ceil_div, product
 from brograph.ir.node import Kind, Node, elementwise, stretch
 from brograph.ir.primitives.elementwise import bitcast
 from brograph.ir.primitives.quantized import exact_product, integer_matmul, quantized_matmul
-from brograph.ir.quantization import CHUNK, PANEL, QUADS, ROW_MULTIPLE
+from brograph.ir.quantized.storage import CHUNK, PANEL, QUADS, ROW_MULTIPLE
 
 # A sum of this many products of differences of bytes fits `int32`.
 _MAX_EXACT_DEPTH = 2**31 // 383**2

@@ -13,8 +13,8 @@ from brograph.ir import build, dtypes
 from brograph.ir.graph import Graph
 from brograph.ir.lengths import estimate
 from brograph.ir.node import Array, Float, Node
+from brograph.ir.primitives.convolutions.tiles import FromTiles, Matrix, from_tiles, to_tiles
 from brograph.ir.primitives.products import matmul
-from brograph.ir.primitives.tiles import FromTiles, Matrix, from_tiles, to_tiles
 
 # For each side of a tile of results, the points besides infinity. These lose fewer digits than the integers do.
 _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}

@@ -5,9 +5,7 @@ from brograph.ir.primitives import (
     complex,
     composites,
     control,
-    convolution,
     custom,
-    depthwise,
     elementwise,
     fourier,
     functions,
@@ -17,11 +15,10 @@ from brograph.ir.primitives import (
     quantized,
     reductions,
     running,
-    tiles,
     updates,
     views,
-    windows,
 )
+from brograph.ir.primitives.convolutions import convolution, depthwise, tiles, windows
 
 __all__ = [
     "attention",

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from brograph.ir import build, dtypes, quantization
+from brograph.ir import build, dtypes
 from brograph.ir.dtypes import DType, float32, int8, int32
 from brograph.ir.lengths import Shape, round_up
 from brograph.ir.node import Array, Backward, Gradients, Kind, Node, Primitive, elementwise
@@ -12,7 +12,8 @@ from brograph.ir.primitives import leaves
 from brograph.ir.primitives.products import matmul
 from brograph.ir.primitives.rules import expect, expect_dtype, no_gradient
 from brograph.ir.primitives.views import clamp_positions
-from brograph.ir.quantization import CHUNK, PANEL, ROW_MULTIPLE, SCHEMES, Scheme
+from brograph.ir.quantized import storage
+from brograph.ir.quantized.storage import CHUNK, PANEL, ROW_MULTIPLE, SCHEMES, Scheme
 
 
 class Quantized(NamedTuple):
@@ -36,7 +37,7 @@ def _depth(name: str, attributes: Quantized, packed: Node) -> Any:
 
 
 def _values(attributes: Quantized, packed: Array) -> Array:
-    return quantization.decode(quantization.unpack(packed, attributes.scheme), attributes.scheme)[: attributes.rows]
+    return storage.decode(storage.unpack(packed, attributes.scheme), attributes.scheme)[: attributes.rows]
 
 
 def _draw_matrix(draw: Any, format: str, rows: int, depth: int) -> Node:
@@ -57,7 +58,7 @@ def _decoded_type(attributes: Quantized, packed: Node, positions: Node) -> tuple
 def _decoded_rows(attributes: Quantized, packed: Array, positions: Array) -> Array:
     rows = clamp_positions(positions, attributes.rows)
     panels, places = np.unique(rows // PANEL, return_inverse=True)
-    values = quantization.decode(quantization.unpack(packed[panels], attributes.scheme), attributes.scheme)
+    values = storage.decode(storage.unpack(packed[panels], attributes.scheme), attributes.scheme)
     return values[places * PANEL + rows % PANEL]
 
 

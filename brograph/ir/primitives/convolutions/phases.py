@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeAlias
 from brograph.ir import build
 from brograph.ir.lengths import Length, Shape, maximum, product
 from brograph.ir.node import Node
-from brograph.ir.primitives.windows import patches
+from brograph.ir.primitives.convolutions.windows import patches
 from brograph.ir.sliding import Slide, interleave, merge_axes, padded
 
 Convolve: TypeAlias = Callable[[Node, Node, Sequence[Slide], int], Node]

@@ -7,11 +7,11 @@ along that row. So a norm or a softmax that is written by hand fuses like the na
 from dataclasses import dataclass
 
 from brograph.ir.graph import Graph
-from brograph.ir.groups import SAME, WITH_EPILOGUE, Group
 from brograph.ir.indexing import STRIDED_VIEWS, part_of, without_reshapes
 from brograph.ir.lengths import product
 from brograph.ir.node import Node
-from brograph.ir.passes.inline import MAX_OPERATIONS, choose_roots
+from brograph.ir.schedule.groups import SAME, WITH_EPILOGUE, Group
+from brograph.ir.schedule.roots import MAX_OPERATIONS, choose_roots
 
 _MAX_MERGED_OPERATIONS = MAX_OPERATIONS * 3 // 2
 _MAX_PRODUCTS = 3

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 
 from brograph.ir.node import Array
-from brograph.ir.quantization import SCHEMES, Fields, Scheme
+from brograph.ir.quantized.storage import SCHEMES, Fields, Scheme
 
 # The largest level of each format that has one scale for a row.
 ROW_LIMITS = {"int8": 127, "fp8_e4m3": 448}

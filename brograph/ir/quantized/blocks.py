@@ -6,7 +6,7 @@ import numpy as np
 
 from brograph.ir.dtypes import DType
 from brograph.ir.node import Array
-from brograph.ir.quantization import SCHEMES, Fields, byte_mask
+from brograph.ir.quantized.storage import SCHEMES, Fields, byte_mask
 
 
 class _Plane(NamedTuple):

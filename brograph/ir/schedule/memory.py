@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from brograph.ir.lengths import Length, estimate
 from brograph.ir.node import Node
-from brograph.ir.passes.order import Order
+from brograph.ir.schedule.order import Order
 
 # Only the slots that were freed last are looked at: that keeps the pass linear, and they are still in the cache.
 _CANDIDATES = 32

@@ -7,13 +7,13 @@ import networkx as nx
 
 from brograph.ir.bodies import nested_nodes
 from brograph.ir.graph import Graph
-from brograph.ir.groups import SAME, Group
 from brograph.ir.indexing import strided_view, without_reshapes
 from brograph.ir.lengths import estimate
 from brograph.ir.node import Kind, Node
 from brograph.ir.passes.buffers import is_carry
-from brograph.ir.passes.fuse import Fusion, is_plain_copy
 from brograph.ir.primitives.elementwise import copy
+from brograph.ir.schedule.fuse import Fusion, is_plain_copy
+from brograph.ir.schedule.groups import SAME, Group
 
 # A state of this size is worth a copy if that lets a check which depends on its new value run before it is written.
 _CHEAP_COPY_BYTES = 2**20

@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 from brograph.ir import dtypes
 from brograph.ir.graph import Graph
-from brograph.ir.groups import ELSEWHERE, PRODUCTS, SAME, WITH_EPILOGUE, Group, GroupKind, Relation
 from brograph.ir.indexing import STRIDED_VIEWS, pattern_of, without_reshapes
 from brograph.ir.lengths import Shape, at_most, estimate
 from brograph.ir.matrices import Matrices, even_matrices, left_matrices
 from brograph.ir.node import Kind, Node
 from brograph.ir.passes.reductions import HUGE, LONG
+from brograph.ir.schedule.groups import ELSEWHERE, PRODUCTS, SAME, WITH_EPILOGUE, Group, GroupKind, Relation
 
 # These bound a kernel's compile time, and the depth to which its lowering recurses.
 MAX_OPERATIONS = 64

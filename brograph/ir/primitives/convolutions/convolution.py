@@ -10,11 +10,11 @@ from brograph.ir import build, dtypes
 from brograph.ir.dtypes import DType
 from brograph.ir.lengths import Length, Shape, at_most, estimate, product
 from brograph.ir.node import Backward, Gradients, Kind, Node, Primitive
-from brograph.ir.primitives.depthwise import GROUP_WIDTHS, depthwise
-from brograph.ir.primitives.phases import by_phases
+from brograph.ir.primitives.convolutions.depthwise import GROUP_WIDTHS, depthwise
+from brograph.ir.primitives.convolutions.phases import by_phases
+from brograph.ir.primitives.convolutions.windows import patches
 from brograph.ir.primitives.products import matmul
 from brograph.ir.primitives.rules import each_operand, expect, expect_dtype
-from brograph.ir.primitives.windows import patches
 from brograph.ir.requirements import require_at_most, require_equal
 from brograph.ir.sliding import Slide, merge_axes, span
 

@@ -1,0 +1,1 @@
+"""Convolution, and the primitives that it is decomposed into."""

@@ -1,0 +1,1 @@
+"""How quantised matrices are encoded and stored."""
