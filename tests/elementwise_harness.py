@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from brograph.codegen.instructions import Instructions
+from brograph.codegen.emit.instructions import Instructions
 from brograph.codegen.llvm import object_code
 from brograph.codegen.target import Target, parse_target
 from brograph.codegen.types import Type

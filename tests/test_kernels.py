@@ -12,7 +12,7 @@ from guards import guarded, guarded_runtime
 
 import brograph as bg
 from brograph.codegen import llvm
-from brograph.codegen.kernels.tiles import Multiply, choose_tile
+from brograph.codegen.kernels.products.tiles import Multiply, choose_tile
 from brograph.codegen.target import parse_target
 from brograph.frontend import compiler
 from brograph.frontend.lazy import pending_graph

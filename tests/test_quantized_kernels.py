@@ -9,7 +9,7 @@ import pytest
 
 import brograph as bg
 from brograph.codegen import llvm
-from brograph.codegen.kernels.quantized import IntegerMultiply, choose_tile
+from brograph.codegen.kernels.products.quantized import IntegerMultiply, choose_tile
 from brograph.codegen.target import parse_target
 from brograph.ir import dtypes
 from brograph.ir.quantized.blocks import BLOCKS

@@ -1,4 +1,4 @@
-"""Fits the coefficients of the vector math and rewrites `brograph/codegen/templates/math_coefficients.ll.j2`.
+"""Fits the coefficients of the vector math and rewrites `brograph/codegen/emit/math/math_coefficients.ll.j2`.
 
 Run it from anywhere with no arguments. It prints each fit's largest error in exact arithmetic; `tests/test_math.py`
 bounds the error of the generated code, rounding included.
@@ -17,7 +17,7 @@ import numpy as np
 Array = np.ndarray[Any, np.dtype[np.float64]]
 Function = Callable[[Array], Array]
 
-OUTPUT = Path(__file__).parent.parent / "brograph/codegen/templates/math_coefficients.ll.j2"
+OUTPUT = Path(__file__).parent.parent / "brograph/codegen/emit/math/math_coefficients.ll.j2"
 HEADER = """\
 {# Written by tools/fit_polynomials.py: change that script, not this file. A polynomial lists its constant term first.
    A table has a row for each power, and in it a coefficient for each of 32 intervals. #}

@@ -2,16 +2,20 @@
 
 from collections.abc import Callable
 
-from brograph.codegen.kernels import attention, depthwise, fourier, loops, matmul, quantized, running, top, transforms
+from brograph.codegen.kernels.attention import attention
+from brograph.codegen.kernels.convolution import depthwise, transforms
+from brograph.codegen.kernels.fourier import fourier
+from brograph.codegen.kernels.loops import lowering, running, top
+from brograph.codegen.kernels.products import matmul, quantized
 from brograph.codegen.target import Target
 from brograph.codegen.units import Kernel, Launch, Pointer, Word
 from brograph.ir.schedule.groups import Group
 from brograph.system.recent import Recent
 
 _LOWERINGS: dict[str, Callable[[Group, Target], Launch]] = {
-    "map": loops.lower,
-    "rows": loops.lower,
-    "update": loops.lower,
+    "map": lowering.lower,
+    "rows": lowering.lower,
+    "update": lowering.lower,
     "matmul": matmul.lower,
     "decoded_rows": quantized.lower_rows,
     "attention": attention.lower,

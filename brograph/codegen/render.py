@@ -11,7 +11,7 @@ from brograph.system.interrupts import uninterrupted
 from brograph.system.sources import source_files
 
 # Each lies beside the Python that renders it, and no two have one name.
-_TEMPLATES = ("codegen/**/*.ll.j2",)
+_TEMPLATES = ("codegen/**/*.ll.j2", "export/*.ll.j2")
 
 
 def render(template: str, **values: Any) -> str:

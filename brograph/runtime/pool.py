@@ -1,4 +1,4 @@
-"""The process's handle on the native thread pool, whose protocol is in `templates/runner_pool.ll.j2`."""
+"""The process's handle on the native thread pool, whose protocol is in `codegen/runner/runner_pool.ll.j2`."""
 
 import ctypes
 import os

@@ -1,4 +1,4 @@
-"""Runs a table of kernel calls in one native call. `templates/runner.ll.j2` is the other side of these structs."""
+"""Runs a table of kernel calls in one native call. `codegen/runner/runner.ll.j2` is the other side of these structs."""
 
 import contextlib
 import ctypes

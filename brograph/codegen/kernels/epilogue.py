@@ -1,7 +1,7 @@
 """The elementwise work that a product's kernel does on each result, row by row, before it is stored."""
 
-from brograph.codegen.body import Body, loop_index
-from brograph.codegen.emit import Form, Scope, Value, needed_for
+from brograph.codegen.emit.body import Body, loop_index
+from brograph.codegen.emit.emitter import Form, Scope, Value, needed_for
 from brograph.codegen.types import Type
 from brograph.ir import lengths
 from brograph.ir.lengths import Shape, product

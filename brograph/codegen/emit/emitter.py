@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from brograph.codegen.instructions import Instructions
+from brograph.codegen.emit.instructions import Instructions
 from brograph.codegen.render import macros, render
 from brograph.codegen.target import Target
 from brograph.codegen.types import Type

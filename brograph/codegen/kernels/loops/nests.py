@@ -8,7 +8,7 @@ import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from brograph.codegen.emit import Emitter, Form, Scope, Value, effects, needed_for
+from brograph.codegen.emit.emitter import Emitter, Form, Scope, Value, effects, needed_for
 from brograph.codegen.target import Target
 from brograph.codegen.types import Type
 from brograph.codegen.units import SCRATCH_HEADER, Kernel, Op, Unit

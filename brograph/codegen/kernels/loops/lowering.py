@@ -6,8 +6,8 @@ The loops are `outer`, `inner` and `lane`, the last of which steps by vectors. `
 
 from collections.abc import Callable
 
-from brograph.codegen.body import Body, loop_index
-from brograph.codegen.kernels.stages import Columns, Rows, Scatter
+from brograph.codegen.emit.body import Body, loop_index
+from brograph.codegen.kernels.loops.nests import Columns, Rows, Scatter
 from brograph.codegen.target import Target
 from brograph.codegen.units import SCRATCH_HEADER, Launch, Spec
 from brograph.ir import dtypes, lengths

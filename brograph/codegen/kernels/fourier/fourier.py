@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from brograph.codegen.body import Body, loop_index
-from brograph.codegen.emit import PARTS, Emitter, Scope, Value, effects
+from brograph.codegen.emit.body import Body, loop_index
+from brograph.codegen.emit.emitter import PARTS, Emitter, Scope, Value, effects
 from brograph.codegen.kernels.blocking import scratch_regions
-from brograph.codegen.kernels.butterflies import Arithmetic, Pair
+from brograph.codegen.kernels.fourier.butterflies import Arithmetic, Pair
 from brograph.codegen.target import Target
 from brograph.codegen.types import Type
 from brograph.codegen.units import Kernel, Launch, Op, Pointer, Unit

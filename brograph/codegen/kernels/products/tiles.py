@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from brograph.codegen.instructions import Instructions
+from brograph.codegen.emit.instructions import Instructions
 from brograph.codegen.render import render
 from brograph.codegen.target import Target
 from brograph.codegen.types import Type

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from brograph.codegen.body import Body, loop_index
-from brograph.codegen.emit import Emitter, Form, Scope, Value, effects
-from brograph.codegen.kernels.stages import StageCode
+from brograph.codegen.emit.body import Body, loop_index
+from brograph.codegen.emit.emitter import Emitter, Form, Scope, Value, effects
+from brograph.codegen.kernels.loops.nests import StageCode
 from brograph.codegen.target import Target
 from brograph.codegen.types import Type
 from brograph.codegen.units import Kernel, Launch, Op, Unit

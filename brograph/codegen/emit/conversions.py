@@ -1,6 +1,6 @@
 """Conversions between dtypes. Each rounds once, to nearest even."""
 
-from brograph.codegen.routines import Speller
+from brograph.codegen.emit.math.routines import Speller
 from brograph.ir import dtypes
 from brograph.ir.dtypes import DType
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from brograph.codegen.conversions import convert
-from brograph.codegen.routines import Routines, Speller
+from brograph.codegen.emit.conversions import convert
+from brograph.codegen.emit.math.routines import Routines, Speller
 from brograph.codegen.target import Target
 from brograph.codegen.types import Type
 from brograph.ir import dtypes

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from brograph.codegen.body import Body
-from brograph.codegen.emit import Emitter, Scope, effects
+from brograph.codegen.emit.body import Body
+from brograph.codegen.emit.emitter import Emitter, Scope, effects
 from brograph.codegen.kernels.blocking import scratch_regions
 from brograph.codegen.kernels.epilogue import epilogue, lower_epilogue
 from brograph.codegen.target import Target

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from brograph.codegen.instructions import Instructions
-from brograph.codegen.kernels.tiles import MAX_ROWS, Tile, heights_up_to
+from brograph.codegen.emit.instructions import Instructions
+from brograph.codegen.kernels.products.tiles import MAX_ROWS, Tile, heights_up_to
 from brograph.codegen.render import render
 from brograph.codegen.target import Target
 from brograph.codegen.units import Kernel, Launch, Pointer, Unit

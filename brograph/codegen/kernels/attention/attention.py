@@ -4,12 +4,12 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from brograph.codegen.body import Body, loop_index
-from brograph.codegen.emit import PARTS, Emitter, Form, Scope, Value, effects, needed_for
+from brograph.codegen.emit.body import Body, loop_index
+from brograph.codegen.emit.emitter import PARTS, Emitter, Form, Scope, Value, effects, needed_for
 from brograph.codegen.kernels.blocking import even_blocks, scratch_regions
 from brograph.codegen.kernels.epilogue import epilogue, lower_epilogue
-from brograph.codegen.kernels.matmul import matrix_operand
-from brograph.codegen.kernels.tiles import MAX_ROWS, Dots, Multiply, Pack, Tile, choose_tile
+from brograph.codegen.kernels.products.matmul import matrix_operand
+from brograph.codegen.kernels.products.tiles import MAX_ROWS, Dots, Multiply, Pack, Tile, choose_tile
 from brograph.codegen.target import Target
 from brograph.codegen.units import Kernel, Launch, Op, Pointer, Unit
 from brograph.ir import dtypes, lengths

@@ -3,13 +3,13 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from brograph.codegen.body import Body
-from brograph.codegen.emit import Emitter, Scope, Value, effects
-from brograph.codegen.kernels import quantized
+from brograph.codegen.emit.body import Body
+from brograph.codegen.emit.emitter import Emitter, Scope, Value, effects
 from brograph.codegen.kernels.blocking import even_blocks, scratch_regions
 from brograph.codegen.kernels.epilogue import epilogue, lower_epilogue, wanted_rows
-from brograph.codegen.kernels.quantized import Decode, IntegerMultiply
-from brograph.codegen.kernels.tiles import CACHE_LINE, MAX_ROWS, Multiply, Pack, Tile, choose_tile
+from brograph.codegen.kernels.products import quantized
+from brograph.codegen.kernels.products.quantized import Decode, IntegerMultiply
+from brograph.codegen.kernels.products.tiles import CACHE_LINE, MAX_ROWS, Multiply, Pack, Tile, choose_tile
 from brograph.codegen.target import Target
 from brograph.codegen.units import Kernel, Launch, Op, Pointer, Unit
 from brograph.ir import dtypes, lengths

@@ -1,0 +1,1 @@
+"""Writes the elementwise work of any kernel as LLVM IR."""

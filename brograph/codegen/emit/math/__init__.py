@@ -1,0 +1,1 @@
+"""The operations that take more than one instruction, such as `exp`."""

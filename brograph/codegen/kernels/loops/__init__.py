@@ -1,0 +1,1 @@
+"""Plain loop nests: maps, reductions, updates, running totals and rankings."""

@@ -1,0 +1,1 @@
+"""Matrix products, and the routines that attention shares with them."""

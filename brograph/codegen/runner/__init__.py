@@ -1,0 +1,1 @@
+"""The templates of the native runner and its thread pool."""
