@@ -4,22 +4,8 @@ import importlib as _importlib
 import typing as _typing
 from math import e, inf, nan, pi
 
-from brograph.frontend.artifact.loading import load
-from brograph.frontend.capture import TracerError
-from brograph.frontend.control import cond, scan, while_loop
-from brograph.frontend.custom import custom_op
-from brograph.frontend.custom_vjp import custom_vjp
-from brograph.frontend.dim import Dim
-from brograph.frontend.gradients import grad, value_and_grad, vjp
-from brograph.frontend.inspection import dump, stats
-from brograph.frontend.jit import jit
-from brograph.frontend.options import options
-from brograph.frontend.program import Program, compile
-from brograph.frontend.quantized import QuantizedTensor
-from brograph.frontend.spec import Spec
-from brograph.frontend.state import State
-from brograph.frontend.tensor import Tensor, asarray, realize
-from brograph.frontend.weights import load_weights, save_weights
+from brograph.compiler.options import options
+from brograph.formats.weights import load_weights, save_weights
 from brograph.ir.dtypes import (
     bfloat16,
     complex64,
@@ -201,9 +187,23 @@ from brograph.ops.sorting import argsort, searchsorted, sort, unique_all, unique
 from brograph.ops.spatial import convex_upsample, pad, pixel_shuffle, pixel_unshuffle, unfold
 from brograph.ops.spectrograms import istft, stft
 from brograph.ops.stylegan import bias_act, modulated_conv2d, upfirdn2d
+from brograph.programs.inspection import dump, stats
+from brograph.programs.loading import load
+from brograph.programs.program import Program, compile
 from brograph.system import support  # noqa: F401
 from brograph.system.errors import FormatError
 from brograph.system.interrupts import uninterrupted as _uninterrupted
+from brograph.tensor.capture import TracerError
+from brograph.tensor.dim import Dim
+from brograph.tensor.quantized import QuantizedTensor
+from brograph.tensor.spec import Spec
+from brograph.tensor.state import State
+from brograph.tensor.tensor import Tensor, asarray, realize
+from brograph.transforms.control import cond, scan, while_loop
+from brograph.transforms.custom import custom_op
+from brograph.transforms.custom_vjp import custom_vjp
+from brograph.transforms.gradients import grad, value_and_grad, vjp
+from brograph.transforms.jit import jit
 
 if _typing.TYPE_CHECKING:
     from brograph import fft as fft

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from brograph.frontend.compiler import build
+from brograph.compiler.driver import build
 from brograph.ir import dtypes
 from brograph.ir.primitives import leaves
 from brograph.runtime.eager import Interpreted

@@ -8,8 +8,9 @@ from unittest import mock
 
 import numpy as np
 
-from brograph.frontend import lazy, store
+from brograph.compiler import store
 from brograph.runtime import compiled, runner
+from brograph.tensor import lazy
 
 _mprotect = ctypes.CDLL(None).mprotect
 _mprotect.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)

@@ -18,10 +18,10 @@ from artifacts import make
 
 import brograph as bg
 from brograph.codegen.target import parse_target
-from brograph.frontend import compiler
-from brograph.frontend.artifact import native
-from brograph.frontend.artifact.container import VERSION, Artifact, Writer
-from brograph.frontend.artifact.records import Codec
+from brograph.compiler import driver
+from brograph.formats.bgx import native
+from brograph.formats.bgx.container import VERSION, Artifact, Writer
+from brograph.formats.bgx.records import Codec
 from brograph.ir import lengths
 from brograph.ir.lengths import Length
 
@@ -134,7 +134,7 @@ def test_a_weight_is_stored_once_and_is_not_folded_again(path, monkeypatch, mode
     program.save(path)
     assert path.stat().st_size < 1.4 * W.nbytes
     with monkeypatch.context() as patch:
-        patch.setattr(compiler, "_code_for", lambda *_: pytest.fail("compiled at load"))
+        patch.setattr(driver, "_code_for", lambda *_: pytest.fail("compiled at load"))
         patch.setattr("brograph.ir.buffer.Panels.pack", lambda *_: pytest.fail("packed at load"))
         assert bits(bg.load(path, compile=False)(X)) == bits(program(X))
     with bg.options(eager=True):

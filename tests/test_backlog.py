@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import brograph as bg
-from brograph.frontend.lazy import BUDGET_BYTES, pace
 from brograph.ir.graph import in_order
+from brograph.tensor.lazy import BUDGET_BYTES, pace
 
 STEPS = 100
 WEIGHT = np.full((1024, 4), 2**-10, np.float32)

@@ -16,8 +16,8 @@ import pytest
 
 import brograph as bg
 from brograph.codegen.target import parse_target
-from brograph.frontend import compiler, store
-from brograph.frontend.stages import STAGES
+from brograph.compiler import driver, store
+from brograph.compiler.listing import STAGES
 from brograph.ir.passes.pipeline import PASSES
 from brograph.ir.text import parse_graph, print_graph
 
@@ -182,8 +182,8 @@ def test_the_latest_plans_of_similar_graphs_are_found_again(tmp_path, monkeypatc
     y = bg.asarray(np.arange(200))
     with bg.options(cache_dir=tmp_path):
         assert [each.item() for each in y] == list(range(200))
-        monkeypatch.setattr(compiler, "_loaded", store.Recent(1))
-        monkeypatch.setattr("brograph.frontend.planner.make_plan", None)
+        monkeypatch.setattr(driver, "_loaded", store.Recent(1))
+        monkeypatch.setattr("brograph.compiler.planner.make_plan", None)
         assert [y[i].item() for i in range(100, 200)] == list(range(100, 200))
 
 
@@ -197,14 +197,14 @@ def test_one_symbolic_program_compiles_nothing_for_new_sizes():
 
 
 def test_programs_that_are_dropped_let_go_of_their_code(monkeypatch):
-    limit, libraries, load = 16, weakref.WeakSet(), compiler.load
+    limit, libraries, load = 16, weakref.WeakSet(), driver.load
 
     def watched(*arguments):
         libraries.add(library := load(*arguments))
         return library
 
-    monkeypatch.setattr(compiler, "load", watched)
-    monkeypatch.setattr(compiler, "_loaded", store.Recent(limit))
+    monkeypatch.setattr(driver, "load", watched)
+    monkeypatch.setattr(driver, "_loaded", store.Recent(limit))
     x = np.ones(3, np.float32)
 
     def objects_after(numbers):

@@ -11,7 +11,7 @@ import pytest
 
 import brograph as bg
 from brograph.cli import demo, demo_model, main
-from brograph.frontend.stages import STAGES
+from brograph.compiler.listing import STAGES
 from brograph.ir.text import parse_graph
 
 MODEL = """\

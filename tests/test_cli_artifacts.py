@@ -11,7 +11,7 @@ import pytest
 
 import brograph as bg
 from brograph.cli import main
-from brograph.frontend.artifact.container import Artifact
+from brograph.formats.bgx.container import Artifact
 
 MODEL = """\
 import numpy as np

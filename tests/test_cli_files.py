@@ -11,7 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import brograph as bg
 from brograph.cli import main
-from brograph.frontend.stages import STAGES
+from brograph.compiler.listing import STAGES
 
 X = np.float32([1, -2, 3])
 MODEL = """\

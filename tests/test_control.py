@@ -10,8 +10,8 @@ import brograph as bg
 from brograph.debug.check import check
 from brograph.debug.html import graph_page
 from brograph.debug.profile import profile
-from brograph.frontend import trees
 from brograph.ir.text import parse_graph, print_graph
+from brograph.tensor import trees
 
 
 @pytest.fixture(params=["compiled", "eager"])

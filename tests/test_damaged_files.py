@@ -16,7 +16,7 @@ import brograph as bg
 import brograph.llm
 import brograph.onnx
 from brograph.cli.sources import load_graph
-from brograph.frontend.artifact.container import Artifact
+from brograph.formats.bgx.container import Artifact
 
 GRAPH = Artifact(KEPT, "kept").read(Artifact(KEPT, "kept").manifest.graph)
 IMAGE = random(1, 2, 4, 4)

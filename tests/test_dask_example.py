@@ -16,7 +16,7 @@ from test_embed_example import CONFIG, VOCABULARY, example, weights  # noqa: F40
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import brograph as bg
-from brograph.frontend.options import THREADS
+from brograph.compiler.options import THREADS
 
 pytestmark = pytest.mark.slow
 SCRIPT = Path(__file__).parents[1] / "examples/dask_embed.py"

@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from brograph.runtime.cache import DiskCache
+from brograph.compiler.disk_cache import DiskCache
 
 KIB = 1024
 

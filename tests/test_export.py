@@ -14,7 +14,7 @@ import brograph as bg
 from brograph.codegen.target import parse_target
 from brograph.export import export
 from brograph.export.interface import FUNCTIONS, STATUSES, identifier
-from brograph.frontend.artifact.container import Artifact
+from brograph.formats.bgx.container import Artifact
 
 EXAMPLE = Path(__file__).parent.parent / "examples/c"
 ODD = 'a"b</script> */ %s%n \\\n??/'

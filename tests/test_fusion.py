@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import brograph as bg
-from brograph.frontend.lazy import pending_graph
 from brograph.ir.passes.pipeline import schedule
+from brograph.tensor.lazy import pending_graph
 
 ACTIVATIONS = {
     "relu": bg.relu,

@@ -13,7 +13,7 @@ from gguf_models import write_gguf
 
 import brograph as bg
 from brograph.cli import main
-from brograph.frontend.gguf_file import GGUFFile
+from brograph.formats.gguf_file import GGUFFile
 
 VALUES = np.random.default_rng(0).standard_normal((3, 64), np.float32)
 BLOCKS = gguf.quantize(VALUES, gguf.GGMLQuantizationType.Q4_0)

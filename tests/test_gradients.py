@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import brograph as bg
-from brograph.frontend.gradients import value_and_state_grads
-from brograph.frontend.lazy import pending_graph
-from brograph.frontend.stages import kernel_summaries
-from brograph.frontend.trees import leaves
+from brograph.compiler.listing import kernel_summaries
+from brograph.tensor.lazy import pending_graph
+from brograph.tensor.trees import leaves
+from brograph.transforms.gradients import value_and_state_grads
 
 X = np.float32([1, -2, 3])
 generator = np.random.default_rng(0)

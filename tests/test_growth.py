@@ -9,9 +9,9 @@ import pytest
 
 import brograph as bg
 from brograph.codegen.target import parse_target
-from brograph.frontend.planner import make_plan
-from brograph.frontend.program import draft
+from brograph.compiler.planner import make_plan
 from brograph.ir.lengths import evaluate
+from brograph.programs.program import draft
 
 
 def calls_to_plan(workload):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import brograph as bg
-from brograph.frontend import runnable
+from brograph.transforms import runnable
 
 X = np.float32([1, 2, 3, 4])
 Pair = collections.namedtuple("Pair", "first second")

@@ -27,7 +27,7 @@ import pytest
 
 import brograph as bg
 from brograph import nn
-from brograph.frontend import jit
+from brograph.transforms import jit
 
 X = np.float32([6, 12])
 SCALE = 1.0

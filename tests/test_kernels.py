@@ -14,10 +14,10 @@ import brograph as bg
 from brograph.codegen import llvm
 from brograph.codegen.kernels.products.tiles import Multiply, choose_tile
 from brograph.codegen.target import parse_target
-from brograph.frontend import compiler
-from brograph.frontend.lazy import pending_graph
-from brograph.frontend.planner import make_plan
+from brograph.compiler import driver
+from brograph.compiler.planner import make_plan
 from brograph.ir import dtypes
+from brograph.tensor.lazy import pending_graph
 
 LEVELS = ("x86-64-v4", "x86-64-v3", "x86-64-v2", "aarch64")
 HOST = parse_target("host")
@@ -29,7 +29,7 @@ def target(request, monkeypatch):
     level = parse_target(request.param)
     if not level.runs_here():
         level = dataclasses.replace(HOST, vector_bytes=level.vector_bytes, registers=level.registers)
-    monkeypatch.setattr(compiler, "parse_target", lambda name: level)
+    monkeypatch.setattr(driver, "parse_target", lambda name: level)
     return level
 
 

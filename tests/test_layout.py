@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import brograph as bg
+from brograph.compiler.listing import kernel_summaries
 from brograph.debug.profile import profile
-from brograph.frontend.stages import kernel_summaries
 
 RANDOM = np.random.default_rng(0)
 

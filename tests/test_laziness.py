@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import brograph as bg
-from brograph.frontend import compiler, lazy
+from brograph.compiler import driver
+from brograph.tensor import lazy
 
 X = np.float32([1, 2, 3, 4])
 
@@ -67,8 +68,8 @@ def test_reading_only_a_loss_does_not_recompute_earlier_steps(counted):
 
 
 def test_only_given_right_sides_of_products_are_weights(monkeypatch):
-    seen, build = [], compiler.build
-    monkeypatch.setattr(compiler, "build", lambda graph, weights: seen.append(weights) or build(graph, weights))
+    seen, build = [], driver.build
+    monkeypatch.setattr(driver, "build", lambda graph, weights: seen.append(weights) or build(graph, weights))
     x, weight = bg.asarray(np.ones((2, 4), np.float32)), bg.asarray(np.ones((3, 4), np.float16))
     with bg.options(eager=True):
         computed = (x + 1).realize()
@@ -140,5 +141,5 @@ def test_a_small_expression_is_captured_once_and_told_from_its_near_twins(monkey
                     np.testing.assert_array_equal(function(*operands).numpy(), function(*arrays))
 
     check()
-    monkeypatch.setattr("brograph.frontend.lazy.capture", None)
+    monkeypatch.setattr("brograph.tensor.lazy.capture", None)
     check()

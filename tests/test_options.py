@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import brograph as bg
-from brograph.frontend.options import current
+from brograph.compiler.options import current
 from brograph.system.cpus import available_cpus
 
 

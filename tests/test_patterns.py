@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import brograph as bg
-from brograph.frontend.stages import kernel_summaries
+from brograph.compiler.listing import kernel_summaries
 
 RANDOM = np.random.default_rng(0)
 Q, K, V = (RANDOM.standard_normal((2, 3, 9, 8), np.float32) for _ in range(3))

@@ -6,7 +6,7 @@ from onnx_models import assert_close, one_node, random
 
 import brograph as bg
 import brograph.onnx
-from brograph.frontend.stages import kernel_summaries
+from brograph.compiler.listing import kernel_summaries
 
 PRODUCTS = {"matmul", "quantized_matmul", "integer_matmul"}
 

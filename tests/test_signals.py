@@ -12,8 +12,8 @@ import pytest
 
 import brograph as bg
 from brograph import nn
-from brograph.frontend.state import read_together
 from brograph.system.interrupts import uninterrupted
+from brograph.tensor.state import read_together
 
 # A state of this many `int32` is written in place even if a custom op needs its new value.
 LARGE = 2**18 + 1

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import brograph as bg
-from brograph.frontend import compiler
+from brograph.compiler import driver
 from brograph.runtime.executable import PartialUpdate
 
 X = np.float32([1, 2, 3, 4])
@@ -142,7 +142,7 @@ def test_a_failure_part_way_poisons_the_written_states_until_they_are_assigned(m
 
     state, only_read = bg.State(X, name="cache"), bg.State(X)
     with monkeypatch.context() as patch:
-        patch.setattr(compiler, "build", lambda *_: FailsPartWay())
+        patch.setattr(driver, "build", lambda *_: FailsPartWay())
         failing = bg.compile(lambda: adder(state)(only_read.value))
     step, read = bg.jit(adder(state)), bg.jit(lambda: state.value + 1)
     for assign in (lambda x: setattr(state, "value", x), bg.jit(lambda x: setattr(state, "value", x))):

@@ -13,10 +13,10 @@ import brograph as bg
 from brograph.codegen import llvm, render
 from brograph.codegen import target as targets
 from brograph.codegen.target import parse_target
+from brograph.compiler import driver
+from brograph.compiler.planner import make_plan
 from brograph.export import export
-from brograph.frontend import compiler
-from brograph.frontend.artifact.container import Artifact
-from brograph.frontend.planner import make_plan
+from brograph.formats.bgx.container import Artifact
 from brograph.system.sources import source_files
 
 TARGETS = [
@@ -103,7 +103,7 @@ def test_every_kernel_compiles_and_runs_if_it_can(name, eager, expected):
         results = compiled(target=name)(**INPUTS)
         assert_agree({key: result.numpy() for key, result in results.items()}, expected)
     else:
-        plan, objects, _ = compiler.ahead_of_time(eager._runnable.traced.graph, target)
+        plan, objects, _ = driver.ahead_of_time(eager._runnable.traced.graph, target)
         assert all(symbol.encode() in code for symbol, code in zip(plan.symbols, objects, strict=True))
 
 

@@ -13,11 +13,11 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from brograph.frontend.tensor import Tensor, asarray
-from brograph.frontend.weights import load_weights, save_weights
+from brograph.formats.weights import load_weights, save_weights
 from brograph.ir import build, dtypes
 from brograph.ir.primitives.products import matmul
 from brograph.system.errors import FormatError
+from brograph.tensor.tensor import Tensor, asarray
 
 RANDOM = np.random.default_rng(0)
 MATRIX = RANDOM.integers(-9, 9, (5, 19)).astype(np.float32)

@@ -27,8 +27,8 @@ from brograph import llm
 from brograph.codegen import llvm
 from brograph.codegen.render import render
 from brograph.codegen.target import parse_target
+from brograph.compiler.planner import make_plan
 from brograph.export.table import symbolic_table
-from brograph.frontend.planner import make_plan
 from brograph.ir.graph import Graph
 from brograph.ir.node import PRIMITIVES
 from brograph.ir.text import parse_graph

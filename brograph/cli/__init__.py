@@ -8,7 +8,7 @@ import typer
 from brograph.cli import cache, check, compile, demo, export, generate, info, ir, profile, run
 from brograph.cli.output import UserError, print_error, warnings_as_text
 from brograph.cli.overwriting import noting_reads
-from brograph.frontend import options
+from brograph.compiler import options
 from brograph.system.errors import FormatError
 
 # Help and usage errors are plain text, in which `int64[batch,seq]` is not taken for markup.

@@ -10,11 +10,11 @@ import typer
 from brograph import limits
 from brograph.cli.output import UserError
 from brograph.codegen.target import Target, parse_target
-from brograph.frontend.spec import Spec
 from brograph.ir.dtypes import as_dtype, bfloat16
 from brograph.ir.node import Array
 from brograph.system.errors import FormatError
 from brograph.system.mapping import refuse_lfs_pointer
+from brograph.tensor.spec import Spec
 
 SourceArgument = Annotated[
     str,

@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from brograph.cli.output import UserError, size_text
-from brograph.frontend.options import CACHE_DIR
-from brograph.runtime.cache import DiskCache
+from brograph.compiler.disk_cache import DiskCache
+from brograph.compiler.options import CACHE_DIR
 
 app = typer.Typer(help="Describe or empty the kernel cache.", no_args_is_help=True, rich_markup_mode=None)
 

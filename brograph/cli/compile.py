@@ -15,9 +15,9 @@ from brograph.cli.arguments import (
 from brograph.cli.output import UserError, say, size_text
 from brograph.cli.overwriting import require_safe_outputs
 from brograph.cli.sources import load_program
-from brograph.frontend.artifact.container import is_artifact
-from brograph.frontend.artifact.manifest import NotSavable
-from brograph.frontend.options import TARGET
+from brograph.compiler.options import TARGET
+from brograph.formats.bgx.container import is_artifact
+from brograph.formats.bgx.manifest import NotSavable
 
 
 def compile(

@@ -16,7 +16,7 @@ from rich.table import Column, Table
 import brograph as bg
 from brograph.cli import demo_model as model
 from brograph.cli.output import console, print_error, size_text
-from brograph.frontend.options import THREADS
+from brograph.compiler.options import THREADS
 from brograph.ir.node import PRIMITIVES, Array
 
 IDS = bg.Spec(("batch", "seq"), "int64")
@@ -53,7 +53,7 @@ def _compile(encoder: model.Encoder) -> bg.Program:
 
 
 def _show_fusion(program: bg.Program) -> None:
-    from brograph.frontend.stages import kernel_summaries
+    from brograph.compiler.listing import kernel_summaries
 
     _heading("What fused")
     kernels = kernel_summaries(program._runnable.traced.graph)

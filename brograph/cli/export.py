@@ -9,7 +9,7 @@ import typer
 from brograph.cli.arguments import parse_target_option
 from brograph.cli.output import UserError, say, size_text
 from brograph.cli.overwriting import require_safe_outputs
-from brograph.frontend.artifact.container import Artifact
+from brograph.formats.bgx.container import Artifact
 
 
 def export(

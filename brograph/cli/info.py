@@ -11,14 +11,14 @@ import typer
 from brograph.cli.onnx_files import is_onnx, load_model
 from brograph.cli.output import UserError, size_text
 from brograph.codegen.target import parse_target
-from brograph.frontend import trees
-from brograph.frontend.artifact.container import Artifact, is_artifact
-from brograph.frontend.artifact.manifest import Native, restore_tree
-from brograph.frontend.artifact.native import misfit
-from brograph.frontend.gguf_file import PLAIN_TYPES, GGUFFile, is_gguf
-from brograph.frontend.options import TARGET
-from brograph.frontend.weights import load_weights
+from brograph.compiler.options import TARGET
+from brograph.formats.bgx.container import Artifact, is_artifact
+from brograph.formats.bgx.manifest import Native, restore_tree
+from brograph.formats.bgx.native import misfit
+from brograph.formats.gguf_file import PLAIN_TYPES, GGUFFile, is_gguf
+from brograph.formats.weights import load_weights
 from brograph.system.errors import printable
+from brograph.tensor import trees
 
 Report = dict[str, Any]
 

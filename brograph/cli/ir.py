@@ -34,9 +34,9 @@ def ir(
     ] = None,
 ) -> None:
     """Print the IR at a stage of compiling, or draw it."""
+    from brograph.compiler.listing import STAGES, stage_text
     from brograph.debug.dot import stage_dot
     from brograph.debug.html import graph_page
-    from brograph.frontend.stages import STAGES, stage_text
     from brograph.ir.passes.pipeline import PASSES
 
     if stage is not None and stage not in STAGES:

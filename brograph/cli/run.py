@@ -12,9 +12,9 @@ from brograph.cli.onnx_files import given_arrays, is_onnx, load_model
 from brograph.cli.output import say
 from brograph.cli.overwriting import require_safe_outputs
 from brograph.cli.sources import load_call, users_code
-from brograph.frontend import trees
 from brograph.ir.node import Array, type_text
 from brograph.system.files import replacing
+from brograph.tensor import trees
 
 
 def run(

@@ -26,19 +26,19 @@ from brograph.cli.arguments import (
 from brograph.cli.onnx_files import is_onnx, load_model
 from brograph.cli.output import UserError
 from brograph.cli.values import array_for, arrays_for
-from brograph.frontend.artifact.container import is_artifact
-from brograph.frontend.artifact.loading import load
-from brograph.frontend.inline import inline
-from brograph.frontend.program import Program, draft
-from brograph.frontend.spec import Spec, spec_of
-from brograph.frontend.tensor import Tensor, asarray
-from brograph.frontend.tracing import Traced
+from brograph.formats.bgx.container import is_artifact
 from brograph.ir import lengths
 from brograph.ir.graph import Graph
 from brograph.ir.node import Array, Node, type_text
 from brograph.ir.text import parse_graph
+from brograph.programs.inlining import inline
+from brograph.programs.loading import load
+from brograph.programs.program import Program, draft
 from brograph.system.errors import CompilerError, FormatError
 from brograph.system.mapping import refuse_lfs_pointer
+from brograph.tensor.spec import Spec, spec_of
+from brograph.tensor.tensor import Tensor, asarray
+from brograph.transforms.tracing import Traced
 
 # Not the file's own name, which may be that of a module in use.
 _MODULE = "__brograph_source__"

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 import numpy as np
 
 from brograph.cli.output import UserError
-from brograph.frontend.arrays import to_array
-from brograph.frontend.program import Program
-from brograph.frontend.spec import Spec
 from brograph.ir import dtypes
 from brograph.ir.node import Array, type_text
+from brograph.programs.program import Program
+from brograph.tensor.arrays import to_array
+from brograph.tensor.spec import Spec
 
 
 def arrays_for(

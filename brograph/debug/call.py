@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
-from brograph.frontend.program import Program
-from brograph.frontend.runnable import dense_argument, prepare
-from brograph.frontend.state import read_together
-from brograph.frontend.tensor import realize
 from brograph.ir.buffer import Buffer, aligned_empty
 from brograph.ir.graph import Graph
 from brograph.ir.node import Array, Node
+from brograph.programs.program import Program
+from brograph.tensor.state import read_together
+from brograph.tensor.tensor import realize
+from brograph.transforms.runnable import dense_argument, prepare
 
 
 @dataclass(frozen=True, eq=False)

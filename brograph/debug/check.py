@@ -12,18 +12,18 @@ from typing import Any, Literal
 import numpy as np
 
 from brograph.codegen.units import Pointer
+from brograph.compiler import driver, options
+from brograph.compiler.listing import names_in, summarise
 from brograph.debug.call import Call, call_of
 from brograph.debug.reference import Reference, has_nan, largest_difference
 from brograph.debug.wording import counted, operation_text, source_text, table_text
-from brograph.frontend import compiler, options
-from brograph.frontend.program import Program
-from brograph.frontend.stages import names_in, summarise
 from brograph.ir.graph import Graph, verify
 from brograph.ir.interpret import prepared
 from brograph.ir.node import Array, Node, Source, type_text
 from brograph.ir.passes.fold import Folded
 from brograph.ir.passes.pipeline import PASSES, after_each_pass
 from brograph.ir.schedule.groups import Group
+from brograph.programs.program import Program
 from brograph.system.errors import CompilerError, printable
 
 
@@ -167,7 +167,7 @@ class _KernelCheck:
 
     def __init__(self, call: Call, keep: dict[str, Array] | None) -> None:
         self.call, self.kept = call, keep
-        self.planned, self.compiled = compiler.build_afresh(call.graph, call.weights)
+        self.planned, self.compiled = driver.build_afresh(call.graph, call.weights)
         self.steps = self.planned.schedule.order.steps
         self.names = names_in(self.planned.schedule)
         self.values: dict[Node, Array] = {}
@@ -206,7 +206,7 @@ class _KernelCheck:
         # The plan's further folds are those of loops' bodies, and are judged with their loop.
         folds = zip(inputs[len(self.values) :], self.planned.schedule.folded, self.planned.plan.folds, strict=False)
         for node, folded, fold in folds:
-            self.values[node] = compiler.folded(fold, [call.weights[source] for source in fold.sources]).borrow()
+            self.values[node] = driver.folded(fold, [call.weights[source] for source in fold.sources]).borrow()
             reference = _fold_reference(call, folded)
             if mismatch := reference.mismatch(0, self.values[node]):
                 yield Finding("pass", "fold", node.source, f"in the weight {self.names[node]}, {mismatch}")

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from brograph.frontend.stages import nodes_of
+from brograph.compiler.listing import nodes_of
 from brograph.ir import dtypes
 from brograph.ir.lengths import Length, evaluate, product
 from brograph.ir.node import Kind, Node

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Mapping
 
+from brograph.compiler.listing import graph_after, names_in, nodes_of, step_title, why_stored
 from brograph.debug.wording import operation_text, own_source, source_text
-from brograph.frontend.stages import graph_after, names_in, nodes_of, step_title, why_stored
 from brograph.ir.graph import Graph
 from brograph.ir.node import Node, type_text
 from brograph.ir.passes.pipeline import PASSES, Schedule, schedule

@@ -12,10 +12,10 @@ import jinja2
 from brograph.codegen import llvm
 from brograph.codegen.target import Target, parse_target
 from brograph.codegen.units import Unit
+from brograph.compiler import options, progress
+from brograph.compiler.listing import llvm_text, names_in, nodes_of, step_title, summarise, where_stored, why_stored
+from brograph.compiler.planner import Planned, make_plan
 from brograph.debug.wording import counted, operation_text, own_source
-from brograph.frontend import options, progress
-from brograph.frontend.planner import Planned, make_plan
-from brograph.frontend.stages import llvm_text, names_in, nodes_of, step_title, summarise, where_stored, why_stored
 from brograph.ir.graph import Graph
 from brograph.ir.node import Node, Source, type_text
 from brograph.ir.schedule.groups import Group

@@ -5,15 +5,15 @@ import time
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from brograph.compiler import driver, options
+from brograph.compiler.listing import summarise
 from brograph.debug.call import call_of
 from brograph.debug.costs import cost_of
 from brograph.debug.wording import counted, source_text, table_text
-from brograph.frontend import compiler, options
-from brograph.frontend.program import Program
-from brograph.frontend.stages import summarise
 from brograph.ir.interpret import bind_lengths
 from brograph.ir.node import Source, type_text
 from brograph.ir.schedule.groups import Group
+from brograph.programs.program import Program
 
 _MIN_RUNS, _MAX_RUNS = 3, 2000
 
@@ -104,7 +104,7 @@ class Profile:
 def profile(program: Program, *inputs: Any, seconds: float = 0.5) -> Profile:
     """Runs the program's graph for about `seconds`, under the options in force. Its states stay as they are."""
     call, threads = call_of(program, inputs), options.THREADS.get()
-    planned, compiled = compiler.build_afresh(call.graph, call.weights)
+    planned, compiled = driver.build_afresh(call.graph, call.weights)
     bound = compiled.bind(call.symbols)
     # The first run pays for fresh pages and for starting the threads.
     bound.profile(call.arrays(), threads)

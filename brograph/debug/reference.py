@@ -15,7 +15,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from brograph.frontend.stages import nodes_between
+from brograph.compiler.listing import nodes_between
 from brograph.ir import dtypes
 from brograph.ir.interpret import prepared, run_reference
 from brograph.ir.node import Array, Kind, Node

@@ -6,12 +6,12 @@ from pathlib import Path
 from brograph.codegen.linking import linked_object
 from brograph.codegen.render import render
 from brograph.codegen.target import Target
+from brograph.compiler.planner import make_plan
 from brograph.export.entry import entry_source
 from brograph.export.header import header_text
 from brograph.export.interface import FUNCTIONS, Interface
 from brograph.export.weights import write_weights
-from brograph.frontend.artifact.container import Artifact
-from brograph.frontend.planner import make_plan
+from brograph.formats.bgx.container import Artifact
 from brograph.system.files import replacing
 from brograph.system.mapping import reading
 

@@ -4,14 +4,14 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from brograph.frontend import trees
-from brograph.frontend.artifact.manifest import Manifest, restore_tree
-from brograph.frontend.capture import unique_name
-from brograph.frontend.spec import shape_of
+from brograph.formats.bgx.manifest import Manifest, restore_tree
 from brograph.ir import lengths
 from brograph.ir.dtypes import DType
 from brograph.ir.lengths import Length, Shape
 from brograph.runtime.plan import Plan
+from brograph.tensor import trees
+from brograph.tensor.capture import unique_name
+from brograph.tensor.spec import shape_of
 
 FUNCTIONS = ("open", "close", "set_threads", "output_shapes", "run", "get_states", "reset")
 # Each status, in the order of their numbers, and what it means.

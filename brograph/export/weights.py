@@ -5,11 +5,11 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from brograph.frontend import compiler
-from brograph.frontend.artifact.container import Artifact
-from brograph.frontend.artifact.loading import mapped_value, mapped_weights
+from brograph.compiler import driver
+from brograph.formats.bgx.container import Artifact
 from brograph.ir.buffer import ALIGNMENT, bytes_of
 from brograph.ir.node import Array
+from brograph.programs.loading import mapped_value, mapped_weights
 from brograph.runtime.plan import Plan
 
 _MAGIC = b"\x89BGW\r\n\x1a\n"
@@ -37,7 +37,7 @@ def write_weights(file: IO[bytes], artifact: Artifact, plan: Plan) -> WeightFile
 
     file.write(bytes(len(_MAGIC) + digest.digest_size))
     sources = mapped_weights(artifact)
-    sources += [compiler.folded(fold, [sources[source] for source in fold.sources]) for fold in plan.folds]
+    sources += [driver.folded(fold, [sources[source] for source in fold.sources]) for fold in plan.folds]
     weights = [add(sources[weight.source].borrow(weight.layout)) for weight in plan.weights]
     states = [add(mapped_value(artifact, each).borrow()) if each.forms else None for each in artifact.manifest.written]
     file.write(bytes(-file.tell() % ALIGNMENT))

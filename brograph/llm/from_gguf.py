@@ -9,7 +9,7 @@ import numpy as np
 
 import brograph as bg
 from brograph import limits
-from brograph.frontend.gguf_file import GGUFFile
+from brograph.formats.gguf_file import GGUFFile
 from brograph.llm import known_keys
 from brograph.llm.checkpoint import Checkpoint, Config, Generation
 from brograph.llm.rope import scaled_rope

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 import brograph as bg
-from brograph.frontend.gguf_file import is_gguf
+from brograph.formats.gguf_file import is_gguf
 from brograph.llm import adapter as lora
 from brograph.llm.checkpoint import Checkpoint
 from brograph.llm.folder_text import read_text

@@ -4,8 +4,6 @@ import math
 
 import numpy as np
 
-from brograph.frontend.state import State
-from brograph.frontend.tensor import Tensor, asarray
 from brograph.ir import dtypes
 from brograph.nn.layers import Linear
 from brograph.nn.module import Module
@@ -20,6 +18,8 @@ from brograph.ops.losses import softmax
 from brograph.ops.operands import TensorLike, as_node, float_node
 from brograph.ops.products import linear
 from brograph.ops.shapes import broadcast_to, concat, permute_dims, split, triu
+from brograph.tensor.state import State
+from brograph.tensor.tensor import Tensor, asarray
 
 _LAYER = "MultiheadAttention"
 

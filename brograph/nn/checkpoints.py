@@ -2,13 +2,13 @@
 
 import os
 
-from brograph.frontend.restore import restore
-from brograph.frontend.state import State, read_together
-from brograph.frontend.weights import load_weights, write_safetensors
+from brograph.formats.weights import load_weights, write_safetensors
 from brograph.nn import randomness
 from brograph.nn.module import Module
 from brograph.optim.base import Optimiser
 from brograph.system.files import misnamed
+from brograph.tensor.restore import restore
+from brograph.tensor.state import State, read_together
 
 _OPTIMISER = "optimiser."
 

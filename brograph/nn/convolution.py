@@ -3,8 +3,6 @@
 import math
 from typing import ClassVar
 
-from brograph.frontend.dim import wrap_length
-from brograph.frontend.tensor import Tensor
 from brograph.ir.sliding import Slide
 from brograph.nn.module import Module
 from brograph.nn.parameters import as_size, parameter, uniform, value_of
@@ -13,6 +11,8 @@ from brograph.ops.convolutions import conv_slides, convolved
 from brograph.ops.images import PerAxis, batched, ints_per_axis
 from brograph.ops.operands import TensorLike, float_node
 from brograph.ops.spatial import pad
+from brograph.tensor.dim import wrap_length
+from brograph.tensor.tensor import Tensor
 
 
 class _Convolution(Module):

@@ -1,6 +1,5 @@
 """The basic layers. Each starts from the distribution that PyTorch's does."""
 
-from brograph.frontend.tensor import Tensor
 from brograph.nn.module import Module
 from brograph.nn.parameters import as_probability, as_size, normal, parameter, uniform, value_of
 from brograph.nn.randomness import dropped
@@ -9,6 +8,7 @@ from brograph.ops.elementwise import equal, stop_gradient, where
 from brograph.ops.gather import embedding
 from brograph.ops.operands import TensorLike, float_node
 from brograph.ops.products import linear
+from brograph.tensor.tensor import Tensor
 
 
 class Linear(Module):

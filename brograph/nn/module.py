@@ -4,15 +4,15 @@ import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
-from brograph.frontend import trees
-from brograph.frontend.gradients import require_function, value_and_state_grads
-from brograph.frontend.guards.scope import summary, unfollowed
-from brograph.frontend.modes import Trainable
-from brograph.frontend.restore import Unmatched, restore
-from brograph.frontend.settings import restore_attributes
-from brograph.frontend.state import State, values_of
-from brograph.frontend.tensor import Tensor
 from brograph.ir import dtypes
+from brograph.tensor import trees
+from brograph.tensor.attributes import restore_attributes
+from brograph.tensor.restore import Unmatched, restore
+from brograph.tensor.state import State, values_of
+from brograph.tensor.tensor import Tensor
+from brograph.transforms.gradients import require_function, value_and_state_grads
+from brograph.transforms.guards.scope import summary, unfollowed
+from brograph.transforms.modes import Trainable
 
 
 class Module(Trainable):

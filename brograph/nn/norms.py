@@ -4,9 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from brograph.frontend.state import State
-from brograph.frontend.tensor import Tensor, realize
-from brograph.frontend.tracing import active_trace
 from brograph.ir import dtypes
 from brograph.nn.module import Module
 from brograph.nn.parameters import as_probability, as_size, float_tensor, parameter, value_of
@@ -15,6 +12,9 @@ from brograph.ops.creation import zeros
 from brograph.ops.elementwise import stop_gradient
 from brograph.ops.norms import batch_norm, batch_norm_train, group_norm, layer_norm, rms_norm
 from brograph.ops.operands import TensorLike, float_node
+from brograph.tensor.state import State
+from brograph.tensor.tensor import Tensor, realize
+from brograph.transforms.tracing import active_trace
 
 
 def _sizes(layer: str, shape: int | Sequence[int]) -> tuple[int, ...]:

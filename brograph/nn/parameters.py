@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from brograph.frontend.state import State
-from brograph.frontend.tensor import Tensor, asarray
 from brograph.ir import dtypes
 from brograph.ir.node import Array
 from brograph.nn.randomness import next_generator
 from brograph.ops.arguments import DTypeLike, as_dtype, as_float, as_int
+from brograph.tensor.state import State
+from brograph.tensor.tensor import Tensor, asarray
 
 
 def as_size(layer: str, name: str, value: Any) -> int:

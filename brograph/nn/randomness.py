@@ -4,11 +4,11 @@ import contextvars
 
 import numpy as np
 
-from brograph.frontend.state import State
-from brograph.frontend.tensor import Tensor, asarray
 from brograph.ops import random
 from brograph.ops.arguments import as_int
 from brograph.ops.elementwise import where
+from brograph.tensor.state import State
+from brograph.tensor.tensor import Tensor, asarray
 
 # Made in an empty context, since this module may first be imported while a function is traced.
 key = contextvars.Context().run(State, 0, name="random.key")

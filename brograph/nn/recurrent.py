@@ -1,6 +1,5 @@
 """The LSTM, as PyTorch lays it out."""
 
-from brograph.frontend.tensor import Tensor
 from brograph.ir.lengths import Length
 from brograph.nn.module import Module
 from brograph.nn.parameters import as_probability, as_size, parameter, uniform, value_of
@@ -10,6 +9,7 @@ from brograph.ops.broadcasting import shaped_as
 from brograph.ops.operands import TensorLike, float_node
 from brograph.ops.recurrent import lstm_layer
 from brograph.ops.shapes import concat, stack
+from brograph.tensor.tensor import Tensor
 
 _LAYER = "LSTM"
 

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 import brograph as bg
-from brograph.frontend.options import EAGER, TARGET
+from brograph.compiler.options import EAGER, TARGET
 from brograph.onnx.graph import Graph
 from brograph.onnx.halves import rounded
 from brograph.onnx.interpreter import run_node

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 
-from brograph.frontend.tensor import Tensor
 from brograph.ir import build
 from brograph.ir.node import Node
 from brograph.ir.primitives import composites
@@ -12,6 +11,7 @@ from brograph.ir.requirements import require_equal
 from brograph.ops.arguments import as_axis, as_float, require_choice
 from brograph.ops.norms import per_channel
 from brograph.ops.operands import TensorLike, float_node, require_rank, rounded
+from brograph.tensor.tensor import Tensor
 
 _SNAKE_FLOOR = 1e-9
 

@@ -7,12 +7,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from brograph.frontend.dim import Dim
 from brograph.ir import dtypes
 from brograph.ir.dtypes import DType
 from brograph.ir.lengths import Length, Shape, Sym
 from brograph.ir.node import Scalar
 from brograph.ir.requirements import require_at_most
+from brograph.tensor.dim import Dim
 
 LengthLike: TypeAlias = int | Dim
 ShapeLike: TypeAlias = LengthLike | Sequence[LengthLike]

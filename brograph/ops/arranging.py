@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from brograph.frontend.tensor import Tensor
 from brograph.ir import build
 from brograph.ir.lengths import Length, maximum
 from brograph.ir.node import Node
@@ -11,6 +10,7 @@ from brograph.ops.arguments import Axes, ShapeLike, as_axes, as_axis, as_count, 
 from brograph.ops.broadcasting import common_shape, expand, restate, with_rank
 from brograph.ops.operands import TensorLike, as_node
 from brograph.ops.reductions import without_axes
+from brograph.tensor.tensor import Tensor
 
 
 def tile(x: TensorLike, repetitions: ShapeLike, /) -> Tensor:

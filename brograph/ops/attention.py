@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from brograph.frontend.tensor import Tensor
 from brograph.ir import build, dtypes
 from brograph.ir.dtypes import DType
 from brograph.ir.lengths import Length, Shape
@@ -22,6 +21,7 @@ from brograph.ops.arguments import as_float, as_int, as_sequence
 from brograph.ops.broadcasting import aligned_to, common_length, common_shape, expand
 from brograph.ops.operands import TensorLike, as_node, float_node, parameter, require_rank, rounded
 from brograph.ops.positions import boundaries_passed, checked_boundaries, step_integer
+from brograph.tensor.tensor import Tensor
 
 # Beyond any real position, yet small enough that a sum of a few cannot overflow.
 _FAR = 2**60

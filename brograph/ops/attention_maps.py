@@ -1,6 +1,5 @@
 """Scores from relative positions, to use as an `attn_mask`, and statistics of attention weights."""
 
-from brograph.frontend.tensor import Tensor
 from brograph.ir import build
 from brograph.ir.lengths import Length
 from brograph.ir.node import Node
@@ -9,6 +8,7 @@ from brograph.ir.requirements import require_at_most, require_equal
 from brograph.ops.arguments import refusing_as
 from brograph.ops.operands import TensorLike, float_node, require_rank, rounded
 from brograph.ops.products import matmul
+from brograph.tensor.tensor import Tensor
 
 _LEAST_MASS = 1e-8
 

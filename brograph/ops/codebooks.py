@@ -5,7 +5,6 @@ import math
 import operator
 from collections.abc import Sequence
 
-from brograph.frontend.tensor import Tensor, asarray
 from brograph.ir import build, dtypes
 from brograph.ir.node import Node, elementwise
 from brograph.ir.primitives import elementwise as pointwise
@@ -17,6 +16,7 @@ from brograph.ops.operands import TensorLike, float_node, require_rank
 from brograph.ops.positions import select
 from brograph.ops.products import matmul
 from brograph.ops.reductions import argmin
+from brograph.tensor.tensor import Tensor, asarray
 
 
 def _standing_for(x: Node, quantized: Node) -> Tensor:

@@ -3,13 +3,13 @@
 The gradient of a real loss `L` with respect to a complex `z` is `dL/d(real z) + i * dL/d(imag z)`, as in PyTorch.
 """
 
-from brograph.frontend.tensor import Tensor
 from brograph.ir import build, dtypes
 from brograph.ir.node import Node
 from brograph.ir.primitives import elementwise as pointwise
 from brograph.ir.primitives.complex import complex_, parts
 from brograph.ops.elementwise import NUMBERS, REALS, apply, prepared
 from brograph.ops.operands import TensorLike, as_node
+from brograph.tensor.tensor import Tensor
 
 
 def _from_parts(re: Node, im: Node) -> Tensor:

@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from brograph.frontend.tensor import Tensor
 from brograph.ir import build, dtypes
 from brograph.ir.dtypes import DType
 from brograph.ir.lengths import Length, estimate, product
@@ -16,6 +15,7 @@ from brograph.ops.operands import TensorLike, as_node, common_dtype, rounded
 from brograph.ops.positions import select
 from brograph.ops.products import matmul
 from brograph.ops.subscripts import Label, Labels, label_text, parse
+from brograph.tensor.tensor import Tensor
 
 
 class _Factor(NamedTuple):

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from brograph.frontend.tensor import Tensor
 from brograph.ir import build, dtypes
 from brograph.ir.lengths import Length
 from brograph.ir.node import Node, elementwise
@@ -25,6 +24,7 @@ from brograph.ops.images import (
 )
 from brograph.ops.operands import TensorLike, float_node, rounded
 from brograph.ops.quantized import weight_node
+from brograph.tensor.tensor import Tensor
 
 # A shift this large leaves any image, and still fits an integer.
 _FARTHEST_SHIFT = 2**40

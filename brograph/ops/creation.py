@@ -2,8 +2,6 @@
 
 import math
 
-from brograph.frontend.devices import require_cpu
-from brograph.frontend.tensor import Tensor, asarray
 from brograph.ir import build, dtypes, lengths
 from brograph.ir.dtypes import DType
 from brograph.ir.lengths import Length, Shape
@@ -30,6 +28,8 @@ from brograph.ops.operands import (
     rounded,
     scalar_node,
 )
+from brograph.tensor.devices import require_cpu
+from brograph.tensor.tensor import Tensor, asarray
 
 
 def _filled(

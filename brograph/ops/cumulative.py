@@ -1,6 +1,5 @@
 """Running sums and products along an axis, and differences, which undo the sums."""
 
-from brograph.frontend.tensor import Tensor
 from brograph.ir import build, dtypes, lengths
 from brograph.ir.node import Node, Primitive
 from brograph.ir.primitives import running
@@ -9,6 +8,7 @@ from brograph.ops.arguments import DTypeLike, as_axis, as_dtype, as_int
 from brograph.ops.broadcasting import shaped_as
 from brograph.ops.operands import TensorLike, as_node, as_operand, common_dtype, computable, require_rank, rounded
 from brograph.ops.reductions import total_dtype
+from brograph.tensor.tensor import Tensor
 
 
 def _cumulative(

@@ -6,7 +6,6 @@ no gradient.
 
 import math
 
-from brograph.frontend.tensor import Tensor
 from brograph.ir import build, dtypes
 from brograph.ir.lengths import Length
 from brograph.ir.node import Node, elementwise
@@ -22,6 +21,7 @@ from brograph.ops.norms import group_norm
 from brograph.ops.operands import TensorLike, as_node, as_operand, computable, float_node, rounded
 from brograph.ops.quantized import weight_node
 from brograph.ops.rope import cos_and_sin, geometric_frequencies
+from brograph.tensor.tensor import Tensor
 
 
 def timestep_embedding(t: TensorLike, embedding_dim: int, *, max_period: float = 10000.0) -> Tensor:

@@ -5,11 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from brograph.frontend.backlog import watched
-from brograph.frontend.devices import require_cpu
-from brograph.frontend.dim import wrap_length
-from brograph.frontend.lazy import pace
-from brograph.frontend.tensor import Tensor
 from brograph.ir import build, dtypes, lengths
 from brograph.ir.dtypes import DType
 from brograph.ir.lengths import Length, Sym
@@ -31,6 +26,11 @@ from brograph.ops.operands import (
     rounded,
     scalar_node,
 )
+from brograph.tensor.backlog import watched
+from brograph.tensor.devices import require_cpu
+from brograph.tensor.dim import wrap_length
+from brograph.tensor.lazy import pace
+from brograph.tensor.tensor import Tensor
 
 
 class _Takes(NamedTuple):

@@ -5,7 +5,6 @@ import math
 
 import numpy as np
 
-from brograph.frontend.tensor import Tensor, constant_node
 from brograph.ir import build, dtypes, lengths
 from brograph.ir.buffer import Buffer
 from brograph.ir.lengths import Length, product
@@ -26,6 +25,7 @@ from brograph.ir.sliding import span
 from brograph.ops.arguments import LengthLike, as_axis, as_length, require_choice
 from brograph.ops.complex_arithmetic import multiply
 from brograph.ops.operands import TensorLike, as_node
+from brograph.tensor.tensor import Tensor, constant_node
 
 # The kernel has a line in each vector lane. With fewer lines than this, a long one is better cut into many.
 _FEW_LINES = 4

@@ -1,6 +1,5 @@
 """The rarer elementwise functions: inverse and hyperbolic ones, other logarithms, and those on a float's bits."""
 
-from brograph.frontend.tensor import Tensor
 from brograph.ir import build, dtypes
 from brograph.ir.node import Node, elementwise
 from brograph.ir.primitives import composites, functions
@@ -8,6 +7,7 @@ from brograph.ir.primitives import elementwise as pointwise
 from brograph.ops.broadcasting import common_shape, expand
 from brograph.ops.elementwise import NUMBERS, REALS, apply
 from brograph.ops.operands import TensorLike, as_operand, common_dtype, computable, float_dtype
+from brograph.tensor.tensor import Tensor
 
 
 def sinh(x: TensorLike, /) -> Tensor:

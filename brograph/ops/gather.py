@@ -2,8 +2,6 @@
 
 import numpy as np
 
-from brograph.frontend.quantized import QuantizedTensor
-from brograph.frontend.tensor import Tensor, asarray
 from brograph.ir import build, dtypes
 from brograph.ir.lengths import Shape
 from brograph.ir.node import Node
@@ -14,6 +12,8 @@ from brograph.ops.broadcasting import common_shape, expand, shaped_as
 from brograph.ops.operands import TensorLike, as_node, integer_node, parameter, require_rank, rounded
 from brograph.ops.positions import checked_positions, resolve_slice, select
 from brograph.ops.quantized import rows_at
+from brograph.tensor.quantized import QuantizedTensor
+from brograph.tensor.tensor import Tensor, asarray
 
 
 def take(x: TensorLike, indices: TensorLike, /, *, axis: int | None = None) -> Tensor:

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from brograph.frontend.tensor import Tensor
 from brograph.ir import build, dtypes
 from brograph.ir.lengths import Length, Shape, Sym, product
 from brograph.ir.node import Node
@@ -15,6 +14,7 @@ from brograph.ops.arguments import as_scalar
 from brograph.ops.broadcasting import align, common_shape
 from brograph.ops.operands import as_node
 from brograph.ops.positions import Run, checked_positions, resolve_slice, select, single_position
+from brograph.tensor.tensor import Tensor
 
 _OP = "indexing"
 

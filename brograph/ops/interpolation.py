@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from brograph.frontend.tensor import Tensor, asarray
 from brograph.ir import build, dtypes, lengths
 from brograph.ir.graph import Graph
 from brograph.ir.interpret import interpret
@@ -20,6 +19,7 @@ from brograph.ops.images import each_axis
 from brograph.ops.operands import TensorLike, as_node, float_node, rounded
 from brograph.ops.positions import select
 from brograph.ops.reductions import without_axes
+from brograph.tensor.tensor import Tensor, asarray
 
 # The numbers of spatial axes that each mode takes.
 _RANKS = {

@@ -1,6 +1,5 @@
 """Writing new keys or values into a cache."""
 
-from brograph.frontend.tensor import Tensor
 from brograph.ir import build
 from brograph.ir.primitives import updates
 from brograph.ir.primitives.elementwise import check
@@ -9,6 +8,7 @@ from brograph.ops.arguments import as_int, as_scalar
 from brograph.ops.broadcasting import shaped_as
 from brograph.ops.operands import TensorLike, as_node, require_rank
 from brograph.ops.positions import step_integer
+from brograph.tensor.tensor import Tensor
 
 
 def kv_cache_update(cache: TensorLike, new: TensorLike, offset: TensorLike) -> Tensor:

@@ -2,8 +2,6 @@
 
 import numpy as np
 
-from brograph.frontend.backlog import watched
-from brograph.frontend.tensor import Tensor
 from brograph.ir import build, dtypes
 from brograph.ir.dtypes import DType
 from brograph.ir.lengths import Shape
@@ -14,6 +12,8 @@ from brograph.ops.arguments import as_axis, as_float, as_int, as_scalar, require
 from brograph.ops.broadcasting import aligned_to, shaped_as
 from brograph.ops.operands import TensorLike, as_node, bool_node, float_node, parameter, require_fits, rounded
 from brograph.ops.positions import boundaries_passed, checked_boundaries, select
+from brograph.tensor.backlog import watched
+from brograph.tensor.tensor import Tensor
 
 
 def _mask(op: str, mask: TensorLike, shape: Shape) -> Node | None:

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from brograph.frontend.tensor import Tensor
 from brograph.ir import build, dtypes
 from brograph.ir.node import Node, elementwise
 from brograph.ir.primitives import composites, reductions
@@ -15,6 +14,7 @@ from brograph.ops.positions import step_integer
 from brograph.ops.ranking import leading_positions, pick
 from brograph.ops.reductions import argmax
 from brograph.ops.sampling import as_temperature, as_top_k, constant_rows
+from brograph.tensor.tensor import Tensor
 
 _SCORES = "masked_diffusion_scores"
 

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from brograph.frontend.dim import Dim
-from brograph.frontend.quantized import QuantizedTensor
-from brograph.frontend.tensor import Tensor
 from brograph.ir import build
 from brograph.ir.lengths import Sym
 from brograph.ir.requirements import require_at_most
 from brograph.ops import elementwise, indexing, namespace, products, reductions, shapes
+from brograph.tensor.dim import Dim
+from brograph.tensor.quantized import QuantizedTensor
+from brograph.tensor.tensor import Tensor
 
 _OPERAND_TYPES = (Tensor, QuantizedTensor, int, float, complex, Dim, np.ndarray, np.generic, list, tuple)
 _FROM_NUMPY = {"ddof": "correction"}

@@ -1,6 +1,5 @@
 """Attention with its projections."""
 
-from brograph.frontend.tensor import Tensor
 from brograph.ir import build
 from brograph.ir.lengths import Length
 from brograph.ir.node import Node
@@ -9,6 +8,7 @@ from brograph.ops.arguments import as_int, refusing_as
 from brograph.ops.attention import scaled_dot_product_attention
 from brograph.ops.operands import TensorLike, float_node, require_rank
 from brograph.ops.products import linear
+from brograph.tensor.tensor import Tensor
 
 _OP = "multi_head_attention"
 

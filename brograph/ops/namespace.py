@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from brograph.frontend.devices import CPU, require_cpu
-from brograph.frontend.tensor import Tensor
 from brograph.ir import dtypes
 from brograph.ir.dtypes import DType
 from brograph.ir.node import Operand, full
 from brograph.ops.arguments import DTypeLike, as_dtype, as_scalar, require_choice
 from brograph.ops.operands import common_dtype
+from brograph.tensor.devices import CPU, require_cpu
+from brograph.tensor.tensor import Tensor
 
 API_VERSION = "2024.12"
 _API_VERSIONS = ("2021.12", "2022.12", "2023.12", API_VERSION)

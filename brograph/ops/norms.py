@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 
-from brograph.frontend.tensor import Tensor
 from brograph.ir import build, lengths
 from brograph.ir.lengths import product
 from brograph.ir.node import Node, elementwise
@@ -14,6 +13,7 @@ from brograph.ir.requirements import require_at_most, require_equal
 from brograph.ops.arguments import ShapeLike, as_axis, as_float, as_int, as_shape
 from brograph.ops.broadcasting import align, shaped_as
 from brograph.ops.operands import TensorLike, float_node, parameter, require_rank, rounded
+from brograph.tensor.tensor import Tensor
 
 
 def per_channel(op: str, name: str, value: TensorLike, x: Node) -> Node:

@@ -7,7 +7,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from brograph.frontend.tensor import Tensor, asarray
 from brograph.ir import build, dtypes
 from brograph.ir.dtypes import DType
 from brograph.ir.lengths import Shape, Sym
@@ -15,6 +14,7 @@ from brograph.ir.node import Node, Operand, Scalar, full
 from brograph.ir.requirements import require_at_most
 from brograph.ops import complex_arithmetic
 from brograph.ops.arguments import as_scalar
+from brograph.tensor.tensor import Tensor, asarray
 
 # A tensor, a scalar, a Dim, or anything else that `asarray` takes.
 TensorLike: TypeAlias = Any

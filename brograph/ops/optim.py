@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from brograph.frontend.tensor import Tensor
 from brograph.ir import build, dtypes
 from brograph.ir.dtypes import DType
 from brograph.ir.lengths import product
@@ -15,6 +14,7 @@ from brograph.ops.arguments import ShapeLike, as_float, as_int, as_scalar, as_se
 from brograph.ops.broadcasting import shaped_as
 from brograph.ops.operands import TensorLike, common_dtype, float_node, integer_node, parameter, rounded
 from brograph.ops.streams import word_argument
+from brograph.tensor.tensor import Tensor
 
 
 def as_non_negative(op: str, name: str, value: Any) -> float:

@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from brograph.frontend.tensor import Tensor
 from brograph.ir import build, dtypes, lengths
 from brograph.ir.lengths import Length, Shape, product
 from brograph.ir.node import Node, elementwise, full
@@ -21,6 +20,7 @@ from brograph.ops.images import PerAxis, as_slides, batched, each_axis, ints_per
 from brograph.ops.operands import TensorLike, float_node, rounded
 from brograph.ops.positions import select
 from brograph.ops.reductions import without_axes
+from brograph.tensor.tensor import Tensor
 
 # A window of up to this many cells is written out as shifted slices, which fuse into one map. A larger one is a loop.
 _UNROLLED_CELLS = 9

@@ -1,8 +1,5 @@
 """Matrix products."""
 
-from brograph.frontend.backlog import watched
-from brograph.frontend.quantized import QuantizedTensor
-from brograph.frontend.tensor import Tensor
 from brograph.ir import build, dtypes
 from brograph.ir.dtypes import DType
 from brograph.ir.lengths import product
@@ -11,6 +8,9 @@ from brograph.ir.primitives import products
 from brograph.ops.broadcasting import common_length, common_shape, expand, restate, shaped_as
 from brograph.ops.operands import TensorLike, float_node, require_rank, rounded
 from brograph.ops.quantized import is_direct, times_transpose, weight_node
+from brograph.tensor.backlog import watched
+from brograph.tensor.quantized import QuantizedTensor
+from brograph.tensor.tensor import Tensor
 
 
 def _right_side(x: Node, dtype: DType) -> Node:

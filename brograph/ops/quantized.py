@@ -4,17 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from brograph.frontend.options import INT8_ACTIVATIONS
-from brograph.frontend.quantized import (
-    QuantizedTensor,
-    from_block_bytes,
-    from_row_codes,
-    matrix_shape,
-    packed_from,
-    row_fields,
-    unpacked,
-)
-from brograph.frontend.tensor import Tensor, asarray
+from brograph.compiler.options import INT8_ACTIVATIONS
 from brograph.ir import build, dtypes
 from brograph.ir.dtypes import DType, float32
 from brograph.ir.node import Array, Node, full
@@ -27,6 +17,16 @@ from brograph.ir.quantized.storage import SCHEMES, Fields
 from brograph.ops.arguments import as_dtype, as_int, as_sequence, require_choice
 from brograph.ops.operands import TensorLike, as_node, float_node, rounded
 from brograph.ops.positions import select
+from brograph.tensor.quantized import (
+    QuantizedTensor,
+    from_block_bytes,
+    from_row_codes,
+    matrix_shape,
+    packed_from,
+    row_fields,
+    unpacked,
+)
+from brograph.tensor.tensor import Tensor, asarray
 
 FORMATS = (*ROW_LIMITS, *BLOCKS)
 _CODE_DTYPES = {"int8": dtypes.int8, "fp8_e4m3": dtypes.uint8}

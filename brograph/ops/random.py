@@ -5,8 +5,6 @@ import math
 
 import numpy as np
 
-from brograph.frontend.dim import Dim
-from brograph.frontend.tensor import Tensor
 from brograph.ir import build, dtypes, lengths
 from brograph.ir.lengths import Length
 from brograph.ir.node import Node, elementwise, full
@@ -16,6 +14,8 @@ from brograph.ops.arguments import ShapeLike, as_float, as_int, as_scalar, as_sh
 from brograph.ops.broadcasting import aligned_to
 from brograph.ops.operands import TensorLike, as_node, float_node
 from brograph.ops.streams import normal_at, uniform_at, word_argument
+from brograph.tensor.dim import Dim
+from brograph.tensor.tensor import Tensor
 
 _ATTEMPTS = 64
 # Ranks after every attempt.

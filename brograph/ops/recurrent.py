@@ -1,7 +1,5 @@
 """Recurrent layers, as scans. Each returns its outputs and then its last state, which the next call can start from."""
 
-from brograph.frontend.control import scan
-from brograph.frontend.tensor import Tensor
 from brograph.ir import build, dtypes
 from brograph.ir.dtypes import DType
 from brograph.ir.lengths import Length, Shape
@@ -11,6 +9,8 @@ from brograph.ops.broadcasting import shaped_as
 from brograph.ops.elementwise import tanh
 from brograph.ops.operands import TensorLike, float_node, parameter, require_rank, rounded
 from brograph.ops.products import linear
+from brograph.tensor.tensor import Tensor
+from brograph.transforms.control import scan
 
 
 def lstm(

@@ -4,8 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from brograph.frontend.backlog import watched
-from brograph.frontend.tensor import Tensor
 from brograph.ir import build, dtypes, lengths
 from brograph.ir.dtypes import DType
 from brograph.ir.lengths import product
@@ -17,6 +15,8 @@ from brograph.ir.requirements import require_at_most
 from brograph.ops.arguments import Axes, DTypeLike, LengthLike, as_axes, as_axis, as_count, as_dtype, as_float
 from brograph.ops.broadcasting import aligned_to
 from brograph.ops.operands import TensorLike, as_node, bool_node, float_dtype
+from brograph.tensor.backlog import watched
+from brograph.tensor.tensor import Tensor
 
 
 def _arguments(op: str, x: TensorLike, axis: Axes) -> tuple[Node, tuple[int, ...]]:

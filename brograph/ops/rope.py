@@ -5,7 +5,6 @@ The tables of `rope` depend on no feature and hold no constant, so equal calls i
 
 import math
 
-from brograph.frontend.tensor import Tensor
 from brograph.ir import build, dtypes
 from brograph.ir.lengths import Length
 from brograph.ir.node import Node
@@ -15,6 +14,7 @@ from brograph.ops.arguments import LengthLike, as_float, as_length
 from brograph.ops.broadcasting import aligned_to, shaped_as
 from brograph.ops.operands import TensorLike, as_node, float_node, require_rank, rounded
 from brograph.ops.positions import select, step_integer
+from brograph.tensor.tensor import Tensor
 
 
 def _turned_halves(x: Node, cos: Node, sin: Node) -> Node:

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from brograph.frontend.tensor import Tensor
 from brograph.ir import build, dtypes, lengths
 from brograph.ir.lengths import Length
 from brograph.ir.node import Node, elementwise
@@ -23,6 +22,7 @@ from brograph.ops.ranking import (
 )
 from brograph.ops.reductions import argmax
 from brograph.ops.streams import uniform_at
+from brograph.tensor.tensor import Tensor
 
 _OP = "sample_logits"
 # A row of up to this length is sorted. A search takes less time, but more kernels.

@@ -4,7 +4,6 @@ from collections.abc import Sequence, Sized
 
 import numpy as np
 
-from brograph.frontend.tensor import Tensor
 from brograph.ir import build, lengths
 from brograph.ir.lengths import Length, product
 from brograph.ir.node import Node
@@ -25,6 +24,7 @@ from brograph.ops.broadcasting import aligned_to, shaped_as
 from brograph.ops.operands import TensorLike, as_node, common_dtype, integer_node, require_rank
 from brograph.ops.positions import select
 from brograph.ops.reductions import without_axes
+from brograph.tensor.tensor import Tensor
 
 
 def _flat(x: Node) -> Node:

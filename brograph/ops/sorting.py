@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from brograph.frontend.tensor import Tensor, asarray
 from brograph.ir import build, dtypes
 from brograph.ir.node import Node, elementwise, full
 from brograph.ir.primitives import elementwise as pointwise
@@ -15,6 +14,7 @@ from brograph.ops.broadcasting import shaped_as
 from brograph.ops.elementwise import comparison_dtype
 from brograph.ops.operands import TensorLike, as_node, as_operand, common_dtype, computable, integer_node
 from brograph.ops.positions import checked_positions, select
+from brograph.tensor.tensor import Tensor, asarray
 
 # A search takes a step for each bit of the length, and a symbolic length is required to have no more than these.
 _SYMBOLIC_BITS = 31

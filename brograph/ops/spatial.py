@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 
-from brograph.frontend.tensor import Tensor
 from brograph.ir import build, lengths
 from brograph.ir.lengths import Length, product
 from brograph.ir.node import Node, elementwise
@@ -17,6 +16,7 @@ from brograph.ops.broadcasting import restate, shaped_as
 from brograph.ops.images import PerAxis, as_slides, batched, batched_as, ints_per_axis, require_images, require_windows
 from brograph.ops.operands import TensorLike, as_node, float_node, parameter, require_rank, rounded
 from brograph.ops.positions import select
+from brograph.tensor.tensor import Tensor
 
 
 def _reflected(index: Node, length: Length) -> Node:

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from brograph.frontend.tensor import Tensor
 from brograph.ir import build, dtypes
 from brograph.ir.lengths import Length, product
 from brograph.ir.node import Float, Node, full
@@ -15,6 +14,7 @@ from brograph.ops.broadcasting import shaped_as
 from brograph.ops.fourier import as_transform_length, transformed, with_conjugates
 from brograph.ops.operands import TensorLike, as_node, require_rank
 from brograph.ops.positions import select
+from brograph.tensor.tensor import Tensor
 
 # Below this, the windows have left nothing of a sample to recover.
 _MIN_ENVELOPE = 1e-10

@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from brograph.frontend.tensor import asarray
 from brograph.ir import build, dtypes
 from brograph.ir.node import Node, elementwise
 from brograph.ir.primitives import elementwise as pointwise
+from brograph.tensor.tensor import asarray
 
 _LOW = 2**32 - 1
 

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence, Sized
 from typing import NamedTuple
 
-from brograph.frontend.tensor import Tensor
 from brograph.ir import build
 from brograph.ir.lengths import at_most, ceil_div, product
 from brograph.ir.node import Node
@@ -18,6 +17,7 @@ from brograph.ops.broadcasting import shaped_as
 from brograph.ops.convolutions import conv2d, convolved, convolved_transposed
 from brograph.ops.images import PerAxis, ints_per_axis, require_images
 from brograph.ops.operands import TensorLike, float_node, require_rank, rounded
+from brograph.tensor.tensor import Tensor
 
 # Up to this length, one pass with a 1-d kernel's outer product costs less than a pass along each axis.
 _LONGEST_JOINED_KERNEL = 4

@@ -6,13 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from brograph.frontend.guards.scope import unfollowed
-from brograph.frontend.modes import note_trained
-from brograph.frontend.restore import restore
-from brograph.frontend.settings import restore_attributes
-from brograph.frontend.state import State, assign_together, values_of
-from brograph.frontend.tensor import Tensor, asarray, realize
-from brograph.frontend.tracing import active_trace
 from brograph.ir import build, dtypes
 from brograph.ir.node import Node
 from brograph.ir.primitives.elementwise import copy
@@ -20,6 +13,13 @@ from brograph.ops.arguments import as_scalar
 from brograph.ops.broadcasting import shaped_as
 from brograph.ops.operands import TensorLike, float_node
 from brograph.ops.optim import as_non_negative, learning_rate
+from brograph.tensor.attributes import restore_attributes
+from brograph.tensor.restore import restore
+from brograph.tensor.state import State, assign_together, values_of
+from brograph.tensor.tensor import Tensor, asarray, realize
+from brograph.transforms.guards.scope import unfollowed
+from brograph.transforms.modes import note_trained
+from brograph.transforms.tracing import active_trace
 
 
 class Optimiser(abc.ABC):

@@ -3,15 +3,15 @@
 import functools
 import math
 
-from brograph.frontend import trees
-from brograph.frontend.tensor import Tensor
-from brograph.frontend.trees import Tree
 from brograph.ir import build
 from brograph.ir.primitives import composites
 from brograph.ops import elementwise, reductions
 from brograph.ops.arguments import as_float
 from brograph.ops.operands import float_node
 from brograph.ops.optim import as_non_negative
+from brograph.tensor import trees
+from brograph.tensor.tensor import Tensor
+from brograph.tensor.trees import Tree
 
 _OP = "clip_grad_norm"
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 
-from brograph.frontend.state import State
 from brograph.ir import build
 from brograph.ir.node import Node
 from brograph.ops.arguments import as_float
 from brograph.ops.operands import TensorLike
 from brograph.ops.optim import as_non_negative, with_decay
 from brograph.optim.base import Optimiser
+from brograph.tensor.state import State
 
 
 class SGD(Optimiser):

@@ -9,7 +9,7 @@ import pytest
 
 import brograph as bg
 from brograph.codegen import llvm
-from brograph.frontend import progress
+from brograph.compiler import progress
 
 SPEC = bg.Spec((4,), "float32")
 

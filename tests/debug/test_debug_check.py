@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import brograph as bg
+from brograph.compiler import planner
 from brograph.debug.check import check
-from brograph.frontend import planner
 from brograph.ir.node import PRIMITIVES, Node
 from brograph.ir.passes import pipeline
 

@@ -10,8 +10,8 @@ from artifacts import make
 
 import brograph as bg
 from brograph.cli.info import info
-from brograph.frontend import trees
-from brograph.frontend.artifact.container import Artifact
+from brograph.formats.bgx.container import Artifact
+from brograph.tensor import trees
 from file_fuzz.damage import damaged_bytes, damaged_json, damaged_text, rewritten
 from file_fuzz.text_files import WORDS, is_cheap
 

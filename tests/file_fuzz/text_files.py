@@ -6,7 +6,7 @@ import numpy as np
 from graphs import Draw
 
 from brograph.cli.sources import load_graph
-from brograph.frontend.stages import stage_text
+from brograph.compiler.listing import stage_text
 from brograph.ir import dtypes, lengths
 from brograph.ir.graph import Graph, in_order, verify
 from brograph.ir.interpret import bind_lengths, prepared, run_reference

@@ -13,7 +13,7 @@ import safetensors
 import brograph as bg
 import brograph.llm
 from brograph.cli.info import info
-from brograph.frontend.gguf_file import GGUFFile, is_gguf
+from brograph.formats.gguf_file import GGUFFile, is_gguf
 from file_fuzz.damage import FLOATS, STRINGS, damaged_bytes, damaged_json, other_integer, rewritten
 
 RANDOM = np.random.default_rng(0)

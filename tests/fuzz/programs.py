@@ -18,10 +18,10 @@ import numpy as np
 from hypothesis import strategies as st
 
 import brograph as bg
-from brograph.frontend.tracing import placeholder
 from brograph.ir import dtypes, lengths
 from brograph.ir.graph import in_order
 from brograph.ir.node import Kind
+from brograph.transforms.tracing import placeholder
 
 SYMBOLS = (lengths.symbol("n"), lengths.symbol("m"))
 LONGEST = {"n": 37, "m": 18}

@@ -150,13 +150,13 @@ def as_stored(value):
 
 def make_graph(folder):
     """Text IR with every primitive that text can hold. Only this part needs the release's internals."""
-    from brograph.frontend.capture import capture
     from brograph.ir import dtypes
     from brograph.ir.graph import in_order
     from brograph.ir.node import PRIMITIVES
     from brograph.ir.primitives import leaves
     from brograph.ir.text import print_graph
     from brograph.runtime.eager import Interpreted
+    from brograph.tensor.capture import capture
 
     def draw(shape, dtype="float32", low=-2, high=2):
         dtype, fractions = dtypes.as_dtype(dtype), (np.arange(math.prod(shape)) + next(offsets)) * 37 % 101 / 101

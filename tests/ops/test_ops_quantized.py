@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import brograph as bg
-from brograph.frontend import quantized
+from brograph.tensor import quantized
 
 BLOCK_FORMATS = ["q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl"]
 FORMATS = ["int8", "fp8_e4m3", *BLOCK_FORMATS]

@@ -10,7 +10,7 @@ from onnx_models import assert_close, parse, random
 import brograph as bg
 import brograph.onnx
 from benchmarks import onnx_models as files
-from brograph.frontend.stages import kernel_summaries
+from brograph.compiler.listing import kernel_summaries
 
 pytestmark = [pytest.mark.peers, pytest.mark.filterwarnings("ignore")]
 

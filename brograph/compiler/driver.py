@@ -1,0 +1,199 @@
+"""Turns a graph into something that runs, under the options in force.
+
+What only compiling needs (the passes, networkx, Jinja) is imported when the caches miss.
+"""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from brograph.codegen.target import Target, parse_target
+from brograph.compiler import options, progress
+from brograph.compiler.store import Recent, Store, store_for
+from brograph.ir.buffer import Buffer
+from brograph.ir.graph import Graph
+from brograph.ir.text import parse_graph
+from brograph.runtime.compiled import Code, Compiled
+from brograph.runtime.counters import Counters, counters
+from brograph.runtime.eager import Interpreted
+from brograph.runtime.executable import Bound, Executable
+from brograph.runtime.loader import load
+from brograph.runtime.plan import Fold, KernelStep, Plan
+from brograph.runtime.runner import Runner
+from brograph.runtime.watched import Watched
+from brograph.system.interrupts import uninterrupted
+from brograph.system.mapping import reading
+
+if TYPE_CHECKING:
+    from brograph.codegen.units import Unit
+    from brograph.compiler.planner import Planned
+
+_RUNNER = "runner"
+# How many values folded from one weight are kept with it.
+_MAX_DERIVED = 8
+
+_loaded: Recent[Code] = Recent(256)
+_process_runner: Runner | None = None
+
+
+class Foreign(NamedTuple):
+    """An `Executable` for a CPU that this one cannot stand in for. Its program can be saved, but not called."""
+
+    target: str
+
+    def bind(self, symbols: Mapping[str, int]) -> Bound:
+        raise _cannot_run(self.target)
+
+    def with_weights(self, weights: Sequence[Buffer]) -> "Foreign":
+        return self
+
+
+def build(graph: Graph, weights: Sequence[Buffer], specialise: bool = False) -> Executable:
+    """`graph` holds no `constant` node, and `weights` has a buffer for each input that is marked as one, in order.
+
+    With `specialise`, kernels take every static length as a constant, even one that has been seen to change.
+    """
+    if options.EAGER.get():
+        return Interpreted(graph, weights)
+    target = parse_target(options.TARGET.get())
+    if not target.runs_here():
+        return Foreign(target.name)
+    return with_weights(_code_for(graph, target, specialise, counters), weights)
+
+
+def destination() -> Hashable:
+    """The options that decide which code `build` finds for a graph."""
+    return parse_target(options.TARGET.get()), options.CACHE_DIR.get()
+
+
+def with_weights(code: Code, weights: Sequence[Buffer]) -> Compiled:
+    return Watched(code, [], folded, counters).with_weights(weights)
+
+
+def ahead_of_time(graph: Graph, target: Target) -> tuple[Plan, list[bytes], bytes]:
+    """A program's plan, its objects and the runner's, for a target that need not run here."""
+    store = store_for(options.CACHE_DIR.get(), target)
+    return *_plan_and_objects(graph, store, True, counters), runner_code(store)
+
+
+def link(plan: Plan, objects: Sequence[bytes], runner_object: bytes | None = None) -> Code:
+    """`runner_object` saves compiling the runner, if the process has none yet."""
+    global _process_runner
+    if _process_runner is None:
+        runner = Runner(runner_object or runner_code(store_for(options.CACHE_DIR.get(), parse_target("host"))))
+        # Another thread may have been first, and two pools would compete for the cores.
+        _process_runner = _process_runner or runner
+    return Code(plan, load(objects, launched(plan)), _process_runner)
+
+
+@progress.shown()
+def build_afresh(graph: Graph, weights: Sequence[Buffer]) -> tuple["Planned", Compiled]:
+    """As `build` does for a program, but with the planner's decisions, which a cached plan does not keep."""
+    with uninterrupted():
+        from brograph.compiler.planner import make_plan
+
+    store = store_for(options.CACHE_DIR.get(), _runnable_target(options.TARGET.get()))
+    planned = make_plan(graph, store.target, True)
+    objects = list(object_codes(planned.units, store, counters).values())
+    return planned, with_weights(link(planned.plan, objects), weights)
+
+
+def folded(fold: Fold, sources: Sequence[Buffer]) -> Buffer:
+    """Computes a folded weight, or finds it with the first weight that it comes from."""
+    derived, key = sources[0].derived, (fold.graph, *sources[1:])
+    result = derived.get(key)
+    if result is None:
+        uncounted, target = Counters(), parse_target(options.TARGET.get())
+        code = _code_for(
+            parse_graph(fold.graph), target if target.runs_here() else parse_target("host"), False, uncounted
+        )
+        compiled = Compiled(code, [], folded, uncounted)
+        arrays = [source.borrow() for source in sources]
+        with reading(*arrays):
+            (array,) = compiled.bind({}).run(arrays, options.THREADS.get())
+        result = derived[key] = Buffer(array)
+        for stale in list(derived)[:-_MAX_DERIVED]:
+            derived.pop(stale, None)
+    return result
+
+
+def keep_folded(fold: Fold, sources: Sequence[Buffer], result: Buffer) -> None:
+    """Gives `folded` a result that was computed elsewhere."""
+    sources[0].derived[fold.graph, *sources[1:]] = result
+
+
+def object_codes(units: Mapping[str, "Unit"], store: Store, counted: Counters) -> dict[str, bytes]:
+    """The code of each unit, compiled if the store does not have it."""
+    with uninterrupted():
+        from brograph.codegen import llvm
+        from brograph.codegen.units import Kernel
+
+    codes: dict[str, bytes] = {}
+    for symbol, unit in units.items():
+        code = store.object_code(symbol)
+        if code is None:
+            progress.report(f"compiling kernel {len(codes) + 1} of {len(units)}")
+            code = llvm.object_code(unit.source(store.target), store.target.using(unit.extras(store.target)))
+            store.keep_object_code(symbol, code)
+            counted.kernels_compiled += isinstance(unit, Kernel)
+        else:
+            counted.cache_hits += isinstance(unit, Kernel)
+        codes[symbol] = code
+    return codes
+
+
+def runner_code(store: Store) -> bytes:
+    code = store.object_code(_RUNNER)
+    if code is None:
+        with uninterrupted():
+            from brograph.codegen import llvm
+            from brograph.codegen.render import render
+
+        code = llvm.object_code(render("runner", target=store.target), store.target.using(()))
+        store.keep_object_code(_RUNNER, code)
+    return code
+
+
+def _code_for(graph: Graph, target: Target, specialise: bool, counted: Counters) -> Code:
+    store = store_for(options.CACHE_DIR.get(), target)
+    key = (store, graph.structure, specialise)
+    code = _loaded.get(key)
+    if code is None:
+        code = link(*_plan_and_objects(graph, store, specialise, counted))
+        _loaded.put(key, code)
+    else:
+        counted.cache_hits += len(launched(code.plan))
+    return code
+
+
+def _plan_and_objects(graph: Graph, store: Store, specialise: bool, counted: Counters) -> tuple[Plan, list[bytes]]:
+    # A user's function cannot be told from another by its text.
+    is_storable = all(node.name != "custom" for node in graph.nodes)
+    plan = store.plan(graph, specialise) if is_storable else None
+    objects = [] if plan is None else [store.object_code(symbol) for symbol in plan.symbols]
+    if plan is None or None in objects:
+        with uninterrupted():
+            from brograph.compiler.planner import make_plan
+
+        with progress.shown():
+            planned = make_plan(graph, store.target, specialise)
+            plan, objects = planned.plan, list(object_codes(planned.units, store, counted).values())
+        if is_storable:
+            store.keep_plan(graph, specialise, plan)
+    else:
+        counted.cache_hits += len(launched(plan))
+    return plan, [each for each in objects if each is not None]
+
+
+def launched(plan: Plan) -> list[str]:
+    return list({step.symbol for step in plan.steps if isinstance(step, KernelStep)})
+
+
+def _runnable_target(name: str) -> Target:
+    target = parse_target(name)
+    if not target.runs_here():
+        raise _cannot_run(name)
+    return target
+
+
+def _cannot_run(target: str) -> ValueError:
+    return ValueError(f"code for the target {target!r} cannot run on this CPU, which is {parse_target('host').name}")

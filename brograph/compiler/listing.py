@@ -1,0 +1,122 @@
+"""A graph at each stage of compiling, as text."""
+
+import textwrap
+from collections.abc import Container, Mapping, Sequence
+from typing import NamedTuple
+
+from brograph.codegen import llvm
+from brograph.codegen.target import Target, parse_target
+from brograph.codegen.units import Unit
+from brograph.compiler import options
+from brograph.compiler.planner import make_plan
+from brograph.ir.graph import Graph
+from brograph.ir.node import Kind, Node, Source
+from brograph.ir.passes.pipeline import PASSES, Schedule, after_each_pass, schedule
+from brograph.ir.schedule.groups import Group
+from brograph.ir.text import name_nodes, print_graph, print_node
+
+STAGES = ("graph", *PASSES, "kernels", "llvm", "asm")
+
+
+class KernelSummary(NamedTuple):
+    kind: str
+    # The nodes that do work. Those that need a loop of their own come first, and the rest in order.
+    operations: tuple[str, ...]
+    # That of the first of them.
+    source: Source | None
+
+
+def stage_text(graph: Graph, stage: str) -> str:
+    if stage not in STAGES:
+        raise ValueError(f"unknown stage {stage!r}: use one of {', '.join(STAGES)}")
+    if stage == "graph" or stage in PASSES:
+        return print_graph(graph_after(graph, stage))
+    if stage == "kernels":
+        return _kernels_text(schedule(graph))
+    target = parse_target(options.TARGET.get())
+    units = make_plan(graph, target, True).units.values()
+    if stage == "asm":
+        return "\n".join(llvm.assembly(unit.source(target), target.using(unit.extras(target))) for unit in units)
+    return "\n".join(llvm_text(unit, target) for unit in units)
+
+
+def graph_after(graph: Graph, stage: str) -> Graph:
+    """`stage` is "graph" or a pass."""
+    return graph if stage == "graph" else next(result for name, result, _ in after_each_pass(graph) if name == stage)
+
+
+def llvm_text(unit: Unit, target: Target) -> str:
+    # Templates indent by their own structure. LLVM's convention is to indent all but labels.
+    lines = filter(None, map(str.strip, unit.source(target).splitlines()))
+    tidied = (
+        line if line.endswith(":") or line.startswith(("define", "declare", "}")) else f"  {line}" for line in lines
+    )
+    return "\n".join([f"; {unit.symbol}", *tidied, ""])
+
+
+def kernel_summaries(graph: Graph) -> list[KernelSummary]:
+    """One for each launch, in order."""
+    return [summarise(step) for step in schedule(graph).order.steps]
+
+
+def summarise(step: list[Group]) -> KernelSummary:
+    nodes = [node for group in step for node in nodes_of(group)]
+    work = [node for node in nodes if node.kind not in (Kind.VIEW, Kind.GENERATED) or node.name == "gather"]
+    work = sorted(work, key=lambda node: node.kind in (Kind.ELEMENTWISE, Kind.VIEW)) or nodes[::-1]
+    return KernelSummary(step[0].kind, tuple(node.name for node in work), work[0].source)
+
+
+def nodes_of(group: Group) -> list[Node]:
+    """The roots, the inlined nodes, and the views that the kernel reads through strides."""
+    return nodes_between(group.reads, group.roots)
+
+
+def nodes_between(known: Container[Node], wanted: Sequence[Node]) -> list[Node]:
+    """What has to be computed to get from `known` to `wanted`, each after its operands."""
+    order: dict[Node, None] = {}
+    stack = [node for node in reversed(wanted) if node not in known]
+    while stack:
+        node = stack[-1]
+        waiting = [operand for operand in node.operands if operand not in order and operand not in known]
+        if waiting:
+            stack += waiting[::-1]
+        else:
+            order[stack.pop()] = None
+    return list(order)
+
+
+def names_in(decided: Schedule) -> dict[Node, str]:
+    """What the `kernels` stage calls each node, in the graph's order."""
+    # The copies that put a state's new value in place are not in the graph.
+    return name_nodes(dict.fromkeys([*decided.fusion.graph.nodes, *decided.order.outputs]))
+
+
+def why_stored(decided: Schedule, node: Node) -> str:
+    return decided.fusion.reasons.get(node, "it is the new value of a state")
+
+
+def where_stored(decided: Schedule, node: Node, names: Mapping[Node, str]) -> str:
+    owner = decided.order.owner(node)
+    if owner.name == "input":
+        return f"place of {names[owner]}"
+    return f"slot {decided.arena.slot_of[owner]}" if owner in decided.arena.slot_of else "an output"
+
+
+def step_title(kind: str) -> str:
+    return {"eager": "eager step", "loop": "loop"}.get(kind, f"{kind} kernel")
+
+
+def _kernels_text(decided: Schedule) -> str:
+    names = names_in(decided)
+    rank = {node: number for number, node in enumerate(names)}
+    lines = [print_node(node, names) for node in decided.fusion.graph.inputs]
+    for number, step in enumerate(decided.order.steps):
+        for group in step:
+            lines.append(f"\n# {number}: {step_title(group.kind)}" + (", joined" if len(step) > 1 else ""))
+            for node in sorted(nodes_of(group), key=rank.__getitem__):
+                lines.append(print_node(node, names))
+                if node in group.writes:
+                    lines[-1] += f"  # stored in {where_stored(decided, node, names)}: {why_stored(decided, node)}"
+                if node in decided.bodies:
+                    lines[-1] += f" {{\n{textwrap.indent(_kernels_text(decided.bodies[node]), '    ')}}}"
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,143 @@
+"""What an artifact says of itself. Saved files hold these names, so a record may only gain fields, with defaults."""
+
+import functools
+import keyword
+from collections import OrderedDict, namedtuple
+from typing import Any, Literal, NamedTuple
+
+from brograph import limits
+from brograph.formats.bgx.records import Codec
+from brograph.ir.buffer import Layout
+from brograph.ir.dtypes import DType
+from brograph.tensor import trees
+from brograph.tensor.spec import Spec
+from brograph.tensor.trees import Tree
+
+
+class NotSavable(ValueError):
+    """A program holds something that an artifact cannot."""
+
+
+class Section(NamedTuple):
+    """A run of the file's bytes, with its SHA-256 in format 1 and its 128-bit XXH3 from then on."""
+
+    offset: int
+    size: int
+    sha256: str = ""
+    xxh3: str = ""
+
+
+class Leaf(NamedTuple):
+    name: str
+    shape: tuple[int | str, ...]
+    dtype: DType
+
+
+class Branch(NamedTuple):
+    kind: Literal["tuple", "list", "dict", "OrderedDict", "namedtuple"]
+    children: tuple["Branch | Leaf | None", ...]
+    # A dict's keys, or a named tuple's fields.
+    keys: tuple[Any, ...] = ()
+    type_name: str = ""
+
+
+class Form(NamedTuple):
+    """A value's bytes in one layout, where None is row-major. The shape and dtype are those of that layout."""
+
+    layout: Layout | None
+    shape: tuple[int, ...]
+    dtype: DType
+    section: Section
+
+
+class Value(NamedTuple):
+    """A weight or a state. If it has no form, it is all zeros or else is `in_pieces`, among the derived weights."""
+
+    shape: tuple[int, ...]
+    dtype: DType
+    forms: tuple[Form, ...]
+    in_pieces: bool = False
+
+
+class Derived(NamedTuple):
+    """The result of `graph` on the weights numbered `sources`."""
+
+    graph: str
+    sources: tuple[int, ...]
+    value: Value
+
+
+class NamedState(NamedTuple):
+    """`number` counts through the written states and then the weights. `key` is the name in `Program.state`."""
+
+    key: str
+    name: str | None
+    number: int
+
+
+class Native(NamedTuple):
+    """The code for one target."""
+
+    target: str
+    system: str
+    features: tuple[str, ...]
+    abi: str
+    plan: Section
+    objects: tuple[Section, ...]
+    runner: Section
+
+
+class Manifest(NamedTuple):
+    release: str
+    parameters: Branch
+    results: Branch | Leaf | None
+    graph: Section
+    # The graph's inputs are the parameters' leaves, `written`, and `weights`, which begin with the states only read.
+    written: tuple[Value, ...]
+    weights: tuple[Value, ...]
+    derived: tuple[Derived, ...]
+    states: tuple[NamedState, ...]
+    native: tuple[Native, ...]
+
+
+@functools.cache
+def manifest_codec() -> Codec[Manifest]:
+    return Codec(Manifest)
+
+
+def describe_tree(tree: Tree, depth: int = 0) -> Any:
+    """A tree of specs, as records."""
+    if not isinstance(tree, trees.BRANCHES):
+        return tree and Leaf(tree.name, tree.shape, tree.dtype)
+    if depth >= limits.MAX_NESTING:
+        raise NotSavable(f"to be saved, inputs and results may be nested at most {limits.MAX_NESTING} deep")
+    children = tuple(describe_tree(child, depth + 1) for _, child in trees.children(tree))
+    if isinstance(tree, dict):
+        keys = tuple(map(_checked_key, tree))
+        return Branch("OrderedDict" if isinstance(tree, OrderedDict) else "dict", children, keys)
+    if hasattr(tree, "_fields"):
+        return Branch("namedtuple", children, tree._fields, type(tree).__name__)
+    return Branch("list" if isinstance(tree, list) else "tuple", children)
+
+
+def restore_tree(record: Branch | Leaf | None) -> Tree:
+    if not isinstance(record, Branch):
+        return record and Spec(record.shape, record.dtype, record.name)
+    children = [restore_tree(child) for child in record.children]
+    if record.kind in ("dict", "OrderedDict"):
+        return (dict if record.kind == "dict" else OrderedDict)(zip(record.keys, children, strict=True))
+    if record.kind == "namedtuple":
+        # A class of the same name and fields, since importing the original would run code that the file names.
+        is_name = record.type_name.isidentifier() and not keyword.iskeyword(record.type_name)
+        return namedtuple(record.type_name if is_name else "Result", record.keys, rename=True)(*children)
+    return children if record.kind == "list" else tuple(children)
+
+
+def _checked_key(key: Any) -> Any:
+    if isinstance(key, tuple):
+        return tuple(map(_checked_key, key))
+    if key is not None and not isinstance(key, str | int | float):
+        raise NotSavable(
+            f"to be saved, a dict of inputs or results needs keys that are strings or numbers, not {key!r}"
+        )
+    return key

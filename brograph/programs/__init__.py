@@ -1,0 +1,1 @@
+"""`Program`: compiling ahead of time, calling, saving and loading."""

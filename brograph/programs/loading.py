@@ -1,0 +1,95 @@
+"""Makes a program from an artifact, with its weights where they lie in the file."""
+
+import functools
+import os
+import warnings
+
+import numpy as np
+
+from brograph.codegen.target import parse_target
+from brograph.compiler import driver, options
+from brograph.formats.bgx.container import Artifact
+from brograph.formats.bgx.manifest import Native, Value, restore_tree
+from brograph.formats.bgx.native import best_fit, link_code, misfit
+from brograph.formats.bgx.pieces import Piece, put_together
+from brograph.ir.buffer import Buffer
+from brograph.programs.program import Program
+from brograph.programs.signature import Signature
+from brograph.runtime.plan import Fold
+from brograph.system.errors import printable
+from brograph.tensor.state import State
+from brograph.tensor.tensor import Tensor, constant_node
+from brograph.transforms.runnable import Runnable
+from brograph.transforms.tracing import Traced
+
+
+def load(path: str | os.PathLike[str], *, compile: bool = True) -> Program:
+    """The program that `Program.save` wrote. An artifact is executable code: trust it as you would a shared library.
+
+    The weights are mapped, so processes that load one file share them. While the program lives, the file may be deleted
+    or replaced, as `save` does; if it is written into, calls raise `FormatError`, as loading a damaged file does. If
+    none of its code fits this machine and release, it is compiled from its graph with a warning, or under
+    `compile=False` refused.
+    """
+    return restore(Artifact.open(path), compile)
+
+
+def restore(artifact: Artifact, may_compile: bool) -> Program:
+    artifact.verify()
+    manifest, graph = artifact.manifest, artifact.graph()
+    weights = mapped_weights(artifact)
+    native = None if options.EAGER.get() else _chosen_code(artifact, may_compile)
+    if native is None:
+        executable = driver.build(graph, weights, specialise=True)
+    else:
+        executable = driver.with_weights(link_code(artifact, native), weights)
+
+    buffers = [*(mapped_value(artifact, value) for value in manifest.written), *weights]
+    values = [Tensor(constant_node(buffer)) for buffer in buffers[: len(manifest.states)]]
+    by_number = {each.number: State(values[each.number], name=each.name) for each in manifest.states}
+    states, written = tuple(state for _, state in sorted(by_number.items())), len(manifest.written)
+    traced = Traced(
+        graph, restore_tree(manifest.results), states[:written], states[written:], tuple(buffers[len(states) :])
+    )
+    return Program(
+        Signature(restore_tree(manifest.parameters)),
+        Runnable(traced, executable, values[written:]),
+        {each.key: by_number[each.number] for each in manifest.states},
+        [values[each.number] for each in manifest.states],
+        native.target if native else options.TARGET.get(),
+        artifact if native else None,
+    )
+
+
+def mapped_weights(artifact: Artifact) -> list[Buffer]:
+    """The graph's weights. What was folded from them is kept with them, where a plan will look before computing it."""
+    manifest = artifact.manifest
+    pieces = [Piece(each.graph, each.sources, mapped_value(artifact, each.value)) for each in manifest.derived]
+    weights = [
+        Buffer.stored(value.shape, value.dtype, {}, functools.partial(put_together, pieces, number))
+        if value.in_pieces
+        else mapped_value(artifact, value)
+        for number, value in enumerate(manifest.weights)
+    ]
+    for graph, sources, value in pieces:
+        driver.keep_folded(Fold(graph, sources), [weights[source] for source in sources], value)
+    return weights
+
+
+def mapped_value(artifact: Artifact, value: Value) -> Buffer:
+    forms = {form.layout: artifact.array(form) for form in value.forms}
+    return Buffer.stored(value.shape, value.dtype, forms, np.zeros)
+
+
+def _chosen_code(artifact: Artifact, may_compile: bool) -> Native | None:
+    wanted, natives = parse_target(options.TARGET.get()), artifact.manifest.native
+    if native := best_fit(artifact, wanted):
+        return native
+    reasons = "; ".join(f"{each.target}: {misfit(each, wanted)}" for each in natives)
+    cause = f"none of its code fits {wanted.name} ({reasons or 'it has none'})"
+    if not may_compile:
+        raise artifact.error(f"{cause}, and compile=False forbids compiling its graph")
+    if natives:
+        advice = "To start quickly, save it again with this release, for this target"
+        warnings.warn(printable(f"{artifact.origin}: {cause}, so its graph is compiled. {advice}."), stacklevel=4)
+    return None

@@ -1,0 +1,182 @@
+"""Computes pending nodes, and turns them into constants."""
+
+import weakref
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+from brograph.compiler import driver
+from brograph.compiler.options import EAGER, THREADS
+from brograph.compiler.store import Recent
+from brograph.ir.buffer import Buffer
+from brograph.ir.graph import Graph, in_order
+from brograph.ir.lengths import estimate
+from brograph.ir.node import Float, Node, next_serial
+from brograph.ir.primitives.leaves import Constant, constant, full_
+from brograph.runtime.compiled import Compiled
+from brograph.runtime.counters import counters
+from brograph.runtime.executable import Bound
+from brograph.tensor.capture import capture, nodes_lock, product_weights
+from brograph.tensor.tape import note_realized
+
+_kept: weakref.WeakValueDictionary[Node, object] = weakref.WeakValueDictionary()
+
+_MAX_SHORTCUT_NODES = 256
+_MAX_SHORTCUT_ELEMENTS = 2**16
+
+# How much may be made, in data and in nodes, between two looks at what unread results keep alive.
+BUDGET_BYTES = 2**25
+NODE_BYTES = 512
+_COUNTED_BYTES = 4096
+# Without data only chains grow, and their ends are among the last results before a sweep.
+_LAST_NODES = 4096
+
+
+class _Pace:
+    """When `backlog` starts to note results and when it sweeps them, as serial numbers of nodes.
+
+    Threads share it without a lock: a lost update only moves a sweep.
+    """
+
+    __slots__ = ("sweep_at", "watch_from")
+
+    def __init__(self) -> None:
+        self.restart(0)
+
+    def count(self, size: int) -> None:
+        """Brings the next sweep closer, for a new constant of `size` bytes."""
+        if size >= _COUNTED_BYTES:
+            self.sweep_at -= size // NODE_BYTES
+            self.watch_from = 0
+
+    def restart(self, pending: int) -> None:
+        """The more nodes are `pending`, the longer the wait, which keeps the cost of sweeping linear."""
+        self.sweep_at = next_serial() + max(BUDGET_BYTES // NODE_BYTES, pending)
+        self.watch_from = self.sweep_at - _LAST_NODES
+
+
+pace = _Pace()
+
+
+class _Outline(NamedTuple):
+    form: Hashable
+    buffers: list[Buffer]
+
+
+class _Shortcut(NamedTuple):
+    """A small graph that has been realized before. Capturing and binding it again would take longer than running it."""
+
+    bound: Bound
+    # The places of its inputs among the outline's buffers.
+    inputs: list[int]
+    kernels: int
+
+
+_shortcuts: Recent[_Shortcut] = Recent(64)
+
+
+def keep_when_computed(node: Node, owner: object) -> None:
+    """For as long as `owner` lives, settles `node` as well whenever it is computed on the way to something else.
+
+    Otherwise a loop that assigns states and reads only its loss would recompute every earlier step each time.
+    """
+    with nodes_lock:
+        if node.primitive is not constant:
+            _kept[node] = owner
+
+
+def kept_nodes() -> list[Node]:
+    """The pending values of states. To be called under `nodes_lock`."""
+    return list(_kept)
+
+
+def pending_graph(roots: Sequence[Node]) -> tuple[Graph, list[Buffer], list[Node]]:
+    """The graph that realizes `roots`, a buffer for each of its inputs, and the node for each of its outputs."""
+    with nodes_lock:
+        nodes = in_order(roots)
+        targets = list(dict.fromkeys([*roots, *(node for node in nodes if node in _kept)] if _kept else roots))
+        return (*capture(targets, is_weight=product_weights(nodes).__contains__), targets)
+
+
+def settle(nodes: list[Node]) -> list[Node]:
+    """Computes the nodes in one graph, and returns them as constants.
+
+    Each becomes one in place, for all its users, and drops its operands. But a signal's handler gets copies, if the
+    code that it interrupts is walking the nodes.
+    """
+    roots = [node for node in nodes if node.primitive is not constant]
+    if not roots:
+        return nodes
+    if nodes_lock._is_owned():  # type: ignore[attr-defined]
+        nodes = _duplicates(nodes)
+        roots = [node for node in nodes if node.primitive is not constant]
+    bound, buffers, targets = _prepared(roots)
+    results = bound.run([buffer.array for buffer in buffers], THREADS.get())
+    with nodes_lock:
+        for node, result in zip(targets, results, strict=True):
+            # Another thread may have been first.
+            if node.primitive is not constant:
+                note_realized(node)
+                # The primitive goes last, because a node is seen to be constant without the lock.
+                node.attributes, node.operands = Constant(Buffer(result)), ()
+                node.primitive = constant
+                pace.count(result.nbytes)
+                if _kept:
+                    _kept.pop(node, None)
+    return nodes
+
+
+def _duplicates(nodes: list[Node]) -> list[Node]:
+    copies: dict[Node, Node] = {}
+    for node in in_order(nodes):
+        operands = tuple([copies[operand] for operand in node.operands])
+        copies[node] = Node(node.primitive, operands, node.attributes, node.shape, node.dtype, node.source)
+    return [copies[node] for node in nodes]
+
+
+def _prepared(roots: list[Node]) -> tuple[Bound, list[Buffer], list[Node]]:
+    """What computes `roots`, the buffers that it reads, and the node for each of its outputs."""
+    with nodes_lock:
+        outline = None if EAGER.get() else _outline(roots)
+        key = outline and (outline.form, driver.destination())
+        if outline and (known := _shortcuts.peek(key)):
+            counters.cache_hits += known.kernels
+            return known.bound, [outline.buffers[number] for number in known.inputs], roots
+        graph, buffers, targets = pending_graph(roots)
+    pairs = list(zip(graph.inputs, buffers, strict=True))
+    weights = [buffer for node, buffer in pairs if node.attributes.weight]
+    executable = driver.build(graph, weights)
+    bound = executable.bind({})
+    # A shortcut must keep nothing large alive: neither weights nor an arena.
+    is_small = outline and all(estimate(node.size) <= _MAX_SHORTCUT_ELEMENTS for node in graph.nodes)
+    if outline and is_small and not weights and isinstance(executable, Compiled):
+        inputs = list(map(outline.buffers.index, buffers))
+        _shortcuts.put(key, _Shortcut(bound, inputs, len(driver.launched(executable.code.plan))))
+    return bound, [buffer for node, buffer in pairs if not node.attributes.weight], targets
+
+
+def _outline(roots: list[Node]) -> _Outline | None:
+    """In one quick walk, enough to know a graph again. None if it is large, or has more to settle than `roots`."""
+    nodes = list(dict.fromkeys(roots))
+    numbers = {node: number for number, node in enumerate(nodes)}
+    form: list[Any] = [len(nodes)]
+    buffers: dict[Buffer, int] = {}
+    for node in nodes:
+        if node.primitive is constant:
+            buffer = node.attributes.buffer
+            form += constant, node.shape, node.dtype, buffer.reusable, buffers.setdefault(buffer, len(buffers))
+            continue
+        if node.primitive is full_ and type(value := node.attributes.value) is Float:
+            form += full_, value.hex(), node.shape, node.dtype  # A `Float` hashes and compares in Python.
+            continue
+        form += node.primitive, node.attributes
+        for operand in node.operands:
+            number = numbers.get(operand)
+            if number is None:
+                number = numbers[operand] = len(nodes)
+                nodes.append(operand)
+            form.append(number)
+        if len(nodes) > _MAX_SHORTCUT_NODES:
+            return None
+    if form[0] != len(roots) or (_kept and any(node in _kept for node in nodes[len(roots) :])):
+        return None
+    return _Outline(tuple(form), list(buffers))

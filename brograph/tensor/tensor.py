@@ -1,0 +1,313 @@
+"""The tensor, and the ways into and out of it. Its operators and op methods are attached by `brograph.ops`."""
+
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from brograph.ir import build, dtypes
+from brograph.ir.buffer import Buffer
+from brograph.ir.dtypes import DType
+from brograph.ir.node import Array, Node, full, type_text
+from brograph.ir.primitives.leaves import Constant, constant
+from brograph.tensor import dlpack, trees
+from brograph.tensor.arrays import to_buffer
+from brograph.tensor.capture import TracerError
+from brograph.tensor.devices import CPU, require_cpu
+from brograph.tensor.dim import Dim, wrap_length
+from brograph.tensor.lazy import pace, settle
+from brograph.tensor.tape import open_tapes, sources_of
+from brograph.tensor.trees import Tree
+
+
+class Tensor:
+    """An immutable array whose value is computed when it is first needed. Make one with `asarray` or an op."""
+
+    __slots__ = ("__weakref__", "_value")
+    # Makes `ndarray + tensor` defer to the tensor.
+    __array_ufunc__ = None
+
+    def __init__(self, node: Node | Array) -> None:
+        # A compiled call's result stays a bare array until an op needs its node, since most are only read.
+        self._value = node
+
+    @property
+    def _node(self) -> Node:
+        value = self._value
+        if not isinstance(value, Node):
+            value = self._value = constant_node(Buffer(value))
+        return value
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        """Ints, and under `compile` a `Dim` for each symbolic length."""
+        return tuple(map(wrap_length, self._value.shape))
+
+    @property
+    def dtype(self) -> DType:
+        return self._value.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self._value.shape)
+
+    @property
+    def size(self) -> Any:
+        """The number of elements: an int, or a `Dim` if a length is symbolic."""
+        return wrap_length(self._value.size)
+
+    @property
+    def device(self) -> str:
+        return CPU
+
+    def to_device(self, device: str, /, *, stream: None = None) -> "Tensor":
+        """This tensor, which is on the only device."""
+        require_cpu("to_device", device)
+        if stream is not None:
+            raise ValueError(f"to_device: stream must be None, but got {stream!r}")
+        return self
+
+    def realize(self) -> "Tensor":
+        """Computes the value, lets go of the graph behind it, and returns this tensor."""
+        if isinstance(self._value, Node):
+            [self._value] = settle([self._value])
+        return self
+
+    def numpy(self) -> Array:
+        """The value, as a read-only view."""
+        value: Any = self._value
+        if type(value) is Node:
+            [value] = settle([value])
+            value = value.attributes.buffer.peek()
+        view = value.view()
+        view.setflags(False)  # As `write=False` it takes twice as long.
+        return view
+
+    def item(self) -> Any:
+        """The only element, as a Python number."""
+        return self._only_element("item", ValueError)
+
+    def tolist(self) -> Any:
+        return self.numpy().tolist()
+
+    def _only_element(self, caller: str, error: type[Exception]) -> Any:
+        shape: Any = self._value.shape
+        if all(isinstance(length, int) for length in shape) and math.prod(shape) != 1:
+            raise error(f"{caller}: needs a tensor with one element, but got shape {shape}")
+        return self.numpy().item()
+
+    def _require_constant(self, reading: str) -> None:
+        """Refuses a conversion that other code may make unseen, if the gradient would be lost in it."""
+        if open_tapes() and any(node.name != "input" for node in sources_of([self._node])):
+            raise TracerError(
+                f"this tensor is being differentiated, and {reading} would lose its gradient: use brograph's ops, or "
+                "if it is meant as a constant, stop_gradient, item() or numpy()"
+            )
+
+    def __bool__(self) -> bool:
+        return bool(self._only_element("bool", ValueError))
+
+    def __complex__(self) -> complex:
+        self._require_constant("complex()")
+        return complex(self._only_element("complex", TypeError))
+
+    def __int__(self) -> int:
+        return int(self._only_element("int", TypeError))
+
+    def __float__(self) -> float:
+        self._require_constant("float(), which the functions in math use too,")
+        return float(self._only_element("float", TypeError))
+
+    def __index__(self) -> int:
+        if self.ndim or self.dtype not in dtypes.INTEGERS:
+            raise TypeError(f"only a 0-d integer tensor can be used as an int, but got {self._type_text()}")
+        return int(self)
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError("len: a 0-d tensor has no length")
+        return operator.index(self.shape[0])
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        self._require_constant("converting it to a NumPy array")
+        return np.array(self.numpy(), dtype, copy=copy)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: Any = None,
+        copy: bool | None = None,
+    ) -> Any:
+        self._require_constant("exporting it through DLPack")
+        # Consumers such as PyTorch ignore that memory is marked read-only, so only one that insists gets a view.
+        copy = copy is None or copy
+        return dlpack.to_capsule(self.numpy(), stream=stream, max_version=max_version, dl_device=dl_device, copy=copy)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.CPU_DEVICE
+
+    def __repr__(self) -> str:
+        try:
+            array = self.numpy()
+        except TracerError:
+            return f"Tensor(traced {self._type_text()})"
+        text = np.array2string(
+            array.astype(dtypes.computed_in(self.dtype), copy=False), separator=", ", prefix="Tensor("
+        )
+        shape = f", shape={array.shape}" if "..." in text or not array.size else ""
+        return f"Tensor({text}{shape}, dtype={self.dtype})"
+
+    def __format__(self, specification: str) -> str:
+        return format(self._only_element("format", TypeError), specification) if specification else repr(self)
+
+    def _type_text(self) -> str:
+        return type_text(self.shape, self.dtype)
+
+    __hash__ = object.__hash__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._require_constant("pickling it")
+        return asarray, (self.numpy(),)
+
+    def __copy__(self) -> "Tensor":
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Tensor":
+        return self
+
+    if TYPE_CHECKING:
+
+        def __add__(self, other: Any) -> "Tensor": ...
+        def __radd__(self, other: Any) -> "Tensor": ...
+        def __sub__(self, other: Any) -> "Tensor": ...
+        def __rsub__(self, other: Any) -> "Tensor": ...
+        def __mul__(self, other: Any) -> "Tensor": ...
+        def __rmul__(self, other: Any) -> "Tensor": ...
+        def __truediv__(self, other: Any) -> "Tensor": ...
+        def __rtruediv__(self, other: Any) -> "Tensor": ...
+        def __floordiv__(self, other: Any) -> "Tensor": ...
+        def __rfloordiv__(self, other: Any) -> "Tensor": ...
+        def __mod__(self, other: Any) -> "Tensor": ...
+        def __rmod__(self, other: Any) -> "Tensor": ...
+        def __pow__(self, other: Any) -> "Tensor": ...
+        def __rpow__(self, other: Any) -> "Tensor": ...
+        def __matmul__(self, other: Any) -> "Tensor": ...
+        def __rmatmul__(self, other: Any) -> "Tensor": ...
+        def __and__(self, other: Any) -> "Tensor": ...
+        def __rand__(self, other: Any) -> "Tensor": ...
+        def __or__(self, other: Any) -> "Tensor": ...
+        def __ror__(self, other: Any) -> "Tensor": ...
+        def __xor__(self, other: Any) -> "Tensor": ...
+        def __rxor__(self, other: Any) -> "Tensor": ...
+        def __lshift__(self, other: Any) -> "Tensor": ...
+        def __rlshift__(self, other: Any) -> "Tensor": ...
+        def __rshift__(self, other: Any) -> "Tensor": ...
+        def __rrshift__(self, other: Any) -> "Tensor": ...
+        def __lt__(self, other: Any) -> "Tensor": ...
+        def __le__(self, other: Any) -> "Tensor": ...
+        def __gt__(self, other: Any) -> "Tensor": ...
+        def __ge__(self, other: Any) -> "Tensor": ...
+        def __eq__(self, other: Any) -> "Tensor": ...  # type: ignore[override]
+        def __ne__(self, other: Any) -> "Tensor": ...  # type: ignore[override]
+        def __array_namespace__(self, *, api_version: str | None = None) -> Any: ...
+        def __neg__(self) -> "Tensor": ...
+        def __pos__(self) -> "Tensor": ...
+        def __abs__(self) -> "Tensor": ...
+        def __invert__(self) -> "Tensor": ...
+        def __getitem__(self, key: Any) -> "Tensor": ...
+        def __contains__(self, value: Any) -> bool: ...
+        def __iter__(self) -> Iterator["Tensor"]: ...
+        @property
+        def T(self) -> "Tensor": ...
+        @property
+        def mT(self) -> "Tensor": ...
+        def reshape(self, *shape: Any) -> "Tensor": ...
+        def astype(self, dtype: Any) -> "Tensor": ...
+        def sum(
+            self, axis: int | Sequence[int] | None = None, *, dtype: Any = None, keepdims: bool = False
+        ) -> "Tensor": ...
+        def prod(
+            self, axis: int | Sequence[int] | None = None, *, dtype: Any = None, keepdims: bool = False
+        ) -> "Tensor": ...
+        def std(
+            self, axis: int | Sequence[int] | None = None, *, correction: float = 0, keepdims: bool = False
+        ) -> "Tensor": ...
+        def mean(self, axis: int | Sequence[int] | None = None, *, keepdims: bool = False) -> "Tensor": ...
+        def max(self, axis: int | Sequence[int] | None = None, *, keepdims: bool = False) -> "Tensor": ...
+        def min(self, axis: int | Sequence[int] | None = None, *, keepdims: bool = False) -> "Tensor": ...
+        def any(self, axis: int | Sequence[int] | None = None, *, keepdims: bool = False) -> "Tensor": ...
+        def all(self, axis: int | Sequence[int] | None = None, *, keepdims: bool = False) -> "Tensor": ...
+        def var(
+            self, axis: int | Sequence[int] | None = None, *, correction: float = 0, keepdims: bool = False
+        ) -> "Tensor": ...
+        def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> "Tensor": ...
+        def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> "Tensor": ...
+        def squeeze(self, axis: int | Sequence[int] | None = None) -> "Tensor": ...
+        def flatten(self, start_axis: int = 0, end_axis: int = -1) -> "Tensor": ...
+
+
+def constant_node(buffer: Buffer) -> Node:
+    pace.count(buffer.nbytes)
+    return Node(constant, (), Constant(buffer), buffer.shape, buffer.dtype, None)
+
+
+def asarray(obj: Any, *, dtype: Any = None, device: str | None = None, copy: bool | None = True) -> Tensor:
+    """A tensor from a NumPy array, a DLPack producer, nested lists or a scalar.
+
+    An array keeps its dtype; Python floats give `float32` and ints `int64`. The data is copied, so later writes to
+    `obj` change nothing. With `copy=False` the caller promises not to write, and memory is shared unless its layout or
+    dtype has to change. `copy=None` makes no such promise, so it copies.
+    """
+    require_cpu("asarray", device)
+    try:
+        wanted = None if dtype is None else dtypes.as_dtype(dtype)
+        if isinstance(obj, Dim):
+            return Tensor(full(obj._length, (), dtypes.int64 if wanted is None else wanted))
+        if isinstance(obj, Tensor):
+            return obj if wanted is None or wanted == obj.dtype else Tensor(build.convert(obj._node, wanted))
+        if isinstance(obj, list | tuple) and open_tapes():
+            _require_no_gradient(obj)
+        return Tensor(constant_node(to_buffer(obj, wanted, copy is None or copy)))
+    except (TypeError, ValueError, OverflowError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"asarray: cannot convert this {type(obj).__name__}: {error}") from None
+
+
+def _require_no_gradient(items: Tree) -> None:
+    """Tensors in a list are copied by value, which would silently lose their gradients."""
+    if sources_of([leaf._node for leaf in trees.leaves(items) if isinstance(leaf, Tensor)]):
+        raise TypeError("it holds tensors that are being differentiated: join them with stack")
+
+
+def scalar_dtype(value: Any, wanted: DType) -> DType | None:
+    """`wanted`, if `value` is a scalar that can adopt it. None for anything else."""
+    if isinstance(value, bool | np.bool_):
+        return wanted
+    if isinstance(value, np.integer) and wanted in dtypes.INTEGERS:
+        return wanted if value.astype(wanted) == value else None
+    if isinstance(value, int | np.integer | Dim):
+        return None if wanted == dtypes.bool_ else wanted
+    if isinstance(value, complex | np.complexfloating):
+        return wanted if wanted == dtypes.complex64 else None
+    return wanted if isinstance(value, float | np.floating) and wanted in dtypes.INEXACT else None
+
+
+def realize(*tensors: Tree) -> Tree:
+    """Computes trees of tensors in one graph, so that what they share is computed once.
+
+    Returns its argument, or a tuple of them if there is not exactly one.
+    """
+    leaves = trees.leaves(tensors)
+    for leaf in leaves:
+        if not isinstance(leaf, Tensor):
+            raise TypeError(
+                f"realize: takes tensors, or tuples, lists and dicts of them, but got {type(leaf).__name__}"
+            )
+    pending = [leaf for leaf in leaves if isinstance(leaf._value, Node)]
+    for leaf, node in zip(pending, settle([leaf._value for leaf in pending]), strict=True):
+        leaf._value = node
+    return tensors[0] if len(tensors) == 1 else tensors

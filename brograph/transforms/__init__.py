@@ -1,0 +1,1 @@
+"""From function to function: tracing, `jit`, gradients, control flow and custom ops."""

@@ -1,0 +1,212 @@
+"""Loops and branches that are nodes of the graph. Each function is traced, and not called again for each step."""
+
+import numbers
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from brograph.ir import build, dtypes
+from brograph.ir.lengths import Length
+from brograph.ir.node import Node, type_text
+from brograph.ir.primitives.control import make_cond, make_loop, make_scan
+from brograph.ir.requirements import require_at_most, require_equal
+from brograph.tensor import trees
+from brograph.tensor.dim import Dim
+from brograph.tensor.state import State, read_together
+from brograph.tensor.tensor import Tensor, asarray, scalar_dtype
+from brograph.tensor.trees import Path, Tree
+from brograph.transforms.gradients import as_pair, as_tensors, described, located, require_function
+from brograph.transforms.tracing import Trace, activated, active_trace
+
+
+class _BodyTrace(Trace):
+    """Lets a body read the states as they are outside it."""
+
+    def __init__(self, op: str) -> None:
+        super().__init__()
+        self._op, self._outer = op, active_trace()
+
+    def read(self, state: State) -> Node:
+        return read_together([state])[0]._node if self._outer is None else self._outer.read(state)
+
+    def write(self, state: State, value: Node) -> None:
+        raise RuntimeError(f"{self._op}: cannot assign {state!r} in a body: return the value, and assign it afterwards")
+
+
+class _RetraceError(Exception):
+    """A Python number in the first carry has to take the dtype that the body gives it."""
+
+
+class _Carry:
+    """The first value of a loop's carry, which all later ones must be like."""
+
+    def __init__(self, op: str, init: Tree) -> None:
+        self._op = op
+        self.tree = as_tensors(f"{op}: init", init)
+        self.nodes = _nodes(self.tree)
+        self._numbers = {n: leaf for n, leaf in enumerate(trees.leaves(init)) if type(leaf) in (int, float)}
+
+    def traced(self, make: Callable[[], list[Node]]) -> list[Node]:
+        while True:
+            try:
+                with activated(_BodyTrace(self._op)):
+                    return make()
+            except _RetraceError:
+                continue
+
+    def following(self, returned: Tree) -> list[Node]:
+        label = f"{self._op}: the new carry"
+        leaves = _matched(label, returned, self.tree, "init")
+        adopted = False
+        for position, number in list(self._numbers.items()):
+            leaf = leaves[position][1]
+            if isinstance(leaf, Tensor) and leaf.dtype != self.nodes[position].dtype:
+                self.nodes[position] = asarray(number, dtype=scalar_dtype(number, leaf.dtype))._node
+                del self._numbers[position]
+                adopted = True
+        if adopted:
+            raise _RetraceError
+        return [_conformed(at, leaf, like, "init") for (at, leaf), like in zip(leaves, self.nodes, strict=True)]
+
+
+def scan(
+    fn: Callable[[Tree, Tree], tuple[Tree, Tree]],
+    init: Tree,
+    xs: Tree = None,
+    length: int | Dim | None = None,
+    reverse: bool = False,
+) -> tuple[Tree, Tree]:
+    """Runs `carry, y = fn(carry, x)` for each row `x` of `xs`, and returns the last carry and the `y`s stacked.
+
+    All are trees, and the carry keeps the shapes and dtypes of `init`. Without `xs`, `length` is the number of steps.
+    With `reverse` the last row comes first, and each `y` still lies where its `x` did.
+    """
+    require_function("scan", fn)
+    carry, xs = _Carry("scan", init), as_tensors("scan: xs", xs)
+    count, stacks = _equally_long(_nodes(xs), length)
+    ys: Tree = None
+
+    def step(carries: list[Node], rows: list[Node]) -> list[Node]:
+        nonlocal ys
+        new, y = as_pair("scan: the function", "(carry, y)", fn(_tree(carry.tree, carries), _tree(xs, rows)))
+        ys = as_tensors("scan: y", y)
+        return [*carry.following(new), *_nodes(ys)]
+
+    results = carry.traced(lambda: make_scan(step, carry.nodes, stacks, count, bool(reverse)))
+    return _tree(carry.tree, results), _tree(ys, results[len(carry.nodes) :])
+
+
+def while_loop(cond_fn: Callable[[Tree], Any], body_fn: Callable[[Tree], Tree], init: Tree) -> Tree:
+    """Runs `carry = body_fn(carry)` for as long as `cond_fn(carry)`, a 0-d bool, holds. Returns the last carry.
+
+    The carry is a tree that keeps the shapes and dtypes of `init`. There is no gradient.
+    """
+    require_function("while_loop", cond_fn)
+    require_function("while_loop", body_fn)
+    carry = _Carry("while_loop", init)
+
+    def with_flag(carries: list[Node]) -> list[Node]:
+        flag = _scalar("while_loop: the condition", cond_fn(_tree(carry.tree, carries)))
+        if flag.dtype != dtypes.bool_:
+            raise TypeError(f"while_loop: the condition must be a bool, but it is {flag.dtype}")
+        return [*carries, flag]
+
+    def step(carries: list[Node]) -> list[Node]:
+        return with_flag(carry.following(body_fn(_tree(carry.tree, carries))))
+
+    return _tree(carry.tree, carry.traced(lambda: make_loop(step, with_flag(carry.nodes))))
+
+
+def cond(pred: Any, true_fn: Callable[..., Tree], false_fn: Callable[..., Tree], *operands: Tree) -> Tree:
+    """`true_fn(*operands)` if the scalar `pred` is true or not zero, and otherwise `false_fn(*operands)`.
+
+    Both are traced, and must give trees of the same shapes and dtypes. Only the one that is chosen runs.
+    """
+    require_function("cond", true_fn)
+    require_function("cond", false_fn)
+    flag = build.convert(_scalar("cond: the condition", pred), dtypes.bool_)
+    operands = as_tensors("cond: the operand", operands)
+    first: Tree = None
+
+    def chosen() -> list[Node]:
+        nonlocal first
+        first = as_tensors("cond: the result of true_fn", true_fn(*_tree(operands, _nodes(operands))))
+        return _nodes(first)
+
+    def otherwise() -> list[Node]:
+        model = "that of true_fn"
+        leaves = _matched("cond: the result of false_fn", false_fn(*operands), first, model)
+        return [_conformed(at, leaf, like, model) for (at, leaf), like in zip(leaves, _nodes(first), strict=True)]
+
+    with activated(_BodyTrace("cond")):
+        results = make_cond(flag, chosen, otherwise)
+    return _tree(first, results)
+
+
+def _nodes(tree: Tree) -> list[Node]:
+    return [tensor._node for tensor in trees.leaves(tree)]
+
+
+def _tree(like: Tree, nodes: Sequence[Node]) -> Tree:
+    """A tree of the first of `nodes`."""
+    return trees.filled(like, map(Tensor, nodes).__next__)
+
+
+def _scalar(label: str, value: Any) -> Node:
+    if value is None or isinstance(value, trees.BRANCHES):
+        raise TypeError(f"{label} must be a 0-d tensor, but it is {described(value)}")
+    node: Node = as_tensors(label, value)._node
+    if node.ndim:
+        raise ValueError(f"{label} must be a 0-d tensor, but it is {type_text(node.shape, node.dtype)}")
+    return node
+
+
+def _equally_long(stacks: list[Node], length: Any) -> tuple[Length, list[Node]]:
+    """The number of steps, and the tensors with exactly that for their first length."""
+    if any(not stack.shape for stack in stacks):
+        raise ValueError("scan: each tensor in xs needs an axis to scan along, but one is 0-d")
+    counts = [stack.shape[0] for stack in stacks]
+    if isinstance(length, Dim):
+        counts.append(length._length)
+    elif isinstance(length, numbers.Integral) and not isinstance(length, bool):
+        counts.append(operator.index(length))
+    elif length is not None:
+        raise TypeError(f"scan: length must be an int or a symbolic length, but it is {described(length)}")
+    if not counts:
+        raise ValueError("scan: needs a tensor in xs, or a length")
+    count = counts[0]
+    require_at_most(0, count, f"scan: length must not be negative, but it is {count}")
+    for other in counts[1:]:
+        require_equal(count, other, f"scan: the first axes of xs, and length, must agree, but got {count} and {other}")
+    return count, [build.reshape(stack, (count, *stack.shape[1:])) for stack in stacks]
+
+
+def _matched(label: str, given: Tree, like: Tree, model: str, path: Path = ()) -> list[tuple[str, Any]]:
+    """For each leaf of `like`, the one in the same place of `given`, with its name in errors."""
+    if isinstance(like, dict):
+        fits = isinstance(given, dict) and given.keys() == like.keys()
+    elif isinstance(like, trees.BRANCHES):
+        fits = isinstance(given, tuple | list) and len(given) == len(like)
+    else:
+        fits = (given is None) == (like is None) and not isinstance(given, trees.BRANCHES)
+    if not fits:
+        raise TypeError(f"{located(label, path)} must be {described(like)} like {model}, but it is {described(given)}")
+    if not isinstance(like, trees.BRANCHES):
+        return [] if like is None else [(located(label, path), given)]
+    parts = [given[key] for key in like] if isinstance(like, dict) else given
+    pairs = zip(parts, trees.children(like), strict=True)
+    return [leaf for part, (key, child) in pairs for leaf in _matched(label, part, child, model, (*path, key))]
+
+
+def _conformed(label: str, given: Any, like: Node, model: str) -> Node:
+    dtype = scalar_dtype(given, like.dtype)
+    node: Node = (as_tensors(label, given) if dtype is None else asarray(given, dtype=dtype))._node
+    wanted, got = type_text(like.shape, like.dtype), type_text(node.shape, node.dtype)
+    problem = f"{label} must be {wanted} like {model}, but it is {got}"
+    if node.dtype != like.dtype:
+        raise TypeError(problem)
+    if node.ndim != like.ndim:
+        raise ValueError(problem)
+    for first, second in zip(node.shape, like.shape, strict=True):
+        require_equal(first, second, problem)
+    return build.reshape(node, like.shape)

@@ -1,0 +1,263 @@
+"""Differentiates functions of tensors."""
+
+import functools
+import operator
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from brograph.ir import autodiff, build, dtypes
+from brograph.ir.node import Node, full, type_text
+from brograph.ir.requirements import require_equal
+from brograph.tensor import trees
+from brograph.tensor.capture import nodes_lock
+from brograph.tensor.state import State
+from brograph.tensor.tape import Tape, recording
+from brograph.tensor.tensor import Tensor, asarray, scalar_dtype
+from brograph.tensor.trees import Path, Tree
+from brograph.transforms.modes import note_trained
+from brograph.transforms.tracing import function_name, parameter_names
+
+
+def grad(fn: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Callable[..., Any]:
+    """The function that gives the gradient of `fn`, whose result is a 0-d float tensor.
+
+    The gradient is with respect to the positional argument `argnums`, and is a tree like it; several `argnums` give a
+    tuple of those. With `has_aux`, `fn` returns `(result, aux)`, and the new function `(gradient, aux)`.
+    """
+    both = _differentiated("grad", fn, argnums, has_aux)
+
+    @functools.wraps(fn, updated=())
+    def gradient(*args: Any, **kwargs: Any) -> Tree:
+        value, gradients = both(*args, **kwargs)
+        return (gradients, value[1]) if has_aux else gradients
+
+    return gradient
+
+
+def value_and_grad(
+    fn: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[..., tuple[Any, Any]]:
+    """As `grad`, but the new function gives `(result, gradient)`, or with `has_aux` `((result, aux), gradient)`."""
+    return _differentiated("value_and_grad", fn, argnums, has_aux)
+
+
+def vjp(fn: Callable[..., Any], *primals: Tree) -> tuple[Tree, Callable[[Tree], tuple[Tree, ...]]]:
+    """`fn(*primals)`, and a function from cotangents of that result to a tuple with the cotangents of each primal.
+
+    The cotangents are a tree like the result. `None` stands for zeros, and those of integer results are ignored.
+    """
+    require_function("vjp", fn)
+    arguments, variables = _with_variables("vjp", fn, primals, range(len(primals)))
+    structure = _structure(tuple(arguments))
+    with recording(tape := Tape(variables, {})):
+        results = as_tensors(f"vjp: the result of {function_name(fn)}", fn(*arguments))
+        pull = _pullback(tape, [tensor._node for tensor in trees.leaves(results)])
+
+    def pullback(cotangents: Tree) -> tuple[Tree, ...]:
+        gradients = pull(cotangents_like("vjp: the cotangent", cotangents, results))
+        return trees.filled(structure, iter(gradients).__next__)
+
+    return results, pullback
+
+
+def value_and_state_grads(
+    fn: Callable[[], Any], states: Sequence[State], has_aux: bool = False
+) -> tuple[Any, list[Tensor]]:
+    """`fn()`, and its gradient with respect to the value that each state has now."""
+    op = "value_and_grad"
+    require_function(op, fn)
+    stand_ins: dict[Hashable, Node] = {
+        state: _variable(op, repr(state), state.value) for state in dict.fromkeys(states)
+    }
+    note_trained(states)
+    distinct = list(stand_ins)
+    tape = Tape([*stand_ins.values()], stand_ins)
+    value, gradients = _value_and_gradients(op, fn, function_name(fn), tape, has_aux)
+    variables = set(tape.variables)
+    with nodes_lock:
+        reached = autodiff.differentiable_ancestors([(value[0] if has_aux else value)._node], variables, tape.realized)
+    if variables and variables.isdisjoint(reached):
+        warnings.warn(
+            f"{op}: the loss depends on no parameter, so every gradient is zero: call the model inside the function",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+    by_state = dict(zip(distinct, gradients, strict=True))
+    return value, [by_state[state] for state in states]
+
+
+def _differentiated(
+    op: str, fn: Callable[..., Any], argnums: int | Sequence[int], has_aux: bool
+) -> Callable[..., tuple[Any, Any]]:
+    require_function(op, fn)
+    several = isinstance(argnums, Sequence)
+    numbers = as_argnums(op, "argnums", argnums)
+
+    @functools.wraps(fn, updated=())
+    def both(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        positions = argument_positions(op, "argnums", numbers, len(args))
+        arguments, variables = _with_variables(op, fn, args, positions)
+        chosen = tuple(arguments[position] for position in positions)
+        structure = _structure(chosen if several else chosen[0])
+        value, gradients = _value_and_gradients(
+            op, lambda: fn(*arguments, **kwargs), function_name(fn), Tape(variables, {}), has_aux
+        )
+        return value, trees.filled(structure, iter(gradients).__next__)
+
+    return both
+
+
+def _structure(tree: Tree) -> Tree:
+    """A copy without the leaves, in case the function changes a list or dict that it is given."""
+    return trees.filled(tree, object)
+
+
+def _value_and_gradients(
+    op: str, call: Callable[[], Any], name: str, tape: Tape, has_aux: bool
+) -> tuple[Any, list[Tensor]]:
+    with recording(tape):
+        returned = call()
+        result, aux = as_pair(f"{op}: with has_aux, {name}", "(result, aux)", returned) if has_aux else (returned, None)
+        value = _scalar_result(op, name, result)
+        # A number may be a constant branch, but after a float has been read it is far likelier to be `loss.item()`.
+        if not isinstance(result, Tensor) and any(node.dtype in dtypes.INEXACT for node in tape.realized):
+            raise TypeError(
+                f"{op}: {name} read a tensor's value and returned {described(result)}, which has no gradient: "
+                "return a tensor, without item(), float() or numpy()"
+            )
+        pull = _pullback(tape, [value._node])
+    return (value, aux) if has_aux else value, pull([full(1, (), value.dtype)])
+
+
+def _scalar_result(op: str, name: str, result: Any) -> Tensor:
+    problem = f"{op}: {name} must return a float scalar, but it returned"
+    if result is None or isinstance(result, trees.BRANCHES):
+        raise TypeError(f"{problem} {described(result)}; has_aux=True allows a second result")
+    value: Tensor = as_tensors(f"{op}: the result of {name}", result)
+    if value.ndim:
+        raise ValueError(f"{problem} {described(value)}; reduce it, or use vjp")
+    if value.dtype not in dtypes.FLOATS:
+        raise TypeError(f"{problem} {described(value)}")
+    return value
+
+
+def _pullback(tape: Tape, outputs: Sequence[Node]) -> Callable[[Sequence[Node | None]], list[Tensor]]:
+    variables = tape.variables
+    with nodes_lock:
+        pull = autodiff.Pullback(outputs, variables, realized=tape.realized)
+    return lambda cotangents: [Tensor(node) for node in autodiff.or_zeros(pull(cotangents), variables)]
+
+
+def _with_variables(
+    op: str, fn: Callable[..., Any], args: Sequence[Any], positions: Sequence[int]
+) -> tuple[list[Any], list[Node]]:
+    """The arguments with a variable for each leaf of the chosen ones, and those variables."""
+    arguments, variables = list(args), []
+    names = parameter_names(fn, len(args))
+
+    def replace(path: Path, leaf: Any) -> Tensor:
+        label = f"argument {trees.path_text(path)!r}"
+        variables.append(_variable(op, label, as_tensors(f"{op}: {label}", leaf)))
+        return Tensor(variables[-1])
+
+    for position in positions:
+        arguments[position] = trees.map_with_paths(replace, args[position], (names[position],))
+    return arguments, variables
+
+
+def _variable(op: str, label: str, tensor: Tensor) -> Node:
+    if tensor.dtype not in dtypes.INEXACT:
+        kind = "an integer" if tensor.dtype in dtypes.INTEGERS else "a bool"
+        raise TypeError(f"{op}: can differentiate only with respect to floats, but {label} is {kind} ({tensor.dtype})")
+    return autodiff.variable(tensor._node)
+
+
+def require_function(op: str, fn: Any) -> None:
+    if not callable(fn):
+        raise TypeError(f"{op}: needs a function, but got {type(fn).__name__}")
+
+
+def as_argnums(op: str, name: str, value: int | Sequence[int]) -> list[int]:
+    try:
+        return [operator.index(each) for each in (value if isinstance(value, Sequence) else [value])]
+    except TypeError:
+        raise TypeError(f"{op}: {name} must be an int or a sequence of ints, but got {value!r}") from None
+
+
+def argument_positions(op: str, name: str, numbers: Sequence[int], count: int) -> list[int]:
+    for number in numbers:
+        if not -count <= number < count:
+            raise TypeError(f"{op}: {name} has {number}, but the call has {count} positional arguments")
+    positions = [number % count for number in numbers]
+    if len(set(positions)) < len(positions):
+        raise ValueError(f"{op}: {name} must name each argument once, but got {tuple(numbers)}")
+    return positions
+
+
+def as_pair(label: str, form: str, returned: Any) -> tuple[Any, Any]:
+    if not isinstance(returned, tuple | list) or len(returned) != 2:
+        raise TypeError(f"{label} must return a pair {form}, but it returned {described(returned)}")
+    return returned[0], returned[1]
+
+
+def as_tensors(label: str, tree: Tree) -> Tree:
+    """The tree with its numbers and arrays made into tensors. `label` names it in errors."""
+
+    def as_tensor(path: Path, leaf: Any) -> Tensor:
+        try:
+            return asarray(leaf)
+        except TypeError:
+            raise TypeError(f"{located(label, path)} must be a tensor, but it is {described(leaf)}") from None
+
+    return trees.map_with_paths(as_tensor, tree)
+
+
+def cotangents_like(label: str, given: Tree, like: Tree, path: Path = ()) -> list[Node | None]:
+    """A cotangent from `given` for each tensor in `like`, or None for zeros. `label` names `given` in errors."""
+    if given is None or like is None:
+        return [None] * len(trees.leaves(like))
+    if not isinstance(like, trees.BRANCHES):
+        return [_cotangent(located(label, path), given, like._node) if like.dtype in dtypes.INEXACT else None]
+    if isinstance(like, dict):
+        fits = isinstance(given, dict) and given.keys() == like.keys()
+    else:
+        fits = isinstance(given, tuple | list) and len(given) == len(like)
+    if not fits:
+        raise TypeError(f"{located(label, path)} must be {described(like)}, but it is {described(given)}")
+    parts = [given[key] for key in like] if isinstance(like, dict) else given
+    return [
+        node
+        for part, (key, child) in zip(parts, trees.children(like), strict=True)
+        for node in cotangents_like(label, part, child, (*path, key))
+    ]
+
+
+def _cotangent(label: str, given: Any, like: Node) -> Node:
+    wanted = type_text(like.shape, like.dtype)
+    if isinstance(given, trees.BRANCHES):
+        raise TypeError(f"{label} must be {wanted}, but it is {described(given)}")
+    dtype = scalar_dtype(given, like.dtype)
+    node: Node = (as_tensors(label, given) if dtype is None else asarray(given, dtype=dtype))._node
+    problem = f"{label} must be {wanted}, but it is {type_text(node.shape, node.dtype)}"
+    if node.ndim != like.ndim:
+        raise ValueError(problem)
+    for first, second in zip(node.shape, like.shape, strict=True):
+        require_equal(first, second, problem)
+    if node.dtype != like.dtype:
+        raise TypeError(problem)
+    return build.reshape(node, like.shape)
+
+
+def located(label: str, path: Path) -> str:
+    return f"{label} at {trees.path_text(path)!r}" if path else label
+
+
+def described(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return type_text(value.shape, value.dtype)
+    if isinstance(value, dict):
+        return f"a dict with the keys {list(value)}"
+    if isinstance(value, tuple | list):
+        return f"a {type(value).__name__} of {len(value)}"
+    return "None" if value is None else f"a {type(value).__name__}"
