@@ -22,25 +22,12 @@ from brograph.ir.dtypes import (
     uint64,
 )
 from brograph.ir.dtypes import bool_ as bool
-from brograph.ops import methods as _methods
-from brograph.ops import namespace as _namespace
-from brograph.ops.activations import elu, geglu, gelu, leaky_relu, relu, sigmoid, silu, snake, softplus, swiglu
-from brograph.ops.arranging import broadcast_arrays, meshgrid, moveaxis, roll, tile, unstack
-from brograph.ops.attention import attention_weights, scaled_dot_product_attention
-from brograph.ops.attention_maps import attention_moments, rel_pos_bias_1d, rel_pos_bias_2d
-from brograph.ops.codebooks import finite_scalar_quantize, vector_quantize
-from brograph.ops.complex import angle, complex, conj, imag, polar, real
-from brograph.ops.contractions import einsum, tensordot, vecdot
-from brograph.ops.convolutions import (
-    causal_conv1d,
-    conv1d,
-    conv2d,
-    conv3d,
-    conv_transpose1d,
-    conv_transpose2d,
-    deform_conv2d,
-)
-from brograph.ops.creation import (
+from brograph.ops.array import methods as _methods
+from brograph.ops.array import namespace as _namespace
+from brograph.ops.array.arranging import broadcast_arrays, meshgrid, moveaxis, roll, tile, unstack
+from brograph.ops.array.complex import angle, complex, conj, imag, polar, real
+from brograph.ops.array.contractions import einsum, tensordot, vecdot
+from brograph.ops.array.creation import (
     arange,
     empty,
     empty_like,
@@ -54,9 +41,8 @@ from brograph.ops.creation import (
     zeros,
     zeros_like,
 )
-from brograph.ops.cumulative import cumulative_prod, cumulative_sum, diff
-from brograph.ops.diffusion import ddim_step, dpmpp_2m_step, euler_step, resblock, timestep_embedding
-from brograph.ops.elementwise import (
+from brograph.ops.array.cumulative import cumulative_prod, cumulative_sum, diff
+from brograph.ops.array.elementwise import (
     abs,
     add,
     astype,
@@ -110,7 +96,7 @@ from brograph.ops.elementwise import (
     trunc,
     where,
 )
-from brograph.ops.functions import (
+from brograph.ops.array.functions import (
     acos,
     acosh,
     asin,
@@ -129,27 +115,11 @@ from brograph.ops.functions import (
     signbit,
     sinh,
 )
-from brograph.ops.gather import embedding, index_add, index_copy, nonzero, slice_scatter, take, take_along_axis
-from brograph.ops.interpolation import interpolate
-from brograph.ops.kv_cache import kv_cache_update
-from brograph.ops.losses import (
-    binary_cross_entropy_with_logits,
-    cross_entropy,
-    log_softmax,
-    mse_loss,
-    segment_softmax_stats,
-    softmax,
-)
-from brograph.ops.masked_diffusion import masked_diffusion_commit, masked_diffusion_scores
-from brograph.ops.multi_head import multi_head_attention
-from brograph.ops.namespace import can_cast, finfo, iinfo, isdtype, result_type
-from brograph.ops.norms import batch_norm, batch_norm_train, group_norm, layer_norm, normalize, rms_norm
-from brograph.ops.optim import adam_step, sgd_step, xavier_uniform
-from brograph.ops.pooling import adaptive_avg_pool2d, avg_pool2d, max_pool2d
-from brograph.ops.products import linear, matmul
-from brograph.ops.quantized import dequantize, from_blocks, from_codes, quantize, to_blocks, to_codes
-from brograph.ops.recurrent import gated_delta_rule, lstm
-from brograph.ops.reductions import (
+from brograph.ops.array.gather import embedding, index_add, index_copy, nonzero, slice_scatter, take, take_along_axis
+from brograph.ops.array.namespace import can_cast, finfo, iinfo, isdtype, result_type
+from brograph.ops.array.products import linear, matmul
+from brograph.ops.array.quantized import dequantize, from_blocks, from_codes, quantize, to_blocks, to_codes
+from brograph.ops.array.reductions import (
     all,
     any,
     argmax,
@@ -165,9 +135,7 @@ from brograph.ops.reductions import (
     topk,
     var,
 )
-from brograph.ops.rope import apply_rope, rope
-from brograph.ops.sampling import sample_logits
-from brograph.ops.shapes import (
+from brograph.ops.array.shapes import (
     broadcast_to,
     concat,
     expand_dims,
@@ -183,10 +151,50 @@ from brograph.ops.shapes import (
     tril,
     triu,
 )
-from brograph.ops.sorting import argsort, searchsorted, sort, unique_all, unique_counts, unique_inverse, unique_values
-from brograph.ops.spatial import convex_upsample, pad, pixel_shuffle, pixel_unshuffle, unfold
-from brograph.ops.spectrograms import istft, stft
-from brograph.ops.stylegan import bias_act, modulated_conv2d, upfirdn2d
+from brograph.ops.array.sorting import (
+    argsort,
+    searchsorted,
+    sort,
+    unique_all,
+    unique_counts,
+    unique_inverse,
+    unique_values,
+)
+from brograph.ops.layers.activations import elu, geglu, gelu, leaky_relu, relu, sigmoid, silu, snake, softplus, swiglu
+from brograph.ops.layers.attention import attention_weights, scaled_dot_product_attention
+from brograph.ops.layers.attention_maps import attention_moments, rel_pos_bias_1d, rel_pos_bias_2d
+from brograph.ops.layers.convolutions import (
+    causal_conv1d,
+    conv1d,
+    conv2d,
+    conv3d,
+    conv_transpose1d,
+    conv_transpose2d,
+    deform_conv2d,
+)
+from brograph.ops.layers.interpolation import interpolate
+from brograph.ops.layers.kv_cache import kv_cache_update
+from brograph.ops.layers.losses import (
+    binary_cross_entropy_with_logits,
+    cross_entropy,
+    log_softmax,
+    mse_loss,
+    segment_softmax_stats,
+    softmax,
+)
+from brograph.ops.layers.multi_head import multi_head_attention
+from brograph.ops.layers.norms import batch_norm, batch_norm_train, group_norm, layer_norm, normalize, rms_norm
+from brograph.ops.layers.optim import adam_step, sgd_step, xavier_uniform
+from brograph.ops.layers.pooling import adaptive_avg_pool2d, avg_pool2d, max_pool2d
+from brograph.ops.layers.recurrent import gated_delta_rule, lstm
+from brograph.ops.layers.rope import apply_rope, rope
+from brograph.ops.layers.spatial import convex_upsample, pad, pixel_shuffle, pixel_unshuffle, unfold
+from brograph.ops.models.codebooks import finite_scalar_quantize, vector_quantize
+from brograph.ops.models.diffusion import ddim_step, dpmpp_2m_step, euler_step, resblock, timestep_embedding
+from brograph.ops.models.masked_diffusion import masked_diffusion_commit, masked_diffusion_scores
+from brograph.ops.models.sampling import sample_logits
+from brograph.ops.models.spectrograms import istft, stft
+from brograph.ops.models.stylegan import bias_act, modulated_conv2d, upfirdn2d
 from brograph.programs.inspection import dump, stats
 from brograph.programs.loading import load
 from brograph.programs.program import Program, compile

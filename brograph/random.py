@@ -4,6 +4,6 @@
 comes from block `counter + i` of the key's stream. For fresh numbers, change the key or add the size to the counter.
 """
 
-from brograph.ops.random import bernoulli, normal, truncated_normal, uniform
+from brograph.ops.array.random import bernoulli, normal, truncated_normal, uniform
 
 __all__ = ["bernoulli", "normal", "truncated_normal", "uniform"]

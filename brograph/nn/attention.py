@@ -9,15 +9,15 @@ from brograph.nn.layers import Linear
 from brograph.nn.module import Module
 from brograph.nn.parameters import as_probability, as_size, float_tensor, normal, parameter, uniform
 from brograph.nn.randomness import dropped
-from brograph.ops.arguments import DTypeLike, as_shape
-from brograph.ops.attention import scaled_dot_product_attention
-from brograph.ops.broadcasting import shaped_as
-from brograph.ops.creation import full, zeros
-from brograph.ops.elementwise import where
-from brograph.ops.losses import softmax
-from brograph.ops.operands import TensorLike, as_node, float_node
-from brograph.ops.products import linear
-from brograph.ops.shapes import broadcast_to, concat, permute_dims, split, triu
+from brograph.ops.array.creation import full, zeros
+from brograph.ops.array.elementwise import where
+from brograph.ops.array.products import linear
+from brograph.ops.array.shapes import broadcast_to, concat, permute_dims, split, triu
+from brograph.ops.layers.attention import scaled_dot_product_attention
+from brograph.ops.layers.losses import softmax
+from brograph.ops.support.arguments import DTypeLike, as_shape
+from brograph.ops.support.broadcasting import shaped_as
+from brograph.ops.support.operands import TensorLike, as_node, float_node
 from brograph.tensor.state import State
 from brograph.tensor.tensor import Tensor, asarray
 

@@ -6,11 +6,11 @@ from typing import ClassVar
 from brograph.ir.sliding import Slide
 from brograph.nn.module import Module
 from brograph.nn.parameters import as_size, parameter, uniform, value_of
-from brograph.ops.arguments import DTypeLike, require_choice
-from brograph.ops.convolutions import conv_slides, convolved
-from brograph.ops.images import PerAxis, batched, ints_per_axis
-from brograph.ops.operands import TensorLike, float_node
-from brograph.ops.spatial import pad
+from brograph.ops.layers.convolutions import conv_slides, convolved
+from brograph.ops.layers.spatial import pad
+from brograph.ops.support.arguments import DTypeLike, require_choice
+from brograph.ops.support.images import PerAxis, batched, ints_per_axis
+from brograph.ops.support.operands import TensorLike, float_node
 from brograph.tensor.dim import wrap_length
 from brograph.tensor.tensor import Tensor
 

@@ -3,11 +3,11 @@
 from brograph.nn.module import Module
 from brograph.nn.parameters import as_probability, as_size, normal, parameter, uniform, value_of
 from brograph.nn.randomness import dropped
-from brograph.ops.arguments import DTypeLike, as_int
-from brograph.ops.elementwise import equal, stop_gradient, where
-from brograph.ops.gather import embedding
-from brograph.ops.operands import TensorLike, float_node
-from brograph.ops.products import linear
+from brograph.ops.array.elementwise import equal, stop_gradient, where
+from brograph.ops.array.gather import embedding
+from brograph.ops.array.products import linear
+from brograph.ops.support.arguments import DTypeLike, as_int
+from brograph.ops.support.operands import TensorLike, float_node
 from brograph.tensor.tensor import Tensor
 
 

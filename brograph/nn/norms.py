@@ -7,11 +7,11 @@ import numpy as np
 from brograph.ir import dtypes
 from brograph.nn.module import Module
 from brograph.nn.parameters import as_probability, as_size, float_tensor, parameter, value_of
-from brograph.ops.arguments import DTypeLike, as_float, as_sequence
-from brograph.ops.creation import zeros
-from brograph.ops.elementwise import stop_gradient
-from brograph.ops.norms import batch_norm, batch_norm_train, group_norm, layer_norm, rms_norm
-from brograph.ops.operands import TensorLike, float_node
+from brograph.ops.array.creation import zeros
+from brograph.ops.array.elementwise import stop_gradient
+from brograph.ops.layers.norms import batch_norm, batch_norm_train, group_norm, layer_norm, rms_norm
+from brograph.ops.support.arguments import DTypeLike, as_float, as_sequence
+from brograph.ops.support.operands import TensorLike, float_node
 from brograph.tensor.state import State
 from brograph.tensor.tensor import Tensor, realize
 from brograph.transforms.tracing import active_trace

@@ -7,7 +7,7 @@ import numpy as np
 from brograph.ir import dtypes
 from brograph.ir.node import Array
 from brograph.nn.randomness import next_generator
-from brograph.ops.arguments import DTypeLike, as_dtype, as_float, as_int
+from brograph.ops.support.arguments import DTypeLike, as_dtype, as_float, as_int
 from brograph.tensor.state import State
 from brograph.tensor.tensor import Tensor, asarray
 

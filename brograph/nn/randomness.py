@@ -4,9 +4,9 @@ import contextvars
 
 import numpy as np
 
-from brograph.ops import random
-from brograph.ops.arguments import as_int
-from brograph.ops.elementwise import where
+from brograph.ops.array import random
+from brograph.ops.array.elementwise import where
+from brograph.ops.support.arguments import as_int
 from brograph.tensor.state import State
 from brograph.tensor.tensor import Tensor, asarray
 

@@ -4,11 +4,11 @@ from brograph.ir.lengths import Length
 from brograph.nn.module import Module
 from brograph.nn.parameters import as_probability, as_size, parameter, uniform, value_of
 from brograph.nn.randomness import dropped
-from brograph.ops.arguments import DTypeLike, as_int
-from brograph.ops.broadcasting import shaped_as
-from brograph.ops.operands import TensorLike, float_node
-from brograph.ops.recurrent import lstm_layer
-from brograph.ops.shapes import concat, stack
+from brograph.ops.array.shapes import concat, stack
+from brograph.ops.layers.recurrent import lstm_layer
+from brograph.ops.support.arguments import DTypeLike, as_int
+from brograph.ops.support.broadcasting import shaped_as
+from brograph.ops.support.operands import TensorLike, float_node
 from brograph.tensor.tensor import Tensor
 
 _LAYER = "LSTM"

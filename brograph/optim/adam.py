@@ -4,8 +4,16 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from brograph.ir import build
 from brograph.ir.node import Node, elementwise
-from brograph.ops.operands import TensorLike
-from brograph.ops.optim import AdamScales, adam_change, adam_decay, adam_moments, adam_scales, as_betas, as_non_negative
+from brograph.ops.layers.optim import (
+    AdamScales,
+    adam_change,
+    adam_decay,
+    adam_moments,
+    adam_scales,
+    as_betas,
+    as_non_negative,
+)
+from brograph.ops.support.operands import TensorLike
 from brograph.optim.base import Optimiser
 from brograph.tensor.state import State
 

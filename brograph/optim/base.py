@@ -9,10 +9,10 @@ import numpy as np
 from brograph.ir import build, dtypes
 from brograph.ir.node import Node
 from brograph.ir.primitives.elementwise import copy
-from brograph.ops.arguments import as_scalar
-from brograph.ops.broadcasting import shaped_as
-from brograph.ops.operands import TensorLike, float_node
-from brograph.ops.optim import as_non_negative, learning_rate
+from brograph.ops.layers.optim import as_non_negative, learning_rate
+from brograph.ops.support.arguments import as_scalar
+from brograph.ops.support.broadcasting import shaped_as
+from brograph.ops.support.operands import TensorLike, float_node
 from brograph.tensor.attributes import restore_attributes
 from brograph.tensor.restore import restore
 from brograph.tensor.state import State, assign_together, values_of

@@ -5,10 +5,10 @@ import math
 
 from brograph.ir import build
 from brograph.ir.primitives import composites
-from brograph.ops import elementwise, reductions
-from brograph.ops.arguments import as_float
-from brograph.ops.operands import float_node
-from brograph.ops.optim import as_non_negative
+from brograph.ops.array import elementwise, reductions
+from brograph.ops.layers.optim import as_non_negative
+from brograph.ops.support.arguments import as_float
+from brograph.ops.support.operands import float_node
 from brograph.tensor import trees
 from brograph.tensor.tensor import Tensor
 from brograph.tensor.trees import Tree

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 
 from brograph.ir import build
 from brograph.ir.node import Node
-from brograph.ops.arguments import as_float
-from brograph.ops.operands import TensorLike
-from brograph.ops.optim import as_non_negative, with_decay
+from brograph.ops.layers.optim import as_non_negative, with_decay
+from brograph.ops.support.arguments import as_float
+from brograph.ops.support.operands import TensorLike
 from brograph.optim.base import Optimiser
 from brograph.tensor.state import State
 

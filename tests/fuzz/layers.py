@@ -3,7 +3,7 @@
 import math
 
 from brograph.ir import dtypes
-from brograph.ops.quantized import FORMATS
+from brograph.ops.array.quantized import FORMATS
 from fuzz.programs import Known, listed, longest, multiplied, need, summed
 
 CHANNELS = (1, 2, 3, 4, 6, 8, 16, 19, 24, 32, 40, 72)

@@ -9,7 +9,7 @@ from complex_harness import assert_gradients, assert_near, draw_complex
 from op_harness import draw
 
 import brograph as bg
-from brograph.ops.operands import TAKES_COMPLEX, TensorLike
+from brograph.ops.support.operands import TAKES_COMPLEX, TensorLike
 
 Z, W, X = draw_complex((3, 19)), draw_complex((19,), seed=1), draw((3, 19), seed=2)
 ORDER = np.array([2, 0, 2, 1])

@@ -64,7 +64,7 @@ def test_bernoulli_compares_the_uniform_draws():
 
 @pytest.mark.parametrize("at_once", [2**20, 400])
 def test_truncated_normal_takes_the_first_draw_within_the_bounds(monkeypatch, at_once):
-    monkeypatch.setattr("brograph.ops.random._DRAWS_AT_ONCE", at_once)
+    monkeypatch.setattr("brograph.ops.array.random._DRAWS_AT_ONCE", at_once)
     lower, upper, count = 2.0, 2.5, 20
     draws = [[normal(9, 4 + i + r * count) for r in range(64)] for i in range(count)]
     expected = [next((z for z in row if lower <= z <= upper), min(max(row[-1], lower), upper)) for row in draws]

@@ -3,7 +3,7 @@ import pytest
 from op_harness import assert_matches, draw, log_softmax, softmax
 
 import brograph as bg
-from brograph.ops.ranking import level_reaching
+from brograph.ops.support.ranking import level_reaching
 
 # A comparison of masses this close may go either way.
 ROUNDING = 1e-6

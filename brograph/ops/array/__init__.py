@@ -1,0 +1,1 @@
+"""The ops of the Array API standard, and their kin."""

@@ -1,0 +1,124 @@
+"""`x[...]`, by NumPy's rules: one slice for the basic part of the key, then one gather for its index tensors."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from brograph.ir import build, dtypes
+from brograph.ir.lengths import Length, Shape, Sym, product
+from brograph.ir.node import Node
+from brograph.ir.primitives import views
+from brograph.ops.support.arguments import as_scalar
+from brograph.ops.support.broadcasting import align, common_shape
+from brograph.ops.support.operands import as_node
+from brograph.ops.support.positions import Run, checked_positions, resolve_slice, select, single_position
+from brograph.tensor.tensor import Tensor
+
+_OP = "indexing"
+
+
+@dataclass(frozen=True, eq=False)
+class _Mask:
+    values: np.ndarray[Any, Any]
+
+
+def _entry(item: Any) -> Any:
+    """One item of a key as `None`, `...`, a slice, a length, an integer node or a mask."""
+    if item is None or item is Ellipsis or isinstance(item, slice):
+        return item
+    scalar = as_scalar(item)
+    if type(scalar) in (int, Sym):
+        return scalar
+    problem = f"{_OP}: an index must be an int, a slice, None, ... or an integer or bool tensor, but got"
+    if isinstance(item, list | tuple) and not item:
+        item = np.zeros(0, np.int64)
+    try:
+        node = as_node(_OP, item)
+    except TypeError:
+        raise TypeError(f"{problem} {item!r}") from None
+    if node.dtype == dtypes.bool_:
+        return _Mask(Tensor(node).numpy())
+    if node.dtype not in dtypes.INTEGERS:
+        raise TypeError(f"{problem} {node.dtype}")
+    return node
+
+
+def _axes_used(entry: Any) -> int:
+    return 0 if entry is None or entry is Ellipsis else entry.values.ndim if isinstance(entry, _Mask) else 1
+
+
+def _spelled_out(entries: list[Any], shape: Shape) -> list[Any]:
+    """The entries with as many whole slices as it takes to use every axis, in place of `...` or at the end."""
+    spare = len(shape) - sum(map(_axes_used, entries))
+    if spare < 0:
+        raise IndexError(f"{_OP}: {len(shape) - spare} indices are too many for shape {shape}")
+    ellipses = [number for number, entry in enumerate(entries) if entry is Ellipsis]
+    if len(ellipses) > 1:
+        raise IndexError(f"{_OP}: a key may have one '...', but got {len(ellipses)}")
+    at = ellipses[0] if ellipses else len(entries)
+    return [*entries[:at], *[slice(None)] * spare, *entries[at + 1 :]]
+
+
+def _gathered(x: Node, indexed: dict[int, Node], destination: int) -> Node:
+    """Replaces the `indexed` axes by the shape that their positions broadcast to, put at axis `destination`."""
+    shape = common_shape(_OP, [positions.shape for positions in indexed.values()], "the indices' shapes")
+    (_, flat), *others = ((axis, align(positions, shape)) for axis, positions in indexed.items())
+    for axis, positions in others:
+        flat = flat * x.shape[axis] + positions
+    rest = [axis for axis in range(x.ndim) if axis not in indexed]
+    before, after = rest[:destination], rest[destination:]
+    merged = [x.shape[axis] for axis in before]
+    merged += [product(x.shape[axis] for axis in indexed), *(x.shape[axis] for axis in after)]
+    return select(build.reshape(build.permute(x, [*before, *indexed, *after]), merged), flat, destination)
+
+
+def _sliced(x: Node, runs: Sequence[Run]) -> Node:
+    if all(run == (0, 1, length) for run, length in zip(runs, x.shape, strict=True)):
+        return x
+    return views.slice_.make((x,), views.Window(*zip(*runs, strict=True)))
+
+
+def getitem(tensor: Tensor, key: Any) -> Tensor:
+    x = tensor._node
+    entries = [_entry(item) for item in (key if isinstance(key, tuple) else (key,))]
+    runs: list[Run] = []  # One for each axis of x.
+    shape: list[Length] = []  # After slicing, without the axes that ints removed and with those that None added.
+    indexed: dict[int, Node] = {}  # By axis of `shape`.
+
+    def index_next_axis(positions: Node) -> None:
+        indexed[len(shape)] = positions
+        shape.append(x.shape[len(runs)])
+        runs.append(Run(0, 1, shape[-1]))
+
+    for entry in _spelled_out(entries, x.shape):
+        axis = len(runs)
+        if entry is None:
+            shape.append(1)
+        elif isinstance(entry, slice):
+            runs.append(resolve_slice(_OP, entry, x.shape[axis]))
+            shape.append(runs[-1].length)
+        elif isinstance(entry, Node):
+            index_next_axis(checked_positions(_OP, entry, x.shape[axis]))
+        elif not isinstance(entry, _Mask):
+            runs.append(Run(single_position(_OP, entry, x.shape[axis]), 1, 1))
+        elif entry.values.ndim == 0:
+            # It masks a new axis of length 1.
+            indexed[len(shape)] = as_node(_OP, np.flatnonzero(entry.values))
+            shape.append(1)
+        else:
+            covered = x.shape[axis : axis + entry.values.ndim]
+            if covered != entry.values.shape:
+                raise IndexError(
+                    f"{_OP}: a mask must have the shape {covered} of its axes, but got {entry.values.shape}"
+                )
+            for positions in np.nonzero(entry.values):
+                index_next_axis(as_node(_OP, positions))
+    result = build.reshape(_sliced(x, runs), shape)
+    if not indexed:
+        return Tensor(result)
+    # The new axes go where the indices were if those, ints included, stand side by side in the key, and else first.
+    advanced = [number for number, entry in enumerate(entries) if isinstance(entry, Node | _Mask | int | Sym)]
+    side_by_side = advanced[-1] - advanced[0] + 1 == len(advanced)
+    return Tensor(_gathered(result, indexed, min(indexed) if side_by_side else 0))

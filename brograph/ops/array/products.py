@@ -1,0 +1,76 @@
+"""Matrix products."""
+
+from brograph.ir import build, dtypes
+from brograph.ir.dtypes import DType
+from brograph.ir.lengths import product
+from brograph.ir.node import Node
+from brograph.ir.primitives import products
+from brograph.ops.array.quantized import is_direct, times_transpose, weight_node
+from brograph.ops.support.broadcasting import common_length, common_shape, expand, restate, shaped_as
+from brograph.ops.support.operands import TensorLike, float_node, require_rank, rounded
+from brograph.tensor.backlog import watched
+from brograph.tensor.quantized import QuantizedTensor
+from brograph.tensor.tensor import Tensor
+
+
+def _right_side(x: Node, dtype: DType) -> Node:
+    """The kernel widens a 16-bit right side as it reads, which halves the memory that a weight streams."""
+    return x if dtypes.computed_in(x.dtype) == dtype else build.convert(x, dtype)
+
+
+def _product(op: str, left: Node, right: Node, mismatch: str) -> Node:
+    """`left @ right`, for a `right` of at least two axes."""
+    depth = common_length(left.shape[-1], right.shape[-2], mismatch)
+    columns = right.shape[-1]
+    left = restate(left, (*left.shape[:-1], depth))
+    right = restate(right, (*right.shape[:-2], depth, columns))
+    if right.ndim == 2:
+        rows = build.reshape(left, (product(left.shape[:-1]), depth))
+        return build.reshape(products.matmul(rows, right), (*left.shape[:-1], columns))
+    batch = common_shape(op, [left.shape[:-2], right.shape[:-2]], "the leading axes")
+    own_rows = left.shape[-2:-1]
+    result = products.matmul(expand(left, (*batch, product(own_rows), depth)), expand(right, (*batch, depth, columns)))
+    return build.reshape(result, (*batch, *own_rows, columns))
+
+
+def _quantized_product(left: Node, weight: QuantizedTensor, mismatch: str) -> Node:
+    """`left @ weight.T`."""
+    depth = common_length(left.shape[-1], weight.shape[1], mismatch)
+    rows = build.reshape(restate(left, (*left.shape[:-1], depth)), (product(left.shape[:-1]), depth))
+    return build.reshape(times_transpose(rows, weight), (*left.shape[:-1], weight.shape[0]))
+
+
+def matmul(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """`x1 @ x2`, of floats. Leading axes broadcast, and a 1-d operand is a vector. One operand may be quantised."""
+    if isinstance(x1, QuantizedTensor) and isinstance(x2, QuantizedTensor):
+        raise TypeError("matmul: only one operand may be quantised: call dequantize on the other")
+    left, right = weight_node("matmul", "x1", x1), weight_node("matmul", "x2", x2)
+    require_rank("matmul", "x1", left, 1)
+    require_rank("matmul", "x2", right, 1)
+    plain = [node.dtype for node, given in ((left, x1), (right, x2)) if not isinstance(given, QuantizedTensor)]
+    dtype = dtypes.promote(plain[0], plain[-1])
+    wide = dtypes.computed_in(dtype)
+    mismatch = f"matmul: the inner lengths must be equal, but got shapes {left.shape} and {right.shape}"
+    matrix = right if right.ndim > 1 else build.reshape(right, (right.size, 1))
+    if is_direct(x1, dtype):
+        result = build.transpose(_quantized_product(build.transpose(build.widen(matrix)), x1, mismatch))
+    else:
+        result = _product("matmul", build.convert(left, wide), _right_side(matrix, wide), mismatch)
+    return watched(rounded(result if right.ndim > 1 else build.reshape(result, result.shape[:-1]), dtype))
+
+
+def linear(x: TensorLike, weight: TensorLike, bias: TensorLike = None) -> Tensor:
+    """`x @ weight.mT + bias` in the dtype of `x`, for a float or quantised `weight` of `(out, in)`."""
+    node, matrix = float_node("linear", "x", x), weight_node("linear", "weight", weight)
+    mismatch = f"linear: x must be (..., in) and weight (out, in), but got shapes {node.shape} and {matrix.shape}"
+    if node.ndim < 1 or matrix.ndim != 2:
+        raise ValueError(mismatch)
+    left = build.widen(node)
+    if is_direct(weight, left.dtype):
+        result = _quantized_product(left, weight, mismatch)
+    else:
+        result = _product("linear", left, build.transpose(_right_side(matrix, left.dtype)), mismatch)
+    if bias is not None:
+        offsets = shaped_as("linear", "bias", float_node("linear", "bias", bias), matrix.shape[:1])
+        result = result + build.broadcast(build.convert(offsets, left.dtype), result.shape)
+    return watched(rounded(result, node.dtype))

@@ -1,0 +1,111 @@
+"""The ops of `brograph.random`."""
+
+import functools
+import math
+
+import numpy as np
+
+from brograph.ir import build, dtypes, lengths
+from brograph.ir.lengths import Length
+from brograph.ir.node import Node, elementwise, full
+from brograph.ir.primitives import elementwise as pointwise
+from brograph.ir.primitives import leaves
+from brograph.ops.support.arguments import ShapeLike, as_float, as_int, as_scalar, as_shape
+from brograph.ops.support.broadcasting import aligned_to
+from brograph.ops.support.operands import TensorLike, as_node, float_node
+from brograph.ops.support.streams import normal_at, uniform_at, word_argument
+from brograph.tensor.dim import Dim
+from brograph.tensor.tensor import Tensor
+
+_ATTEMPTS = 64
+# Ranks after every attempt.
+_NONE = 2**63
+# `truncated_normal` makes its attempts in groups of about this many draws, which bounds its working memory.
+_DRAWS_AT_ONCE = 2**20
+
+
+def _word(op: str, name: str, value: TensorLike) -> Node:
+    if as_scalar(value) is not None and not isinstance(value, Dim):
+        number = as_int(op, name, value)
+        if not -(2**63) <= number < 2**64:
+            raise ValueError(f"{op}: {name} must be in [-2**63, 2**64), but got {number}")
+        return word_argument(number)
+    node = as_node(op, value)
+    if node.dtype not in (dtypes.int32, dtypes.int64):
+        raise TypeError(f"{op}: {name} must be an int, or an int32 or int64 tensor, but got {node.dtype}")
+    if node.shape:
+        raise ValueError(f"{op}: {name} must be a scalar, but got shape {node.shape}")
+    return build.convert(build.convert(node, dtypes.int64), dtypes.uint64)
+
+
+def _count_to(length: Length) -> Node:
+    return build.convert(leaves.iota(length=length), dtypes.uint64)
+
+
+def key_and_blocks(op: str, key: TensorLike, counter: TensorLike, shape: lengths.Shape) -> tuple[Node, Node]:
+    return _word(op, "key", key), _word(op, "counter", counter) + _count_to(lengths.product(shape))
+
+
+def uniform(key: TensorLike, shape: ShapeLike, *, counter: TensorLike = 0) -> Tensor:
+    """`float32` values, uniform on `[0, 1)`, with the same bits on every machine."""
+    wanted = as_shape("random.uniform", shape)
+    return Tensor(build.reshape(uniform_at(*key_and_blocks("random.uniform", key, counter, wanted)), wanted))
+
+
+def normal(key: TensorLike, shape: ShapeLike, *, counter: TensorLike = 0) -> Tensor:
+    """Standard normal `float32` values, which are always finite."""
+    wanted = as_shape("random.normal", shape)
+    return Tensor(build.reshape(normal_at(*key_and_blocks("random.normal", key, counter, wanted)), wanted))
+
+
+def bernoulli(key: TensorLike, p: TensorLike, shape: ShapeLike | None = None, *, counter: TensorLike = 0) -> Tensor:
+    """Bools that are True with probability `p`: a number, or a float tensor that broadcasts to `shape`."""
+    op = "random.bernoulli"
+    if as_scalar(p) is None:
+        chance = build.convert(float_node(op, "p", p), dtypes.float32)
+    elif 0 <= as_float(op, "p", p) <= 1:
+        chance = full(float(p), (), dtypes.float32)
+    else:
+        raise ValueError(f"{op}: p must be in [0, 1], but got {p}")
+    wanted = chance.shape if shape is None else as_shape(op, shape)
+    draws = build.reshape(uniform_at(*key_and_blocks(op, key, counter, wanted)), wanted)
+    return Tensor(draws < aligned_to(op, "p", chance, wanted))
+
+
+def truncated_normal(
+    key: TensorLike, lower: float, upper: float, shape: ShapeLike, *, counter: TensorLike = 0
+) -> Tensor:
+    """Standard normal `float32` values within `[lower, upper]`. It uses `64 * size` blocks of the stream.
+
+    Each element is the first of 64 draws that lies within the bounds, or else the last, clipped. That befalls a share
+    `(1 - m) ** 64` of them, where `m` is the interval's probability. Bounds for which that is over half are refused.
+    """
+    op = "random.truncated_normal"
+    with np.errstate(over="ignore"):
+        low, high = np.array([as_float(op, "lower", lower), as_float(op, "upper", upper)], np.float32).tolist()
+    if not low < high:
+        raise ValueError(f"{op}: lower must be below upper in float32, but got {lower} and {upper}")
+    mass = (math.erf(high / math.sqrt(2)) - math.erf(low / math.sqrt(2))) / 2
+    if (1 - mass) ** _ATTEMPTS > 0.5:
+        raise ValueError(
+            f"{op}: only {mass:.2g} of normal values lie from {lower} to {upper}, so most results would be a bound: "
+            "widen the interval, or transform random.uniform"
+        )
+    wanted = as_shape(op, shape)
+    size = lengths.product(wanted)
+    stream, blocks = key_and_blocks(op, key, counter, wanted)
+    together = math.gcd(_ATTEMPTS, 1 << (_DRAWS_AT_ONCE // max(lengths.estimate(size), 1)).bit_length())
+
+    def earliest(so_far: Node, start: int) -> Node:
+        """For each element, the number of its first good attempt, above the bits of its value."""
+        attempt = build.reshape(word_argument(start) + _count_to(together), (together, 1))
+        draw = normal_at(stream, build.reshape(blocks, (1, size)) + attempt * size)
+        counts = ((draw >= low) & (draw <= high)) | (attempt >= _ATTEMPTS - 1)
+        bits = build.convert(pointwise.bitcast(draw, dtype=dtypes.uint32), dtypes.uint64)
+        # Operands are computed in order, so one group is finished before the next takes memory.
+        found = elementwise("minimum", so_far, build.where(counts, (attempt << 32) | bits, _NONE))
+        return build.reduce(found, "minimum", [0])
+
+    first = functools.reduce(earliest, range(0, _ATTEMPTS, together), full(_NONE, (), dtypes.uint64))
+    value = pointwise.bitcast(build.convert(first, dtypes.uint32), dtype=dtypes.float32)
+    return Tensor(build.reshape(elementwise("minimum", elementwise("maximum", value, low), high), wanted))

@@ -1,0 +1,116 @@
+"""Sorting, searching what is sorted, and sets. NaN comes after every number, and the two zeros are equal."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from brograph.ir import build, dtypes
+from brograph.ir.node import Node, elementwise, full
+from brograph.ir.primitives import elementwise as pointwise
+from brograph.ir.primitives import reductions, views
+from brograph.ir.requirements import require_at_most
+from brograph.ops.array.elementwise import comparison_dtype
+from brograph.ops.support.arguments import as_axis, require_choice
+from brograph.ops.support.broadcasting import shaped_as
+from brograph.ops.support.operands import TensorLike, as_node, as_operand, common_dtype, computable, integer_node
+from brograph.ops.support.positions import checked_positions, select
+from brograph.tensor.tensor import Tensor, asarray
+
+# A search takes a step for each bit of the length, and a symbolic length is required to have no more than these.
+_SYMBOLIC_BITS = 31
+
+
+def _order(x: Node, axis: int, descending: bool) -> Node:
+    rows = build.move_axis(build.widen(x), axis, -1)
+    return build.move_axis(reductions.top_positions(rows, k=x.shape[axis], largest=bool(descending)), -1, axis)
+
+
+def argsort(x: TensorLike, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Tensor:
+    """The indices that sort `axis`. Equal elements keep their order, whatever `stable` is."""
+    node = as_node("argsort", x)
+    return Tensor(_order(node, as_axis("argsort", axis, node.ndim), descending))
+
+
+def sort(x: TensorLike, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Tensor:
+    """`x` with `axis` sorted. Equal elements keep their order, whatever `stable` is."""
+    node = as_node("sort", x)
+    axis = as_axis("sort", axis, node.ndim)
+    return Tensor(views.gather(node, _order(node, axis, descending), axis=axis))
+
+
+def _sorts_before(first: Node, second: Node) -> Node:
+    if first.dtype not in dtypes.FLOATS:
+        return first < second
+    return pointwise.equal(first, first) & ~(second <= first)
+
+
+def searchsorted(x1: TensorLike, x2: TensorLike, /, *, side: str = "left", sorter: TensorLike = None) -> Tensor:
+    """Where each element of `x2` would go in the ascending 1-d `x1`, or in `x1[sorter]`: on that `side` of equals."""
+    op = "searchsorted"
+    require_choice(op, "side", side, ("left", "right"))
+    operands = [table := as_node(op, x1), as_operand(op, x2)]
+    if table.ndim != 1:
+        raise ValueError(f"{op}: x1 must be 1-d, but got shape {table.shape}")
+    dtype, length = comparison_dtype(common_dtype(op, operands), operands), table.size
+    table, wanted = (computable(op, operand, dtype) for operand in operands)
+    if sorter is not None:
+        order = shaped_as(op, "sorter", integer_node(op, "sorter", sorter), table.shape)
+        table = select(table, checked_positions(op, order, length), 0)
+    steps = length.bit_length() if isinstance(length, int) else _SYMBOLIC_BITS
+    require_at_most(length, 2**steps - 1, f"{op}: x1 is too long, with {length} elements")
+    passed = full(0, wanted.shape, dtypes.int64)
+    for bit in reversed(range(steps)):
+        candidate = elementwise("minimum", passed + 2**bit, length)
+        found = select(table, candidate - 1, 0)
+        passes = _sorts_before(found, wanted) if side == "left" else ~_sorts_before(wanted, found)
+        passed = build.where(passes, candidate, passed)
+    return Tensor(passed)
+
+
+class UniqueAll(NamedTuple):
+    values: Tensor
+    indices: Tensor
+    inverse_indices: Tensor
+    counts: Tensor
+
+
+class UniqueCounts(NamedTuple):
+    values: Tensor
+    counts: Tensor
+
+
+class UniqueInverse(NamedTuple):
+    values: Tensor
+    inverse_indices: Tensor
+
+
+def _unique(op: str, x: TensorLike) -> UniqueAll:
+    node = as_node(op, x)
+    _, *found = np.unique_all(Tensor(node).numpy().astype(dtypes.computed_in(node.dtype), copy=False))
+    first, inverse, counts = (asarray(each, dtype=dtypes.int64) for each in found)
+    return UniqueAll(Tensor(select(build.reshape(node, [node.size]), first._node, 0)), first, inverse, counts)
+
+
+def unique_all(x: TensorLike, /) -> UniqueAll:
+    """The distinct values, ascending; where each first occurs in the flattened `x`; which each element is; how many.
+
+    Every NaN is distinct. Like the other `unique_` functions, it realizes `x`.
+    """
+    return _unique("unique_all", x)
+
+
+def unique_counts(x: TensorLike, /) -> UniqueCounts:
+    """The `values` and `counts` of `unique_all`."""
+    found = _unique("unique_counts", x)
+    return UniqueCounts(found.values, found.counts)
+
+
+def unique_inverse(x: TensorLike, /) -> UniqueInverse:
+    """The `values` and `inverse_indices` of `unique_all`."""
+    found = _unique("unique_inverse", x)
+    return UniqueInverse(found.values, found.inverse_indices)
+
+
+def unique_values(x: TensorLike, /) -> Tensor:
+    """The `values` of `unique_all`."""
+    return _unique("unique_values", x).values

@@ -1,0 +1,1 @@
+"""The ops that neural networks of many kinds are made of."""

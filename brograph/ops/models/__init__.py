@@ -1,0 +1,1 @@
+"""Recipes for one kind of model."""

@@ -1,0 +1,1 @@
+"""What ops share. None of this is public."""
