@@ -6,8 +6,8 @@ from typing import Any
 import brograph as bg
 from brograph import Tensor
 from brograph.onnx.converters.indexing import positions_along
+from brograph.onnx.converters.layers.windows import PADDINGS, shared_out, windows
 from brograph.onnx.converters.shapes import pad_last_axes
-from brograph.onnx.converters.windows import PADDINGS, shared_out, windows
 from brograph.onnx.registry import DeclinedError, Numbers, converts
 from brograph.onnx.values import laid_along, require_choice
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import brograph as bg
 from brograph import Tensor
-from brograph.onnx.converters.attention import after_past, join_heads, rotary_embedding, rotated, split_heads
-from brograph.onnx.converters.quantization import matmul_integer_to_float
+from brograph.onnx.converters.layers.attention import after_past, join_heads, rotary_embedding, rotated, split_heads
+from brograph.onnx.converters.layers.quantization import matmul_integer_to_float
 from brograph.onnx.registry import Raw, converts
 from brograph.onnx.values import Known, as_tensor, is_int
 

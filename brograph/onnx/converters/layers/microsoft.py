@@ -4,7 +4,7 @@ from typing import Any
 
 import brograph as bg
 from brograph import Tensor
-from brograph.onnx.converters.convolution import conv
+from brograph.onnx.converters.layers.convolution import conv
 from brograph.onnx.converters.products import gemm
 from brograph.onnx.registry import CONVERTERS, converts
 

@@ -10,7 +10,7 @@ import numpy as np
 
 import brograph as bg
 from brograph import Tensor
-from brograph.onnx.converters.convolution import conv
+from brograph.onnx.converters.layers.convolution import conv
 from brograph.onnx.registry import Call, converts
 from brograph.onnx.tensors import dtype_of
 from brograph.onnx.values import along, checked_axis, is_int, laid_along
