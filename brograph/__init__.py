@@ -4,6 +4,7 @@ import importlib as _importlib
 import typing as _typing
 from math import e, inf, nan, pi
 
+from brograph import system  # noqa: F401
 from brograph.compiler.options import options
 from brograph.formats.weights import load_weights, save_weights
 from brograph.ir.dtypes import (
@@ -198,7 +199,6 @@ from brograph.ops.models.stylegan import bias_act, modulated_conv2d, upfirdn2d
 from brograph.programs.inspection import dump, stats
 from brograph.programs.loading import load
 from brograph.programs.program import Program, compile
-from brograph.system import support  # noqa: F401
 from brograph.system.errors import FormatError
 from brograph.system.interrupts import uninterrupted as _uninterrupted
 from brograph.tensor.capture import TracerError

@@ -380,7 +380,7 @@ def test_the_abi_follows_the_schema_and_the_runner(monkeypatch, tmp_path):
     (tmp_path / "codegen/templates").mkdir(parents=True)
     monkeypatch.setattr(native, "_PACKAGE", tmp_path)
     seen = {native.abi.__wrapped__()}
-    (tmp_path / "codegen/templates/runner_pool.ll.j2").write_text("changed")
+    (tmp_path / "codegen/runner/runner_pool.ll.j2").write_text("changed")
     seen.add(native.abi.__wrapped__())
     monkeypatch.setattr(native, "plan_codec", lambda: Codec(Loop))
     assert len(seen | {native.abi.__wrapped__()}) == 3

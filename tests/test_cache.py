@@ -20,6 +20,7 @@ from brograph.compiler import driver, store
 from brograph.compiler.listing import STAGES
 from brograph.ir.passes.pipeline import PASSES
 from brograph.ir.text import parse_graph, print_graph
+from brograph.system.sources import source_digest
 
 SCRIPT = """
 import json, sys
@@ -105,7 +106,7 @@ def test_a_folder_that_cannot_be_written(package, tmp_path):
 
 def test_an_edited_template_runs_no_stale_code(package, cache, tmp_path):
     edited = shutil.copytree(package, tmp_path / "edited")
-    template = edited / "brograph/codegen/templates/multiply.ll.j2"
+    template = edited / "brograph/codegen/kernels/products/multiply.ll.j2"
     template.write_text(template.read_text().replace("@llvm.fmuladd.", "@llvm.fma.") + "\n")
     assert run(edited, cache) == COLD
     assert run(package, cache) == WARM

@@ -1,4 +1,4 @@
-"""What the frontend runs: a graph that has its weights, whether compiled or interpreted."""
+"""What a call runs: a graph that has its weights, whether compiled or interpreted."""
 
 import enum
 from collections.abc import Callable, Mapping, Sequence

@@ -1,5 +1,6 @@
 """The primitives, a file for each family. Importing this package fills `node.PRIMITIVES`."""
 
+# ruff: noqa: F401
 from brograph.ir.primitives import (
     attention,
     complex,
@@ -19,26 +20,3 @@ from brograph.ir.primitives import (
     views,
 )
 from brograph.ir.primitives.convolutions import convolution, depthwise, tiles, windows
-
-__all__ = [
-    "attention",
-    "complex",
-    "composites",
-    "control",
-    "convolution",
-    "custom",
-    "depthwise",
-    "elementwise",
-    "fourier",
-    "functions",
-    "leaves",
-    "philox",
-    "products",
-    "quantized",
-    "reductions",
-    "running",
-    "tiles",
-    "updates",
-    "views",
-    "windows",
-]

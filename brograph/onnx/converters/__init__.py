@@ -1,6 +1,7 @@
 """Importing this package fills the tables of `brograph.onnx.registry`. There is a module for each family of ops."""
 
-from brograph.onnx.converters import (  # noqa: F401
+# ruff: noqa: F401
+from brograph.onnx.converters import (
     control,
     elementwise,
     folding,
@@ -14,14 +15,14 @@ from brograph.onnx.converters import (  # noqa: F401
     signal,
 )
 from brograph.onnx.converters.layers import (
-    attention,  # noqa: F401
-    convolution,  # noqa: F401
-    microsoft,  # noqa: F401
-    microsoft_attention,  # noqa: F401
-    norms,  # noqa: F401
-    pooling,  # noqa: F401
-    quantization,  # noqa: F401
-    recurrent,  # noqa: F401
-    regions,  # noqa: F401
-    resize,  # noqa: F401
+    attention,
+    convolution,
+    microsoft,
+    microsoft_attention,
+    norms,
+    pooling,
+    quantization,
+    recurrent,
+    regions,
+    resize,
 )

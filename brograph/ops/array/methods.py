@@ -1,4 +1,4 @@
-"""Gives `Tensor` its operators and methods. They are attached from here because the frontend cannot import ops."""
+"""Gives `Tensor` its operators and methods. They are attached from here because `tensor/` cannot import ops."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
