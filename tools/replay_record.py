@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 ROOT = Path(__file__).parent.parent
-sys.path[:0] = [str(ROOT / "tests"), str(ROOT / "tests" / "ops")]
+sys.path[:0] = [str(ROOT / "tests" / folder) for folder in ("", "ops", "ops/array", "ops/layers", "ops/models")]
 
 import gguf_models
 import kernel_kinds

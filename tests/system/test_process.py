@@ -49,7 +49,7 @@ def test_threads_that_share_caches_use_no_freed_memory(monkeypatch):
 @pytest.mark.slow
 def test_first_compiles_under_stress(monkeypatch):
     monkeypatch.setenv("PYTHONMALLOC", "debug")
-    command = [sys.executable, Path(__file__).with_name("stress_threads.py"), "40"]
+    command = [sys.executable, Path(__file__).parents[1] / "stress_threads.py", "40"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.stdout == "40 runs, 0 failed\n", done.stderr
 

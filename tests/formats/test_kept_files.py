@@ -14,7 +14,7 @@ from brograph import nn
 from brograph.ir.node import PRIMITIVES
 from brograph.ir.text import parse_graph
 
-FOLDERS = sorted(file.parent for file in (Path(__file__).parent / "kept").glob("*/expected.npz"))
+FOLDERS = sorted(file.parent for file in (Path(__file__).parents[1] / "kept").glob("*/expected.npz"))
 
 
 @pytest.fixture(params=FOLDERS, ids=lambda folder: folder.name)

@@ -28,7 +28,7 @@ from brograph.ir.lengths import Length
 RANDOM = np.random.default_rng(0)
 IDS, OPTIONS = np.array([[1, 9, 0], [4, 4, 2]]), {"bias": np.linspace(-1, 1, 20, dtype=np.float32)}
 X, W = RANDOM.standard_normal((5, 128), np.float32), RANDOM.standard_normal((384, 128), np.float32) / 11
-KEPT = sorted((Path(__file__).parent / "artifacts").glob("*.bgx"))
+KEPT = sorted((Path(__file__).parents[1] / "artifacts").glob("*.bgx"))
 IS_X86 = parse_target("host").arch == "x86_64"
 FOREIGN = "aarch64" if IS_X86 else "x86-64-v3"
 HEADER = struct.Struct("<8sQQQ32s")

@@ -16,7 +16,7 @@ from brograph.export import export
 from brograph.export.interface import FUNCTIONS, STATUSES, identifier
 from brograph.formats.bgx.container import Artifact
 
-EXAMPLE = Path(__file__).parent.parent / "examples/c"
+EXAMPLE = Path(__file__).parents[2] / "examples/c"
 ODD = 'a"b</script> */ %s%n \\\n??/'
 HAS_AVX2 = parse_target("x86-64-v3").runs_here()
 

@@ -11,7 +11,7 @@ import pytest
 @pytest.mark.skipif(sys.platform != "linux", reason="caps its memory")
 def test_a_damaged_file_gives_a_right_load_or_a_refusal():
     command = [sys.executable, "-m", "file_fuzz", "0:800"]
-    done = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True, timeout=900)
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stderr
     counts = json.loads(done.stdout)
     assert len(counts) == 7

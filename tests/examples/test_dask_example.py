@@ -19,7 +19,7 @@ import brograph as bg
 from brograph.compiler.options import THREADS
 
 pytestmark = pytest.mark.slow
-SCRIPT = Path(__file__).parents[1] / "examples/dask_embed.py"
+SCRIPT = Path(__file__).parents[2] / "examples/dask_embed.py"
 BATCHES = 40
 
 

@@ -25,7 +25,7 @@ CONFIG = {
 @pytest.fixture(scope="module")
 def example():
     with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(Path(__file__).parents[1] / "examples")
+        patch.syspath_prepend(Path(__file__).parents[2] / "examples")
         return importlib.import_module("embed")
 
 

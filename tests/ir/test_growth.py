@@ -29,7 +29,7 @@ def calls_to_plan(workload):
     ],
 )
 def test_a_part_costs_as_much_in_a_program_ten_times_the_size(name, size, monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[1])
+    monkeypatch.syspath_prepend(Path(__file__).parents[2])
     from benchmarks import growth
 
     _, small, double, large = (calls_to_plan(getattr(growth, name)(size * times)) for times in (1, 1, 2, 10))

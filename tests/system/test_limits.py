@@ -43,7 +43,7 @@ def test_a_tree_that_can_be_saved_can_be_loaded(tmp_path):
 
 
 def test_the_manual_gives_every_limit():
-    page = (Path(__file__).parent.parent / "docs/guarantees.md").read_text("utf-8")
+    page = (Path(__file__).parents[2] / "docs/guarantees.md").read_text("utf-8")
     stated = re.findall(r"^\| `(MAX_\w+)` \| (2\^)?([\d,]+) \|", page, re.MULTILINE)
     values = {name: 2 ** int(number) if power else int(number.replace(",", "")) for name, power, number in stated}
     assert values == {name: value for name, value in vars(limits).items() if name.startswith("MAX_")}

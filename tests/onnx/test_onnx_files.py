@@ -16,7 +16,7 @@ import brograph as bg
 from brograph.cli import main
 from brograph.onnx import load
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 WEIGHT, X = random(20, 30), random(2, 20)
 
 

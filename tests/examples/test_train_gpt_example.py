@@ -12,7 +12,7 @@ TINY = ["--layers=1", "--width=16", "--heads=2", "--context=16", "--batch=8", "-
 @pytest.fixture(scope="module")
 def example():
     with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(Path(__file__).parents[1] / "examples")
+        patch.syspath_prepend(Path(__file__).parents[2] / "examples")
         return importlib.import_module("train_gpt")
 
 
