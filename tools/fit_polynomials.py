@@ -1,7 +1,7 @@
 """Fits the coefficients of the vector math and rewrites `brograph/codegen/emit/math/math_coefficients.ll.j2`.
 
-Run it from anywhere with no arguments. It prints each fit's largest error in exact arithmetic; `tests/codegen/test_math.py`
-bounds the error of the generated code, rounding included.
+Run it from anywhere with no arguments. It prints each fit's largest error in exact arithmetic, and
+`tests/codegen/test_math.py` bounds the error of the generated code, rounding included.
 """
 
 import itertools

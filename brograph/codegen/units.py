@@ -71,7 +71,7 @@ class Unit:
         return ()
 
 
-class Spec(Protocol):
+class KernelSpec(Protocol):
     """A kernel, whatever its sizes are."""
 
     def source(self, kernel: "Kernel", target: Target) -> str: ...
@@ -83,7 +83,7 @@ class Spec(Protocol):
 class Kernel(Unit):
     """`i64 symbol(ptr words, i64 task, ptr scratch)`, which returns 0 or the number of the check that failed."""
 
-    spec: Spec
+    spec: KernelSpec
     words: tuple[Word, ...]
 
     @property
@@ -113,7 +113,7 @@ class Pointer(NamedTuple):
 class Launch:
     """A group, lowered: a spec and what to call it with."""
 
-    spec: Spec
+    spec: KernelSpec
     arguments: dict[str, Pointer | Length]
     # The arguments that the code gains from having as constants.
     sizes: set[str]

@@ -11,7 +11,7 @@ import brograph as bg
 from brograph.onnx.graph import Graph, Node
 from brograph.onnx.reader import Reader
 from brograph.onnx.tensors import TensorReader, dtype_of
-from brograph.onnx.values import Known, Value
+from brograph.onnx.values import Known, OnnxValue
 
 
 @functools.cache
@@ -38,7 +38,7 @@ def is_function(schema: Any) -> bool:
     return schema is not None and bool(schema.has_function or schema.has_context_dependent_function)
 
 
-def may_take(node: Node, position: int, value: list[Value] | None) -> bool:
+def may_take(node: Node, position: int, value: list[OnnxValue] | None) -> bool:
     """Whether that input may be a sequence, or may be absent."""
     schema = schema_of(node)
     if schema is None:
@@ -58,7 +58,7 @@ def standalone_proto(node: Node) -> NodeProto:
     return proto
 
 
-def _type_of(value: Value) -> TypeProto:
+def _type_of(value: OnnxValue) -> TypeProto:
     if value is None:
         return TypeProto()
     if isinstance(value, list):
@@ -67,7 +67,7 @@ def _type_of(value: Value) -> TypeProto:
     return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), shape)
 
 
-def function_body(node: Node, inputs: Sequence[Value]) -> Graph | None:
+def function_body(node: Node, inputs: Sequence[OnnxValue]) -> Graph | None:
     """The op's definition in terms of other ops, for these inputs, if it has one."""
     schema: Any = schema_of(node)
     if not is_function(schema):
@@ -90,7 +90,7 @@ def function_body(node: Node, inputs: Sequence[Value]) -> Graph | None:
     return Reader(TensorReader(None)).function(function, attributes, {node.domain: node.opset})
 
 
-def output_specs(node: Node, inputs: Sequence[Value]) -> list[bg.Spec] | None:
+def output_specs(node: Node, inputs: Sequence[OnnxValue]) -> list[bg.Spec] | None:
     """The types of the outputs that the node names, or None if ONNX cannot tell them without the inputs' values."""
     schema, proto = schema_of(node), standalone_proto(node)
     if schema is None:

@@ -10,7 +10,7 @@ import brograph as bg
 from brograph.onnx.definitions import output_specs, standalone_proto
 from brograph.onnx.graph import Node
 from brograph.onnx.registry import Call
-from brograph.onnx.values import Array, Value, as_tensor
+from brograph.onnx.values import Array, OnnxValue, as_tensor
 from brograph.system.interrupts import uninterrupted
 
 
@@ -41,14 +41,14 @@ def eager_op(node: Node, function: Callable[..., Any], specs: Sequence[bg.Spec])
     return bg.custom_op(run, lambda *_: tuple(specs))
 
 
-def run_now(call: Call, function: Callable[..., Any], inputs: Sequence[Value]) -> tuple[bg.Tensor, ...]:
+def run_now(call: Call, function: Callable[..., Any], inputs: Sequence[OnnxValue]) -> tuple[bg.Tensor, ...]:
     """Runs a NumPy function whose results' shapes depend on data. It still shows, and counts, as an eager op."""
     tensors = [as_tensor(each) for each in inputs]
     results = function(*map(call.read, tensors))
     return eager_op(call.node, lambda *_: results, [bg.Spec(each.shape, each.dtype) for each in results])(*tensors)
 
 
-def evaluate(call: Call, inputs: Sequence[Value]) -> tuple[Value, ...]:
+def evaluate(call: Call, inputs: Sequence[OnnxValue]) -> tuple[OnnxValue, ...]:
     node = call.node
     function, specs = reference_function(node), output_specs(node, inputs)
     given = [each for each in inputs if each is not None]

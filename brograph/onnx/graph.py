@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import brograph as bg
-from brograph.onnx.values import Value
+from brograph.onnx.values import OnnxValue
 
 
 @dataclass(eq=False)
@@ -57,7 +57,7 @@ class Graph:
 
     inputs: list[str]
     outputs: list[str]
-    constants: dict[str, Value]
+    constants: dict[str, OnnxValue]
     nodes: list[Node]
     # The names that it reads but does not define, each with something that reads it.
     captured: dict[str, str] = field(init=False)

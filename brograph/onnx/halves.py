@@ -10,7 +10,7 @@ import numpy as np
 
 import brograph as bg
 from brograph.onnx.graph import Node
-from brograph.onnx.values import Known, Value
+from brograph.onnx.values import Known, OnnxValue
 
 # These only move elements. While no input is unrounded, widening would only double tables and caches.
 _MOVES = {
@@ -30,33 +30,33 @@ _AS_STORED = {"BitCast": 0, "CastLike": 1, "IsInf": 0}
 class Unrounded:
     """A value that is `float16` in the model, and was computed in `float32`."""
 
-    def __init__(self, wide: Value) -> None:
+    def __init__(self, wide: OnnxValue) -> None:
         self.wide, self.rounded = wide, _converted(wide, bg.float16)
 
 
-def _converted(value: Value, dtype: np.dtype[np.generic]) -> Value:
+def _converted(value: OnnxValue, dtype: np.dtype[np.generic]) -> OnnxValue:
     if not isinstance(value, Known):
         return value.astype(dtype)
     with np.errstate(over="ignore"):
         return Known(value.array.astype(dtype))
 
 
-def _has_dtype(value: Value, dtype: np.dtype[np.generic]) -> bool:
+def _has_dtype(value: OnnxValue, dtype: np.dtype[np.generic]) -> bool:
     return isinstance(value, bg.Tensor | Known) and value.dtype == dtype
 
 
-def rounded(value: Value) -> Value:
+def rounded(value: OnnxValue) -> OnnxValue:
     return value.rounded if isinstance(value, Unrounded) else value
 
 
-def wide_inputs(node: Node, inputs: Sequence[Value]) -> list[Value] | None:
+def wide_inputs(node: Node, inputs: Sequence[OnnxValue]) -> list[OnnxValue] | None:
     """The inputs with `float32` for `float16`, or None if the node would gain nothing from them."""
     if node.subgraphs or (node.op in _MOVES and not any(isinstance(each, Unrounded) for each in inputs)):
         return None
     if not any(_has_dtype(rounded(each), bg.float16) for each in inputs):
         return None
 
-    def wide(position: int, value: Value) -> Value:
+    def wide(position: int, value: OnnxValue) -> OnnxValue:
         if position == _AS_STORED.get(node.op):
             return rounded(value)
         if isinstance(value, Unrounded):
@@ -67,7 +67,7 @@ def wide_inputs(node: Node, inputs: Sequence[Value]) -> list[Value] | None:
     return [wide(*each) for each in enumerate(inputs)]
 
 
-def typed_like(wide: Value, declared: Value) -> Value:
+def typed_like(wide: OnnxValue, declared: OnnxValue) -> OnnxValue:
     """A result from wide inputs, with the type of the one that the same node gives for the model's own types."""
     if _has_dtype(declared, bg.float16) and _has_dtype(wide, bg.float32):
         return Unrounded(wide)

@@ -25,7 +25,7 @@ from brograph.onnx.registry import (
     given_inputs,
 )
 from brograph.onnx.support import converter_for
-from brograph.onnx.values import SMALL, Array, Known, Ratio, Value, as_tensor, is_int, objects
+from brograph.onnx.values import SMALL, Array, Known, OnnxValue, Ratio, as_tensor, is_int, objects
 
 _NEEDS_VALUE = (
     "the shape of its result depends on a tensor's value, which is not known while a function is traced or compiled. "
@@ -33,7 +33,9 @@ _NEEDS_VALUE = (
 )
 
 
-def run(graph: Graph, inputs: Sequence[Value], outer: ChainMap[str, Value], warned: set[str]) -> list[Value]:
+def run(
+    graph: Graph, inputs: Sequence[OnnxValue], outer: ChainMap[str, OnnxValue], warned: set[str]
+) -> list[OnnxValue]:
     """`outer` has the values of the graphs around this one, and `warned` the ops whose fallback has been reported."""
     values = outer.new_child(graph.constants | dict(itertools.zip_longest(graph.inputs, inputs)))
     for node in graph.nodes:
@@ -41,7 +43,7 @@ def run(graph: Graph, inputs: Sequence[Value], outer: ChainMap[str, Value], warn
     return [values[name] if name else None for name in graph.outputs]
 
 
-def run_node(graph: Graph, node: Node, values: ChainMap[str, Value], warned: set[str]) -> None:
+def run_node(graph: Graph, node: Node, values: ChainMap[str, OnnxValue], warned: set[str]) -> None:
     """Adds the node's outputs to `values`, and drops what no later node reads."""
     try:
         results = _Call(node, values, warned).results()
@@ -59,21 +61,21 @@ def run_node(graph: Graph, node: Node, values: ChainMap[str, Value], warned: set
 
 
 class _Call:
-    def __init__(self, node: Node, values: ChainMap[str, Value], warned: set[str]) -> None:
+    def __init__(self, node: Node, values: ChainMap[str, OnnxValue], warned: set[str]) -> None:
         self.node, self._values, self._warned = node, values, warned
 
     def wants(self, output: int) -> bool:
         return any(self.node.outputs[output : output + 1])
 
-    def _inlined(self, graph: Graph, inputs: Sequence[Value]) -> list[Value]:
+    def _inlined(self, graph: Graph, inputs: Sequence[OnnxValue]) -> list[OnnxValue]:
         if len(inputs) > len(graph.inputs):
             raise ValueError(f"its body takes {len(graph.inputs)} inputs, but is given {len(inputs)}")
         return run(graph, inputs, self._values, self._warned)
 
-    def run(self, graph: Graph, *inputs: Value) -> list[Value]:
+    def run(self, graph: Graph, *inputs: OnnxValue) -> list[OnnxValue]:
         return list(map(halves.rounded, self._inlined(graph, inputs)))
 
-    def read(self, value: Value) -> Array:
+    def read(self, value: OnnxValue) -> Array:
         if value is None or isinstance(value, list):
             raise TypeError("an input whose value it needs is left out, or is a sequence")
         if isinstance(value, Known):
@@ -87,7 +89,7 @@ class _Call:
         except TypeError:
             raise ValueNeededError(_NEEDS_VALUE) from None
 
-    def results(self) -> Sequence[Value]:
+    def results(self) -> Sequence[OnnxValue]:
         node = self.node
         given = [self._values[name] if name else None for name in node.inputs]
         if node.function is not None:
@@ -120,10 +122,10 @@ class _Call:
             warnings.warn(message, RuntimeWarning, stacklevel=1)
         return results
 
-    def _converted(self, converter: Converter, inputs: Sequence[Value]) -> Sequence[Value]:
+    def _converted(self, converter: Converter, inputs: Sequence[OnnxValue]) -> Sequence[OnnxValue]:
         return self._folded(inputs) or self._apply(converter, inputs, as_tensor)
 
-    def _folded(self, inputs: Sequence[Value]) -> list[Value] | None:
+    def _folded(self, inputs: Sequence[OnnxValue]) -> list[OnnxValue] | None:
         folder = FOLDERS.get(self.node.op)
         given = [each for each in inputs if each is not None]
         if folder is None or not all(isinstance(each, Known) for each in given) or folder.mismatch(self.node):
@@ -139,8 +141,10 @@ class _Call:
         known = [each if isinstance(each, Known) else Known(each, _dtype(each, dtype)) for each in results]
         return [each if each.array.size <= SMALL else each.tensor for each in known]
 
-    def _apply(self, converter: Converter, inputs: Sequence[Value], data: Callable[[Value], Any]) -> Sequence[Any]:
-        def argument(value: Value, kind: Any) -> Any:
+    def _apply(
+        self, converter: Converter, inputs: Sequence[OnnxValue], data: Callable[[OnnxValue], Any]
+    ) -> Sequence[Any]:
+        def argument(value: OnnxValue, kind: Any) -> Any:
             if value is None or kind is Raw:
                 return value
             if kind is Number:
@@ -167,7 +171,7 @@ def _as_number(element: Any) -> Any:
     return element.numerator
 
 
-def _tensors(values: Iterable[Value]) -> Iterable[bg.Tensor]:
+def _tensors(values: Iterable[OnnxValue]) -> Iterable[bg.Tensor]:
     elements = (each for value in values for each in (value if isinstance(value, list) else [value]))
     computed = (each.wide if isinstance(each, halves.Unrounded) else each for each in elements)
     return (each for each in computed if isinstance(each, bg.Tensor))

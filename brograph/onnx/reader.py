@@ -19,13 +19,13 @@ import brograph as bg
 from brograph import limits
 from brograph.onnx.graph import Graph, Node
 from brograph.onnx.tensors import DTYPES, TensorReader, type_name, wider_dtype
-from brograph.onnx.values import Value, constant
+from brograph.onnx.values import OnnxValue, constant
 
 _LITERALS = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
 _CONSTANT_TYPES = {
     "value": AttributeProto.TENSOR,
     "sparse_value": AttributeProto.SPARSE_TENSOR,
-    **{name: AttributeProto.AttributeType.Value(name.removeprefix("value_").upper()) for name in _LITERALS},
+    **{name: AttributeProto.AttributeType.OnnxValue(name.removeprefix("value_").upper()) for name in _LITERALS},
     "value_string": AttributeProto.STRING,
     "value_strings": AttributeProto.STRINGS,
 }
@@ -70,7 +70,7 @@ class Reader:
         self,
         inputs: Sequence[str],
         outputs: Sequence[str],
-        constants: dict[str, Value],
+        constants: dict[str, OnnxValue],
         protos: Iterable[NodeProto],
         opsets: Mapping[str, int],
     ) -> Graph:
@@ -92,18 +92,18 @@ class Reader:
         self._depth -= 1
         return Graph(list(inputs), list(outputs), constants, nodes)
 
-    def _constant(self, name: str, proto: TensorProto) -> Value:
+    def _constant(self, name: str, proto: TensorProto) -> OnnxValue:
         if proto.data_type not in DTYPES:
             self.foreign[name] = proto.data_type
             if wider_dtype(proto.data_type) is None:
                 return None
         return constant(self._tensors.dense(proto), copy=proto.data_location != TensorProto.EXTERNAL)
 
-    def _sparse(self, proto: SparseTensorProto) -> Value:
+    def _sparse(self, proto: SparseTensorProto) -> OnnxValue:
         # Its zeros take no memory until they are copied.
         return constant(self._tensors.sparse(proto), copy=False)
 
-    def _literal(self, name: str, attribute: AttributeProto) -> Value:
+    def _literal(self, name: str, attribute: AttributeProto) -> OnnxValue:
         if _CONSTANT_TYPES.get(attribute.name) != attribute.type or attribute.ref_attr_name:
             raise bg.FormatError(
                 f"the Constant node for {name!r} has no value of the type that {attribute.name!r} says"

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Annotated, Any, Protocol, TypeAlias, TypeVar
 
 from brograph.onnx.graph import Graph, Node
-from brograph.onnx.values import Array, Value
+from brograph.onnx.values import Array, OnnxValue
 
 # An input whose value decides a shape, as a flat list or as one number. A length in it may be symbolic.
 Numbers: TypeAlias = Annotated[Any, "numbers"]
@@ -38,10 +38,10 @@ class Call(Protocol):
     def wants(self, output: int) -> bool:
         """Whether anything reads that output."""
 
-    def read(self, value: Value) -> Array:
+    def read(self, value: OnnxValue) -> Array:
         """The elements of `value`, computed now if they are not known. Raises `ValueNeededError` under tracing."""
 
-    def run(self, graph: Graph, *inputs: Value) -> list[Value]:
+    def run(self, graph: Graph, *inputs: OnnxValue) -> list[OnnxValue]:
         """The outputs of a subgraph."""
 
 

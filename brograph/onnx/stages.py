@@ -18,7 +18,7 @@ from brograph.onnx.graph import Graph
 from brograph.onnx.halves import rounded
 from brograph.onnx.interpreter import run_node
 from brograph.onnx.registry import ValueNeededError
-from brograph.onnx.values import Known, Value, as_tensor
+from brograph.onnx.values import Known, OnnxValue, as_tensor
 
 # What has entered so far: the position of each node that ran by itself (-1 for the model's inputs), and its outputs.
 History: TypeAlias = tuple[tuple[int, tuple[bg.Spec, ...]], ...]
@@ -51,7 +51,7 @@ class Stages:
         """The outputs for realized inputs, or None if the model cannot be cut into programs."""
         graph = self._graph
         entering = dict(zip(graph.inputs, inputs, strict=True))
-        values: ChainMap[str, Value] = ChainMap(dict(entering), graph.constants)
+        values: ChainMap[str, OnnxValue] = ChainMap(dict(entering), graph.constants)
         symbols: dict[int, str] = {}
         history: History = ()
         stage = _Stage(end=-1)
@@ -110,7 +110,7 @@ class Stages:
         """Fills in `stage`. The nodes of earlier stages are traced too, for their shapes, but nothing uses them."""
         graph, entries = self._graph, dict(history)
         dims = dict(zip(symbols, lengths.shape[1:], strict=True))
-        values: ChainMap[str, Value] = ChainMap({}, graph.constants)
+        values: ChainMap[str, OnnxValue] = ChainMap({}, graph.constants)
         given: dict[str, bg.Tensor] = {}
         stage.end = len(graph.nodes)
         for position in range(-1, len(graph.nodes)):
@@ -149,7 +149,7 @@ class Stages:
                     stage.known[name] = live[name]
         return results
 
-    def _computed(self, live: Mapping[str, Value]) -> dict[str, bg.Tensor]:
+    def _computed(self, live: Mapping[str, OnnxValue]) -> dict[str, bg.Tensor]:
         if any(isinstance(each, list) for each in live.values()):
             raise TypeError("a sequence cannot pass from one program to the next")
         tensors = {name: rounded(each) for name, each in live.items() if isinstance(rounded(each), bg.Tensor)}

@@ -14,7 +14,7 @@ import brograph as bg
 Array: TypeAlias = np.ndarray[Any, Any]
 # A Tensor, a Known, a list of them for a sequence, or None for an optional that is absent. Between nodes, which
 # converters do not see, it may also be `Unrounded`.
-Value: TypeAlias = Any
+OnnxValue: TypeAlias = Any
 
 # Shapes, axes and pads have at most this many elements. Anything larger is data, and is left to the compiler.
 SMALL = 64
@@ -129,18 +129,18 @@ class Known:
         return bg.full((), element, dtype=self.dtype)
 
 
-def constant(array: Array, copy: bool = True) -> Value:
+def constant(array: Array, copy: bool = True) -> OnnxValue:
     return Known(np.array(array)) if array.size <= SMALL else bg.asarray(array, copy=copy)
 
 
-def as_tensor(value: Value) -> Any:
+def as_tensor(value: OnnxValue) -> Any:
     """`value` with tensors in place of what is known."""
     if isinstance(value, list):
         return [as_tensor(each) for each in value]
     return value.tensor if isinstance(value, Known) else value
 
 
-def scalar_of(value: Value) -> Any:
+def scalar_of(value: OnnxValue) -> Any:
     """The Python number that `value` holds, if it is a constant with one element."""
     is_scalar = isinstance(value, Known) and not value.is_symbolic and value.array.size == 1
     return value.array.item() if is_scalar else None

@@ -7,7 +7,7 @@ within one root, whose depth fusion bounds.
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from brograph.codegen.units import SCRATCH_HEADER, Launch, Op, Pointer, Spec
+from brograph.codegen.units import SCRATCH_HEADER, KernelSpec, Launch, Op, Pointer
 from brograph.ir import dtypes, lengths
 from brograph.ir.dtypes import DType, bool_, int64
 from brograph.ir.indexing import STRIDED_VIEWS, Strided, digits, strided_view
@@ -25,7 +25,7 @@ def loop_index(name: str, extent: Length) -> Length:
     return lengths.of_atom(Atom("index", (extent,), name))
 
 
-class Body:
+class KernelBody:
     def __init__(self, group: Group, loops: Sequence[str]) -> None:
         """`loops` names the indices, the outermost first."""
         self.group = group
@@ -57,7 +57,7 @@ class Body:
 
     def launch(
         self,
-        spec: Spec,
+        spec: KernelSpec,
         tasks: Length,
         sizes: Mapping[str, Length],
         others: Mapping[str, Pointer | Length],

@@ -17,7 +17,7 @@ from brograph.ir import dtypes
 from brograph.ir.dtypes import DType
 
 
-class Form(enum.IntEnum):
+class Lanes(enum.IntEnum):
     """How a value differs between the lanes of a vector. Only a varying one is held in a vector."""
 
     UNIFORM = 0
@@ -25,9 +25,9 @@ class Form(enum.IntEnum):
     VARYING = 2
 
 
-class Value(NamedTuple):
+class Register(NamedTuple):
     text: str
-    form: Form = Form.UNIFORM
+    form: Lanes = Lanes.UNIFORM
 
 
 class Emitter:
@@ -63,22 +63,22 @@ class Scope:
 
     def __init__(self, emitter: Emitter) -> None:
         self.emitter = emitter
-        self.values: dict[int, Value] = {}
-        self.named: dict[str, Value] = {}
+        self.values: dict[int, Register] = {}
+        self.named: dict[str, Register] = {}
         # The lanes that are inside the tensor, in the last step of a vector loop.
         self.mask: str | None = None
         self._lines: list[str] = []
 
-    def inside(self, **named: Value) -> "Scope":
+    def inside(self, **named: Register) -> "Scope":
         """A scope within this one, in which further indices and given values are known."""
         scope = Scope(self.emitter)
         scope.values, scope.named, scope.mask = dict(self.values), self.named | named, self.mask
         return scope
 
-    def in_vector_loop(self, index: str, loop: str, part: str, **named: Value) -> "Scope":
+    def in_vector_loop(self, index: str, loop: str, part: str, **named: Register) -> "Scope":
         """The scope of one body of the template's `ll.vector_loop(loop, ...)`."""
-        form = Form.CONSECUTIVE if self.emitter.lanes > 1 else Form.UNIFORM
-        scope = self.inside(**named, **{index: Value(f"%{loop}.{part}", form)})
+        form = Lanes.CONSECUTIVE if self.emitter.lanes > 1 else Lanes.UNIFORM
+        scope = self.inside(**named, **{index: Register(f"%{loop}.{part}", form)})
         scope.mask = f"%{loop}.mask" if part == "tail" else None
         return scope
 
@@ -113,79 +113,81 @@ class Scope:
                     stored = self.apply(combine, op.dtype, self.load(op.dtype, pointer, at, *allowed), stored)
                 self.store(op.dtype, pointer, at, stored, *allowed)
 
-    def apply(self, operation: str, dtype: DType, *operands: Value, given: Sequence[DType] = ()) -> Value:
+    def apply(self, operation: str, dtype: DType, *operands: Register, given: Sequence[DType] = ()) -> Register:
         """An elementwise primitive that gives `dtype`, on operands of the `given` dtypes or else of that one."""
-        form = Form.VARYING if any(operand.form for operand in operands) else Form.UNIFORM
+        form = Lanes.VARYING if any(operand.form for operand in operands) else Lanes.UNIFORM
         name = "%" + self.emitter.name(operation)
         if operation == "where" and form and self._is_better_scalar(operands[0]):
             choices = ", ".join(f"{self._type(dtype, form)} {self.vector(each, dtype)}" for each in operands[1:])
             self.write(f"{name} = select i1 {operands[0].text}, {choices}")
-            return Value(name, form)
+            return Register(name, form)
         typed = [
             (self._type(each, form), self.vector(operand, each) if form else operand.text)
             for operand, each in zip(operands, given or [dtype] * len(operands), strict=True)
         ]
         self.write(self.emitter.math.emit(name, operation, self._type(dtype, form), typed))
-        return Value(name, form)
+        return Register(name, form)
 
-    def vector(self, value: Value, dtype: DType) -> str:
+    def vector(self, value: Register, dtype: DType) -> str:
         """`value` with every lane spelled out."""
-        if value.form is Form.VARYING or self.emitter.lanes == 1:
+        if value.form is Lanes.VARYING or self.emitter.lanes == 1:
             return value.text
         name = self.emitter.name("lanes")
-        spread = _access().consecutive if value.form is Form.CONSECUTIVE else macros("ll").splat
-        self.write(spread(name, self._type(dtype, Form.VARYING), value.text))
+        spread = _access().consecutive if value.form is Lanes.CONSECUTIVE else macros("ll").splat
+        self.write(spread(name, self._type(dtype, Lanes.VARYING), value.text))
         return f"%{name}"
 
-    def load(self, dtype: DType, pointer: str, position: Value, guard: Value | None = None) -> Value:
+    def load(self, dtype: DType, pointer: str, position: Register, guard: Register | None = None) -> Register:
         name = self.emitter.name("load")
         type = self._type(dtype, position.form)
-        is_whole = position.form is Form.CONSECUTIVE and self.mask is None
+        is_whole = position.form is Lanes.CONSECUTIVE and self.mask is None
         if guard and is_whole and self._is_better_scalar(guard) and type.lanes * dtype.itemsize <= SCRATCH_HEADER:
             self.write(_access().load_if(name, type, pointer, position.text, guard.text))
-            return Value(f"%{name}", Form.VARYING)
+            return Register(f"%{name}", Lanes.VARYING)
         mask = self._allowed(position.form, guard)
-        self.write(_access().load(name, type, pointer, position.text, position.form is Form.VARYING, mask))
-        return Value(f"%{name}", Form.VARYING if position.form else Form.UNIFORM)
+        self.write(_access().load(name, type, pointer, position.text, position.form is Lanes.VARYING, mask))
+        return Register(f"%{name}", Lanes.VARYING if position.form else Lanes.UNIFORM)
 
-    def store(self, dtype: DType, pointer: str, position: Value, value: Value, guard: Value | None = None) -> None:
+    def store(
+        self, dtype: DType, pointer: str, position: Register, value: Register, guard: Register | None = None
+    ) -> None:
         if value.form and not position.form:
-            position = Value(self.vector(position, dtypes.int64), Form.VARYING)
+            position = Register(self.vector(position, dtypes.int64), Lanes.VARYING)
         text = self.vector(value, dtype) if position.form else value.text
         type, mask = self._type(dtype, position.form), self._allowed(position.form, guard)
-        is_scattered = position.form is Form.VARYING
+        is_scattered = position.form is Lanes.VARYING
         self.write(_access().store(self.emitter.name("store"), type, text, pointer, position.text, is_scattered, mask))
 
-    def _is_better_scalar(self, condition: Value) -> bool:
+    def _is_better_scalar(self, condition: Register) -> bool:
         return not condition.form and not self.emitter.has_mask_registers
 
-    def _allowed(self, form: Form, guard: Value | None) -> str | None:
+    def _allowed(self, form: Lanes, guard: Register | None) -> str | None:
         """Which lanes of an access may touch memory, or for a uniform one whether it may at all."""
         if guard is None:
             return self.mask if form else None
         if not form and not guard.form:
             return guard.text
         if self.mask is not None:
-            guard = self.apply("bitwise_and", dtypes.bool_, guard, Value(self.mask, Form.VARYING))
+            guard = self.apply("bitwise_and", dtypes.bool_, guard, Register(self.mask, Lanes.VARYING))
         lanes = self.vector(guard, dtypes.bool_)
         if form:
             return lanes
         name = self.emitter.name("any")
-        self.write(_access().any_lane(name, self._type(dtypes.bool_, Form.VARYING), lanes))
+        self.write(_access().any_lane(name, self._type(dtypes.bool_, Lanes.VARYING), lanes))
         return f"%{name}"
 
-    def _computed(self, op: Op, name: str) -> Value:
+    def _computed(self, op: Op, name: str) -> Register:
         operands = [self.values[operand] for operand in op.operands]
-        form = max((operand.form for operand in operands), default=Form.UNIFORM)
+        form = max((operand.form for operand in operands), default=Lanes.UNIFORM)
         if op.name == "constant":
-            return Value(Type(op.dtype).constant(op.detail))
+            return Register(Type(op.dtype).constant(op.detail))
         if op.name == "word":
             return self._word(op, name)
         if op.name == "load":
             return self.load(op.dtype, str(self.emitter.word[op.detail]), *operands)
-        if op.name == "add" and sum(operand.form for operand in operands) == Form.CONSECUTIVE:
+        if op.name == "add" and sum(operand.form for operand in operands) == Lanes.CONSECUTIVE:
             self.write(f"%{name} = add i64 {operands[0].text}, {operands[1].text}")
-            return Value(f"%{name}", Form.CONSECUTIVE)
+            return Register(f"%{name}", Lanes.CONSECUTIVE)
         given = [self.emitter.ops[operand].dtype for operand in op.operands]
         if op.name not in ("check", "quotient", "modulo"):
             return self.apply(op.name, op.dtype, *operands, given=given)
@@ -195,16 +197,16 @@ class Scope:
             self.write(_access().check(name, type, first, second, self.mask if form else None, op.detail))
             return operands[0]
         self.write(f"%{name} = {'udiv' if op.name == 'quotient' else 'urem'} {type} {first}, {second}")
-        return Value(f"%{name}", Form.VARYING if form else Form.UNIFORM)
+        return Register(f"%{name}", Lanes.VARYING if form else Lanes.UNIFORM)
 
-    def _word(self, op: Op, name: str) -> Value:
+    def _word(self, op: Op, name: str) -> Register:
         word = self.emitter.word[op.detail]
         if word.constant is not None or op.dtype in (dtypes.int64, dtypes.uint64):
-            return Value(str(word))
+            return Register(str(word))
         self.write(_access().from_word(name, Type(op.dtype), word))
-        return Value(f"%{name}")
+        return Register(f"%{name}")
 
-    def _type(self, dtype: DType, form: Form) -> Type:
+    def _type(self, dtype: DType, form: Lanes) -> Type:
         return Type(dtype, self.emitter.lanes if form else 1)
 
 

@@ -1,14 +1,14 @@
 """The elementwise work that a product's kernel does on each result, row by row, before it is stored."""
 
-from brograph.codegen.emit.body import Body, loop_index
-from brograph.codegen.emit.emitter import Form, Scope, Value, needed_for
+from brograph.codegen.emit.body import KernelBody, loop_index
+from brograph.codegen.emit.emitter import Lanes, Register, Scope, needed_for
 from brograph.codegen.types import Type
 from brograph.ir import lengths
 from brograph.ir.lengths import Shape, product
 from brograph.ir.node import Node
 
 
-def lower_epilogue(body: Body, products: list[Node], shape: Shape = ()) -> None:
+def lower_epilogue(body: KernelBody, products: list[Node], shape: Shape = ()) -> None:
     """Adds the group's roots and stores to `body`, at row `inner` and column `lane` of batch entry `outer`.
 
     `shape` is that of the products as the kernel walks them, if it is not their own.
@@ -27,11 +27,11 @@ def lower_epilogue(body: Body, products: list[Node], shape: Shape = ()) -> None:
 
 def epilogue(batch: Scope, roots: list[int], products: int) -> tuple[str, dict[str, str]]:
     """The code for a row of results, and for each part of its vector loop, where `%product<n>.<part>` are given."""
-    row = batch.inside(inner=Value("%inner"))
+    row = batch.inside(inner=Register("%inner"))
     row.hoist(roots)
     steps = {}
     for part in batch.emitter.parts("columns"):
-        given = {f"product{n}": Value(f"%product{n}.{part}", Form.VARYING) for n in range(products)}
+        given = {f"product{n}": Register(f"%product{n}.{part}", Lanes.VARYING) for n in range(products)}
         step = row.in_vector_loop("lane", "lane", part, **given)
         step.run(roots)
         steps[part] = step.take()
@@ -44,8 +44,8 @@ def wanted_rows(batch: Scope) -> tuple[str, list[tuple[Type, str, str, str]]]:
     With it come the type, the pointer and the two positions, for each such buffer.
     """
     ops, found = batch.emitter.ops, {}
-    lane = Value("%columns.start")
-    scopes = [batch.inside(inner=Value(row), lane=lane) for row in ("%rows.start", "%second_row")]
+    lane = Register("%columns.start")
+    scopes = [batch.inside(inner=Register(row), lane=lane) for row in ("%rows.start", "%second_row")]
     for op in ops:
         behind = [ops[each] for each in needed_for(ops, op.operands[:1], set())] if op.name in ("load", "store") else []
         indices = {each.detail for each in behind if each.name == "index"}

@@ -14,7 +14,7 @@ import brograph as bg
 from brograph import Tensor
 from brograph.onnx.graph import Graph
 from brograph.onnx.registry import Call, Raw, ValueNeededError, converts
-from brograph.onnx.values import Known, Value, as_tensor, scalar_of
+from brograph.onnx.values import Known, OnnxValue, as_tensor, scalar_of
 
 Ints = list[int] | None
 
@@ -24,7 +24,7 @@ _ENDLESS = 2**31 - 1
 _SHORT = 2
 
 
-def _native_or_unrolled(native: Callable[[], Sequence[Value]], unrolled: Callable[[], Sequence[Value]]) -> Any:
+def _native_or_unrolled(native: Callable[[], Sequence[OnnxValue]], unrolled: Callable[[], Sequence[OnnxValue]]) -> Any:
     try:
         return tuple(native())
     except (ValueError, TypeError, IndexError) as error:
@@ -34,14 +34,14 @@ def _native_or_unrolled(native: Callable[[], Sequence[Value]], unrolled: Callabl
             raise needed from error
 
 
-def _tensors(values: Sequence[Value]) -> list[Tensor]:
+def _tensors(values: Sequence[OnnxValue]) -> list[Tensor]:
     tensors = as_tensor(list(values))
     if not all(isinstance(each, Tensor) for each in tensors):
         raise TypeError("a sequence or an optional cannot pass through a compiled branch or loop")
     return tensors
 
 
-def _shaped_like(values: Sequence[Value], others: Sequence[Tensor]) -> list[Tensor]:
+def _shaped_like(values: Sequence[OnnxValue], others: Sequence[Tensor]) -> list[Tensor]:
     """Left alone, symbolic lengths that differ would be required to be equal, and every call would be refused."""
     tensors = _tensors(values)
     shapes, wanted = [each.shape for each in tensors], [each.shape for each in others]
@@ -50,13 +50,13 @@ def _shaped_like(values: Sequence[Value], others: Sequence[Tensor]) -> list[Tens
     return tensors
 
 
-def _flag(value: Value) -> Tensor:
+def _flag(value: OnnxValue) -> Tensor:
     return _tensors([value])[0].reshape(())
 
 
 @converts("If")
-def branch(condition: Raw, *, call: Call, then_branch: Graph, else_branch: Graph) -> tuple[Value, ...]:
-    def chosen() -> list[Value]:
+def branch(condition: Raw, *, call: Call, then_branch: Graph, else_branch: Graph) -> tuple[OnnxValue, ...]:
+    def chosen() -> list[OnnxValue]:
         return call.run(then_branch if call.read(condition).item() else else_branch)
 
     def either() -> Any:
@@ -72,17 +72,19 @@ def branch(condition: Raw, *, call: Call, then_branch: Graph, else_branch: Graph
 
 
 @converts("Loop")
-def loop(limit: Raw = None, condition: Raw = None, *initial: Raw, call: Call, body: Graph) -> tuple[Value, ...]:
+def loop(limit: Raw = None, condition: Raw = None, *initial: Raw, call: Call, body: Graph) -> tuple[OnnxValue, ...]:
     first, carried = Known(np.array(True)) if condition is None else condition, len(initial)
     if (scalar_of(limit) or 0) >= _ENDLESS:
         limit = None
 
-    def step(number: Value, goes_on: Value, state: Sequence[Value]) -> tuple[Value, list[Value], list[Value]]:
+    def step(
+        number: OnnxValue, goes_on: OnnxValue, state: Sequence[OnnxValue]
+    ) -> tuple[OnnxValue, list[OnnxValue], list[OnnxValue]]:
         goes_on, *results = call.run(body, number, goes_on, *state)
         # ONNX Runtime heeds the body's condition even without a first one, and a `break` is exported so.
         return goes_on, results[:carried], results[carried:]
 
-    def counted(count: Any) -> list[Value]:
+    def counted(count: Any) -> list[OnnxValue]:
         def advance(state: list[Tensor], number: Tensor) -> tuple[list[Tensor], list[Tensor]]:
             goes_on, state, emitted = step(number, first, state)
             if not scalar_of(goes_on):
@@ -92,7 +94,7 @@ def loop(limit: Raw = None, condition: Raw = None, *initial: Raw, call: Call, bo
         state, stacked = bg.scan(advance, _tensors(initial), bg.arange(count))
         return [*state, *stacked]
 
-    def conditional() -> list[Value]:
+    def conditional() -> list[OnnxValue]:
         def holds(carry: Any) -> Tensor:
             return _flag(carry[1]) if limit is None else _flag(carry[1]) & (carry[0] < _flag(limit))
 
@@ -102,7 +104,7 @@ def loop(limit: Raw = None, condition: Raw = None, *initial: Raw, call: Call, bo
 
         return bg.while_loop(holds, advance, (bg.zeros((), dtype=bg.int64), as_tensor(first), _tensors(initial)))[2]
 
-    def native() -> list[Value]:
+    def native() -> list[OnnxValue]:
         emits = any(call.node.outputs[carried:])
         if isinstance(limit, Known) and scalar_of(first):
             try:
@@ -114,7 +116,7 @@ def loop(limit: Raw = None, condition: Raw = None, *initial: Raw, call: Call, bo
             raise ValueNeededError("the number of rows that the loop emits depends on data")
         return conditional()
 
-    def unrolled() -> list[Value]:
+    def unrolled() -> list[OnnxValue]:
         goes_on, state, rows = first, list(initial), []
         for number in itertools.count() if limit is None else range(call.read(limit).item()):
             if not call.read(goes_on).item():

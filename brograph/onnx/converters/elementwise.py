@@ -10,7 +10,7 @@ from brograph import Tensor
 from brograph.onnx.converters.folding import cast_known, clip_bounds
 from brograph.onnx.registry import DeclinedError, Raw, converts
 from brograph.onnx.tensors import dtype_of
-from brograph.onnx.values import Known, Value, as_tensor, is_float, require_choice, scalar_of, widened
+from brograph.onnx.values import Known, OnnxValue, as_tensor, is_float, require_choice, scalar_of, widened
 
 _UNARY: dict[str, Callable[..., Tensor]] = {
     "Not": bg.logical_not,
@@ -95,7 +95,7 @@ converts("Softsign")(lambda x: x / (1 + abs(x)))
 
 
 @converts("Identity")
-def identity(x: Raw) -> Value:
+def identity(x: Raw) -> OnnxValue:
     return x
 
 
@@ -166,7 +166,7 @@ def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Te
 
 
 @converts("CastLike")
-def cast_like(x: Raw, like: Raw, *, saturate: int = 1, round_mode: str = "up") -> Value:
+def cast_like(x: Raw, like: Raw, *, saturate: int = 1, round_mode: str = "up") -> OnnxValue:
     if isinstance(x, Known):
         with contextlib.suppress(TypeError):
             return cast_known(x, like.dtype)

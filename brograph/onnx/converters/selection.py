@@ -6,11 +6,11 @@ import brograph as bg
 from brograph import Tensor
 from brograph.onnx.fallback import run_now
 from brograph.onnx.registry import Call, Number, Raw, converts
-from brograph.onnx.values import Array, Value, as_tensor, constant
+from brograph.onnx.values import Array, OnnxValue, as_tensor, constant
 
 
 @converts("NonZero")
-def non_zero(x: Raw, *, call: Call) -> Value:
+def non_zero(x: Raw, *, call: Call) -> OnnxValue:
     flags = call.read(as_tensor(x) != 0)
     return constant(np.argwhere(flags).T.astype(np.int64))
 

@@ -6,7 +6,7 @@ import numpy as np
 
 import brograph as bg
 from brograph.onnx.registry import Call, Number, Raw, converts
-from brograph.onnx.values import Known, Value, as_tensor
+from brograph.onnx.values import Known, OnnxValue, as_tensor
 
 
 def _position(position: int, count: int) -> int:
@@ -16,12 +16,12 @@ def _position(position: int, count: int) -> int:
 
 
 @converts("SequenceEmpty")
-def empty(*, dtype: int = 1) -> list[Value]:
+def empty(*, dtype: int = 1) -> list[OnnxValue]:
     return []
 
 
 @converts("SequenceConstruct")
-def construct(*elements: Raw) -> list[Value]:
+def construct(*elements: Raw) -> list[OnnxValue]:
     return list(elements)
 
 
@@ -31,24 +31,24 @@ def length(sequence: Raw) -> Known:
 
 
 @converts("SequenceAt")
-def element(sequence: Raw, position: Number) -> Value:
+def element(sequence: Raw, position: Number) -> OnnxValue:
     return sequence[_position(position, len(sequence))]
 
 
 @converts("SequenceInsert")
-def insert(sequence: Raw, tensor: Raw, position: Number = None) -> list[Value]:
+def insert(sequence: Raw, tensor: Raw, position: Number = None) -> list[OnnxValue]:
     at = len(sequence) if position is None or position == len(sequence) else _position(position, len(sequence))
     return [*sequence[:at], tensor, *sequence[at:]]
 
 
 @converts("SequenceErase")
-def erase(sequence: Raw, position: Number = -1) -> list[Value]:
+def erase(sequence: Raw, position: Number = -1) -> list[OnnxValue]:
     at = _position(position, len(sequence))
     return [*sequence[:at], *sequence[at + 1 :]]
 
 
 @converts("SplitToSequence")
-def split(x: bg.Tensor, sizes: Raw = None, *, call: Call, axis: int = 0, keepdims: int = 1) -> list[Value]:
+def split(x: bg.Tensor, sizes: Raw = None, *, call: Call, axis: int = 0, keepdims: int = 1) -> list[OnnxValue]:
     if sizes is not None:
         return list(bg.split(x, call.read(sizes).tolist(), axis=axis))
     return list(bg.split(x, 1, axis=axis) if keepdims else bg.unstack(x, axis=axis))
@@ -60,7 +60,7 @@ def concat(sequence: Raw, *, axis: int, new_axis: int = 0) -> bg.Tensor:
 
 
 @converts("Optional")
-def optional(x: Raw = None, *, type: Any = None) -> Value:
+def optional(x: Raw = None, *, type: Any = None) -> OnnxValue:
     return x
 
 
@@ -70,7 +70,7 @@ def has_element(x: Raw = None) -> Known:
 
 
 @converts("OptionalGetElement")
-def get_element(x: Raw) -> Value:
+def get_element(x: Raw) -> OnnxValue:
     if x is None:
         raise ValueError("the optional is empty")
     return x

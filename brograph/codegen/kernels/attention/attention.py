@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from brograph.codegen.emit.body import Body, loop_index
-from brograph.codegen.emit.emitter import PARTS, Emitter, Form, Scope, Value, effects, needed_for
+from brograph.codegen.emit.body import KernelBody, loop_index
+from brograph.codegen.emit.emitter import PARTS, Emitter, Lanes, Register, Scope, effects, needed_for
 from brograph.codegen.kernels.blocking import even_blocks, scratch_regions
 from brograph.codegen.kernels.epilogue import epilogue, lower_epilogue
 from brograph.codegen.kernels.products.matmul import matrix_operand
@@ -37,18 +37,18 @@ class Scoring(NamedTuple):
     def code(self, entry: Scope, others: list[int]) -> tuple[Scope, dict[str, Any]]:
         """The scope of a batch entry, and the text that `attention_parts` needs. `others` are hoisted too."""
         entry.hoist([*others, self.score, *self.bounds])
-        batch = entry.inside(outer=Value("%outer"))
+        batch = entry.inside(outer=Register("%outer"))
         batch.hoist([*others, self.score, *self.bounds, *self.starts])
-        following = entry.inside(outer=Value("%next_outer"))
+        following = entry.inside(outer=Register("%next_outer"))
         following.hoist(self.starts)
         batch.write(f"%next_outer = add i64 %outer, 1\n{following.take()}")
-        ranges = batch.inside(inner=Value("%ranged"))
+        ranges = batch.inside(inner=Register("%ranged"))
         ranges.hoist(self.bounds)
-        query = batch.inside(inner=Value("%query"))
+        query = batch.inside(inner=Register("%query"))
         query.hoist([self.score])
         scores = {}
         for part in PARTS:
-            step = query.in_vector_loop("key", "key", part, dot=Value(f"%dot.{part}", Form.VARYING))
+            step = query.in_vector_loop("key", "key", part, dot=Register(f"%dot.{part}", Lanes.VARYING))
             step.hoist([self.score])
             scores[part] = (step.take(), step.values[self.score].text)
         code: dict[str, Any] = {name: scope.take() for name, scope in {"entry": entry, "batch": batch}.items()}
@@ -113,7 +113,7 @@ class _Lowering:
 
     def __init__(self, group: Group, operands: AttentionOperands, names: tuple[str, ...], target: Target) -> None:
         (self.node,) = group.named(group.kind)
-        self.dtype, self.body = self.node.dtype, Body(group, _LOOPS)
+        self.dtype, self.body = self.node.dtype, KernelBody(group, _LOOPS)
         *batch, self.rows, self.depth = operands.queries.shape
         self.batch, (self.key_count, self.columns) = product(batch), operands.values.shape[-2:]
         self.stored = {name: operand.dtype for name, operand in zip(names, self.node.operands, strict=False)}

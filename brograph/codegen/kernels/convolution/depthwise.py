@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from brograph.codegen.emit.body import Body
+from brograph.codegen.emit.body import KernelBody
 from brograph.codegen.emit.emitter import Emitter, Scope, effects
 from brograph.codegen.kernels.blocking import scratch_regions
 from brograph.codegen.kernels.epilogue import epilogue, lower_epilogue
@@ -63,7 +63,7 @@ def lower(group: Group, target: Target) -> Launch:
     (node,) = group.named("depthwise")
     (image, weight), (down, across) = node.operands, node.attributes
     batch, lines, width, channels = node.shape
-    body = Body(group, ("outer", "inner", "lane"))
+    body = KernelBody(group, ("outer", "inner", "lane"))
     lower_epilogue(body, [node], (batch * lines * width, channels))
     group_width, itemsize = estimate(weight.shape[2]), node.dtype.itemsize
     vector = Type(node.dtype, max(target.lanes(node.dtype), group_width))

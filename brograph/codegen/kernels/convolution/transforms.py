@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from brograph.codegen.emit.body import Body
+from brograph.codegen.emit.body import KernelBody
 from brograph.codegen.emit.emitter import Emitter, Scope, effects
 from brograph.codegen.kernels.blocking import scratch_regions
 from brograph.codegen.kernels.epilogue import epilogue, lower_epilogue
@@ -48,7 +48,7 @@ def _is_scaled(term: tuple[int, float]) -> bool:
 def lower(group: Group, target: Target) -> Launch:
     (node,) = group.named(group.kind)
     (source,), attributes = node.operands, node.attributes
-    body = Body(group, ("outer", "inner", "lane"))
+    body = KernelBody(group, ("outer", "inner", "lane"))
     arguments: dict[str, Pointer | Length] = {"source": Pointer(without_reshapes(source))}
     if node.name == "to_tiles":
         image, tiles, step, margins = source, node, attributes.step, attributes.margins

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from brograph.codegen.emit.body import Body, loop_index
-from brograph.codegen.emit.emitter import PARTS, Emitter, Scope, Value, effects
+from brograph.codegen.emit.body import KernelBody, loop_index
+from brograph.codegen.emit.emitter import PARTS, Emitter, Register, Scope, effects
 from brograph.codegen.kernels.blocking import scratch_regions
 from brograph.codegen.kernels.fourier.butterflies import Arithmetic, Pair
 from brograph.codegen.target import Target
@@ -102,7 +102,7 @@ class Transforms:
         roots, dtype = [*effects(self.ops), self.element], self.ops[self.element].dtype
         entry = Scope(emitter)
         entry.hoist(roots)
-        row = entry.inside(outer=Value("%outer"), inner=Value("%inner"))
+        row = entry.inside(outer=Register("%outer"), inner=Register("%inner"))
         row.hoist(roots)
         step, element = {}, {}
         for part in PARTS:
@@ -135,7 +135,7 @@ def lower(group: Group, target: Target) -> Launch:
     (root,) = group.roots
     (x,), transform = root.operands, root.attributes
     outer, rows, span = x.shape
-    body = Body(group, ("outer", "inner", "lane"))
+    body = KernelBody(group, ("outer", "inner", "lane"))
     position = (lengths.index("outer", outer) * rows + lengths.index("inner", rows)) * span + loop_index("lane", span)
     element = body.value(x, position)
 

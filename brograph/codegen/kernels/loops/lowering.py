@@ -6,10 +6,10 @@ The loops are `outer`, `inner` and `lane`, the last of which steps by vectors. `
 
 from collections.abc import Callable
 
-from brograph.codegen.emit.body import Body, loop_index
+from brograph.codegen.emit.body import KernelBody, loop_index
 from brograph.codegen.kernels.loops.nests import Columns, Rows, Scatter
 from brograph.codegen.target import Target
-from brograph.codegen.units import SCRATCH_HEADER, Launch, Spec
+from brograph.codegen.units import SCRATCH_HEADER, KernelSpec, Launch
 from brograph.ir import dtypes, lengths
 from brograph.ir.indexing import Pattern, Strided, part_of, pattern_of
 from brograph.ir.lengths import Length, ceil_div, estimate, maximum, product
@@ -31,7 +31,7 @@ _SCATTER_WIDTH = 1024
 _SCALAR_SCATTER_COST = 2
 
 # (body, position, position among the rows) -> the stores inside the inner loops
-_Filler = Callable[[Body, Length, Length], list[int]]
+_Filler = Callable[[KernelBody, Length, Length], list[int]]
 
 
 def lower(group: Group, target: Target) -> Launch:
@@ -48,8 +48,8 @@ def _rows(group: Group, pattern: Pattern, target: Target) -> Launch:
     kept, reduced = part_of(pattern, marked=False), part_of(pattern, marked=True)
     rows, row_length = product(kept.shape), product(reduced.shape)
 
-    def build(lines: Length, span: Length) -> tuple[Body, list[int]]:
-        body, row = Body(group, ("outer", "inner", "lane")), lengths.index("outer", rows)
+    def build(lines: Length, span: Length) -> tuple[KernelBody, list[int]]:
+        body, row = KernelBody(group, ("outer", "inner", "lane")), lengths.index("outer", rows)
         along = lengths.index("inner", lines) * span + loop_index("lane", span)
         return body, _fill_roots(body, kept.at(row) + reduced.at(along), row)
 
@@ -78,8 +78,8 @@ def _scatter(group: Group, target: Target) -> Launch:
     kept, scattered = part_of(pattern, marked=False), part_of(pattern, marked=True)
     depth = product(scattered.shape)
 
-    def build(lines: Length, span: Length) -> tuple[Body, list[int]]:
-        body = Body(group, ("outer", "inner", "lane"))
+    def build(lines: Length, span: Length) -> tuple[KernelBody, list[int]]:
+        body = KernelBody(group, ("outer", "inner", "lane"))
         column = lengths.index("outer", lines) * span + loop_index("lane", span)
         return body, _fill_scatter(body, kept.at(column) + scattered.at(lengths.index("inner", depth)))
 
@@ -105,8 +105,8 @@ def _columns(group: Group, pattern: Pattern, fill: _Filler, target: Target) -> L
     kept, reduced = part_of(pattern, marked=False), part_of(pattern, marked=True)
     depth = product(reduced.shape)
 
-    def build(lines: Length, span: Length) -> tuple[Body, list[int]]:
-        body = Body(group, ("outer", "lane", "inner"))
+    def build(lines: Length, span: Length) -> tuple[KernelBody, list[int]]:
+        body = KernelBody(group, ("outer", "lane", "inner"))
         column = lengths.index("outer", lines) * span + loop_index("lane", span)
         return body, fill(body, kept.at(column) + reduced.at(lengths.index("inner", depth)), column)
 
@@ -124,7 +124,7 @@ def _columns(group: Group, pattern: Pattern, fill: _Filler, target: Target) -> L
 
 
 def _in_rectangles(
-    body: Body, spec: Spec, sizes: dict[str, Length], lines: Length, elements: Length, width: Length
+    body: KernelBody, spec: KernelSpec, sizes: dict[str, Length], lines: Length, elements: Length, width: Length
 ) -> Launch:
     """Each task takes `width` of as many lines as give it `elements`."""
     per_task = maximum(elements // maximum(lengths.minimum(sizes["span"], width), 1), 1)
@@ -134,8 +134,8 @@ def _in_rectangles(
 
 
 def _without_dividing_lanes(
-    build: Callable[[Length, Length], tuple[Body, list[int]]], size: Length
-) -> tuple[Body, list[int], Length, Length]:
+    build: Callable[[Length, Length], tuple[KernelBody, list[int]]], size: Length
+) -> tuple[KernelBody, list[int], Length, Length]:
     """Cuts `size` into lines that are as long as they can be while no position divides the index along a line."""
     lines: Length = 1
     span = size
@@ -149,7 +149,7 @@ def _without_dividing_lanes(
         lines = lines * count
 
 
-def _fill_roots(body: Body, position: Length, row: Length) -> list[int]:
+def _fill_roots(body: KernelBody, position: Length, row: Length) -> list[int]:
     group = body.group
     for root in group.roots:
         body.compute(root, position if root.name == "reduce" or root.size == group.size else row)
@@ -159,29 +159,29 @@ def _fill_roots(body: Body, position: Length, row: Length) -> list[int]:
     return [body.store_root(root, position) for root in group.writes if root.size == group.size]
 
 
-def _fill_slice(body: Body, position: Length, _row: Length) -> list[int]:
+def _fill_slice(body: KernelBody, position: Length, _row: Length) -> list[int]:
     (root,) = body.group.roots
     window = Strided.contiguous(root.shape).windowed(root.attributes)
     return [body.store(root, window.at(position), body.value(root.operands[1], position))]
 
 
-def _fill_scatter(body: Body, position: Length) -> list[int]:
+def _fill_scatter(body: KernelBody, position: Length) -> list[int]:
     (root,) = body.group.roots
     _, positions, source = root.operands
     destination, guard = body.looked_up(root.shape, root.attributes.axis, positions, position, None)
     return [body.store(root, destination, body.value(source, position), root.attributes.combine, guard)]
 
 
-def _lanes(body: Body, target: Target) -> int:
+def _lanes(body: KernelBody, target: Target) -> int:
     return target.lanes(dtypes.float64 if any(op.dtype == dtypes.float64 for op in body.ops) else dtypes.float32)
 
 
-def _lanes_along(span: Length, body: Body, target: Target) -> int:
+def _lanes_along(span: Length, body: KernelBody, target: Target) -> int:
     lanes = _lanes(body, target)
     return min(lanes, _NARROW_LANES) if lengths.at_most(span, _NARROW_LANES) else lanes
 
 
-def _task_elements(body: Body) -> int:
+def _task_elements(body: KernelBody) -> int:
     cost = sum(2 if op.name in ("load", "store") else PRIMITIVES[op.name].cost for op in body.ops if _is_work(op.name))
     return max(_TASK_COST // max(cost, 1), _MIN_TASK_ELEMENTS)
 

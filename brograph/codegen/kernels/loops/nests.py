@@ -8,7 +8,7 @@ import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from brograph.codegen.emit.emitter import Emitter, Form, Scope, Value, effects, needed_for
+from brograph.codegen.emit.emitter import Emitter, Lanes, Register, Scope, effects, needed_for
 from brograph.codegen.target import Target
 from brograph.codegen.types import Type
 from brograph.codegen.units import SCRATCH_HEADER, Kernel, Op, Unit
@@ -82,7 +82,7 @@ class Columns(_Nest):
         everything = [*effects(self.ops), *(root for roots in stages for root in roots)]
         entry = Scope(emitter)
         entry.hoist(everything)
-        line = entry.inside(outer=Value("%outer"))
+        line = entry.inside(outer=Register("%outer"))
         line.hoist(everything)
         code, finish = {}, {}
         for part in emitter.parts("span"):
@@ -99,7 +99,7 @@ class Columns(_Nest):
         for accumulator in accumulators:
             accumulator.start(entry, column)
         code.before = column.take()
-        step = column.inside(inner=Value(f"%{code.name}.inner"))
+        step = column.inside(inner=Register(f"%{code.name}.inner"))
         step.run(roots)
         for accumulator in accumulators:
             accumulator.add(step, None)
@@ -116,7 +116,7 @@ class Scatter(_Nest):
         scopes = {"entry": Scope(emitter)}
         scopes["entry"].hoist(roots)
         for name, around, index in (("line", "entry", "outer"), ("turn", "line", "inner")):
-            scopes[name] = scopes[around].inside(**{index: Value(f"%{index}")})
+            scopes[name] = scopes[around].inside(**{index: Register(f"%{index}")})
             scopes[name].hoist(roots)
         steps = {}
         for part in emitter.parts("span"):
@@ -162,7 +162,7 @@ class Rows(_Nest):
             entry.write(f"%stash{number}.above = mul i64 {emitter.word['stash_bytes']}, {slot}")
             entry.write(f"%stash{number}.offset = add i64 %stash{number}.above, {SCRATCH_HEADER}")
             entry.write(f"%stash{number} = getelementptr i8, ptr %scratch, i64 %stash{number}.offset")
-        row = entry.inside(outer=Value("%outer"))
+        row = entry.inside(outer=Register("%outer"))
         code = [self._stage(entry, row, stage, roots) for stage, roots in enumerate(stages)]
         row.run(self._final(stages))
         return emitter.render("rows", entry=entry.take(), stages=code, finish=row.take())
@@ -175,13 +175,13 @@ class Rows(_Nest):
         for accumulator in accumulators:
             accumulator.start(entry, row)
         code.before = row.take()
-        line = row.inside(inner=Value(f"%{code.name}.inner"))
+        line = row.inside(inner=Register(f"%{code.name}.inner"))
         line.hoist(roots)
         line.write(f"%{code.name}.above = mul i64 %{code.name}.inner, {emitter.word['span']}")
         code.line = line.take()
         for part in emitter.parts("span"):
             step = line.in_vector_loop("lane", f"{code.name}.lane", part)
-            at = Value(f"%{code.name}.at.{part}", Form.CONSECUTIVE)
+            at = Register(f"%{code.name}.at.{part}", Lanes.CONSECUTIVE)
             step.write(f"{at.text} = add i64 %{code.name}.above, %{code.name}.lane.{part}")
             for number in self._stashed_in(range(stage)):
                 step.values[number] = step.load(self.ops[number].dtype, f"%stash{number}", at)
@@ -224,7 +224,7 @@ class _Accumulator:
         dtype, term = self.op.dtype, scope.values[self.op.operands[0]]
         if mask is not None:
             given = (dtypes.bool_, dtype, dtype)
-            term = scope.apply("where", dtype, Value(mask, Form.VARYING), term, self._identity(dtype), given=given)
+            term = scope.apply("where", dtype, Register(mask, Lanes.VARYING), term, self._identity(dtype), given=given)
         # The term comes first: a maximum tests its first operand for NaN, which then does not delay the next step.
         combined = scope.apply(self.op.detail, dtype, term, self._get(scope, self.partial, dtype))
         self._set(scope, self.partial, dtype, combined)
@@ -242,18 +242,18 @@ class _Accumulator:
         if across_lanes:
             name = "%" + self.emitter.name("reduced")
             scope.write(self.emitter.math.across(name, self.op.detail, self._type(dtype), value.text))
-            value = Value(name)
+            value = Register(name)
         scope.values[self.number] = scope.apply("convert", self.op.dtype, value, given=[dtype]) if self.total else value
 
-    def _identity(self, dtype: DType) -> Value:
-        return Value(self._type(dtype).constant(identity(self.op.detail, dtype)), Form.VARYING)
+    def _identity(self, dtype: DType) -> Register:
+        return Register(self._type(dtype).constant(identity(self.op.detail, dtype)), Lanes.VARYING)
 
-    def _get(self, scope: Scope, variable: str, dtype: DType) -> Value:
+    def _get(self, scope: Scope, variable: str, dtype: DType) -> Register:
         name = self.emitter.name(variable)
         scope.write(f"%{name} = load {self._type(dtype)}, ptr %{variable}")
-        return Value(f"%{name}", Form.VARYING)
+        return Register(f"%{name}", Lanes.VARYING)
 
-    def _set(self, scope: Scope, variable: str, dtype: DType, value: Value) -> None:
+    def _set(self, scope: Scope, variable: str, dtype: DType, value: Register) -> None:
         scope.write(f"store {self._type(dtype)} {value.text}, ptr %{variable}")
 
     def _type(self, dtype: DType) -> Type:

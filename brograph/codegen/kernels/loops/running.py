@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from brograph.codegen.emit.body import Body, loop_index
-from brograph.codegen.emit.emitter import Emitter, Form, Scope, Value, effects
+from brograph.codegen.emit.body import KernelBody, loop_index
+from brograph.codegen.emit.emitter import Emitter, Lanes, Register, Scope, effects
 from brograph.codegen.kernels.loops.nests import StageCode
 from brograph.codegen.target import Target
 from brograph.codegen.types import Type
@@ -41,7 +41,7 @@ class Running:
         entry = Scope(emitter)
         entry.write(f"%carried = alloca {type}")
         entry.hoist(roots)
-        line = entry.inside(outer=Value("%outer"))
+        line = entry.inside(outer=Register("%outer"))
         line.hoist(roots)
         stages = {}
         for part in emitter.parts("span"):
@@ -49,8 +49,8 @@ class Running:
             column = line.in_vector_loop("lane", "lane", part)
             column.hoist(roots)
             column.write(f"store {type} {type.constant(self.initial)}, ptr %carried")
-            carried = Value(f"%{code.name}.carried", Form.VARYING if self.lanes > 1 else Form.UNIFORM)
-            step = column.inside(inner=Value(f"%{code.name}.inner"), carried=carried)
+            carried = Register(f"%{code.name}.carried", Lanes.VARYING if self.lanes > 1 else Lanes.UNIFORM)
+            step = column.inside(inner=Register(f"%{code.name}.inner"), carried=carried)
             step.write(f"{carried.text} = load {type}, ptr %carried")
             step.run(roots)
             step.write(f"store {type} {step.values[self.carried].text}, ptr %carried")
@@ -68,7 +68,7 @@ def lower(group: Group, target: Target) -> Launch:
     along = length - 1 - step if reverse else step
     position = (lengths.index("outer", lines) * length + along) * span + (0 if span == 1 else loop_index("lane", span))
 
-    body, wide = Body(group, ("outer", "lane", "inner")), carried_in(root.dtype)
+    body, wide = KernelBody(group, ("outer", "lane", "inner")), carried_in(root.dtype)
     initial, combinations = _STEPS[root.name]
     carried = body.add("given", wide, detail="carried")
     for combine, operand in zip(combinations, root.operands, strict=True):

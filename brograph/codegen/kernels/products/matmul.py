@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from brograph.codegen.emit.body import Body
-from brograph.codegen.emit.emitter import Emitter, Scope, Value, effects
+from brograph.codegen.emit.body import KernelBody
+from brograph.codegen.emit.emitter import Emitter, Register, Scope, effects
 from brograph.codegen.kernels.blocking import even_blocks, scratch_regions
 from brograph.codegen.kernels.epilogue import epilogue, lower_epilogue, wanted_rows
 from brograph.codegen.kernels.products import quantized
@@ -77,7 +77,7 @@ class Matmul:
         roots = effects(self.ops)
         entry = Scope(emitter)
         entry.hoist(roots)
-        batch = entry.inside(outer=Value("%outer"))
+        batch = entry.inside(outer=Register("%outer"))
         batch.hoist([*roots, *(start for each in self.products for start in each.starts)])
         code = [_product_code(batch, n, each) for n, each in enumerate(self.products)]
         row, step = epilogue(batch, roots, len(self.products))
@@ -89,21 +89,24 @@ class Matmul:
 def _product_code(batch: Scope, n: int, product: Product) -> dict[str, str]:
     starts = zip(("left_start", "right_start"), product.starts, strict=False)
     code = {name: batch.values[start].text for name, start in starts}
-    scopes = {"row": batch.inside(inner=Value(f"%listed{n}")), "segment": batch.inside(segment=Value(f"%segment{n}"))}
+    scopes = {
+        "row": batch.inside(inner=Register(f"%listed{n}")),
+        "segment": batch.inside(segment=Register(f"%segment{n}")),
+    }
     for (name, scope), start in zip(scopes.items(), product.tables, strict=False):
         scope.hoist([start])
         code |= {name: scope.take(), f"{name}_start": scope.values[start].text}
     return code
 
 
-def matrix_operand(body: Body, node: Node, position: int) -> tuple[Pointer, int, Length, Length]:
+def matrix_operand(body: KernelBody, node: Node, position: int) -> tuple[Pointer, int, Length, Length]:
     """An operand's buffer, the op that gives where the batch entry starts in it, and its innermost strides."""
     base, (batch, rows, columns) = body.group.strided[node, position]
     start = batch.at(lengths.index("outer", product(batch.shape))) - batch.offset
     return Pointer(base, batch.offset), body.integer(start), rows.strides[-1], columns.strides[-1]
 
 
-def packed_weight(body: Body, node: Node, tile: Tile) -> tuple[Pointer, int] | None:
+def packed_weight(body: KernelBody, node: Node, tile: Tile) -> tuple[Pointer, int] | None:
     """If the right side of `node` is a weight: its panels, and the op that gives where the batch entry's start."""
     weight = packable(node.operands[1])
     if weight is None or weight[0] is not body.group.strided[node, 1][0]:
@@ -119,7 +122,7 @@ def lower(group: Group, target: Target) -> Launch:
     dtype = nodes[0].dtype
     is_plain, is_integer = nodes[0].name == "matmul", nodes[0].name == "integer_matmul"
     tile = choose_tile(columns, dtype, target) if is_plain else quantized.choose_tile(dtype, is_integer, target)
-    body = Body(group, ("outer", "segment", "inner", "lane"))
+    body = KernelBody(group, ("outer", "segment", "inner", "lane"))
     products = []
     arguments: dict[str, Pointer | Length] = {}
     for n, node in enumerate(nodes):
@@ -161,7 +164,7 @@ def lower(group: Group, target: Target) -> Launch:
     return body.launch(spec, ceil_div(units, per_task), {"columns": columns}, arguments | offsets, scratch)
 
 
-def _lower_product(body: Body, node: Node, tile: Tile) -> tuple[Product, dict[str, Pointer | Length]]:
+def _lower_product(body: KernelBody, node: Node, tile: Tile) -> tuple[Product, dict[str, Pointer | Length]]:
     left, left_start, row_stride, step = matrix_operand(body, node, 0)
     _, view = body.group.strided[node, 0]
     segments, run = Strided(view.columns.shape[:-1], view.columns.strides[:-1]), view.columns.shape[-1]
