@@ -15,7 +15,7 @@ import pytest
 
 import brograph as bg
 from brograph.codegen import render
-from brograph.codegen.lower import _LOWERINGS
+from brograph.codegen.lower import _registered
 from brograph.ir.node import PRIMITIVES
 
 DOCS = Path(__file__).parent.parent / "docs"
@@ -58,7 +58,7 @@ def test_the_examples_for_contributors_run():
     page, environment = DOCS.parent / "CONTRIBUTING.md", render._environment()
     (template,) = re.findall(r"^```jinja\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
     loader = jinja2.ChoiceLoader([jinja2.DictLoader({"count_positive.ll.j2": template}), environment.loader])
-    with mock.patch.object(environment, "loader", loader), mock.patch.dict(PRIMITIVES), mock.patch.dict(_LOWERINGS):
+    with mock.patch.object(environment, "loader", loader), mock.patch.dict(PRIMITIVES), mock.patch.dict(_registered):
         run_examples(page)
 
 

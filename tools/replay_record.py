@@ -32,6 +32,7 @@ from brograph.export.table import symbolic_table
 from brograph.ir.graph import Graph
 from brograph.ir.node import PRIMITIVES
 from brograph.ir.text import parse_graph
+from brograph.system.recent import Recent
 from examples.gpt import GPT
 
 TARGETS = (
@@ -134,8 +135,8 @@ class Recorder:
         runner = llvm.assembly(render("runner", target=target), target.using(()))
         (self.folder / "runner.s").write_text(re.sub(r"\.L\w+", ".L", runner))
 
-    def record(self, name, graph, specialise=True):
-        planned = make_plan(graph, self.target, specialise)
+    def record(self, name, graph, steady=None):
+        planned = make_plan(graph, self.target, steady)
         new = {symbol: unit for symbol, unit in planned.units.items() if symbol not in self.symbols}
         self.symbols |= {symbol: f"{name}.{number}" for number, symbol in enumerate(new)}
         for symbol, unit in new.items():
@@ -160,9 +161,10 @@ def main(folder):
         recorder = Recorder(folder, parse_target(name))
         for program in large + small if name in FEW_TARGETS else large:
             recorder.record(*program)
+        steady = Recent(99)
         # What `jit` specialises on depends on the lengths that came before.
         for number, graph in enumerate(lengths if name in FEW_TARGETS else []):
-            recorder.record(f"lengths-{number}", graph, specialise=False)
+            recorder.record(f"lengths-{number}", graph, steady)
 
 
 if __name__ == "__main__":

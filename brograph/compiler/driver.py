@@ -32,6 +32,8 @@ _RUNNER = "runner"
 _MAX_DERIVED = 8
 
 _loaded: Recent[Code] = Recent(256)
+# The sizes that lazy and jitted code has had so far, by which it is specialised.
+_steady: Recent[dict[str, int]] = Recent(4096)
 _process_runner: Runner | None = None
 
 
@@ -92,7 +94,7 @@ def build_afresh(graph: Graph, weights: Sequence[Buffer]) -> tuple["Planned", Co
         from brograph.compiler.planner import make_plan
 
     store = store_for(options.CACHE_DIR.get(), _runnable_target(options.TARGET.get()))
-    planned = make_plan(graph, store.target, True)
+    planned = make_plan(graph, store.target)
     objects = list(object_codes(planned.units, store, counters).values())
     return planned, with_weights(link(planned.plan, objects), weights)
 
@@ -175,7 +177,7 @@ def _plan_and_objects(graph: Graph, store: Store, specialise: bool, counted: Cou
             from brograph.compiler.planner import make_plan
 
         with progress.shown():
-            planned = make_plan(graph, store.target, specialise)
+            planned = make_plan(graph, store.target, None if specialise else _steady)
             plan, objects = planned.plan, list(object_codes(planned.units, store, counted).values())
         if is_storable:
             store.keep_plan(graph, specialise, plan)

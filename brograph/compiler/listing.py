@@ -34,7 +34,7 @@ def stage_text(graph: Graph, stage: str) -> str:
     if stage == "kernels":
         return _kernels_text(schedule(graph))
     target = parse_target(options.TARGET.get())
-    units = make_plan(graph, target, True).units.values()
+    units = make_plan(graph, target).units.values()
     if stage == "asm":
         return "\n".join(llvm.assembly(unit.source(target), target.using(unit.extras(target))) for unit in units)
     return "\n".join(llvm_text(unit, target) for unit in units)

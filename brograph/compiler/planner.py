@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from brograph.codegen.kernels.joined import Joined
-from brograph.codegen.lower import kernel_for, lower
+from brograph.codegen.lower import SteadySizes, kernel_for, lower
 from brograph.codegen.target import Target
 from brograph.codegen.units import Pointer, Unit
 from brograph.ir import lengths
@@ -30,12 +30,13 @@ class Planned:
     place: Callable[[Pointer], Place]
 
 
-def make_plan(graph: Graph, target: Target, specialise: bool) -> Planned:
+def make_plan(graph: Graph, target: Target, steady: SteadySizes | None = None) -> Planned:
+    """With `steady`, a size that it has seen change stays an argument. Otherwise every static size is a constant."""
     decided = schedule(graph)
     order, graph = decided.order, decided.order.graph
     arrays = {node: n for n, node in enumerate(node for node in graph.inputs if not node.attributes.weight)}
     weights = [node for node in graph.inputs if node.attributes.weight]
-    planner = _Planner(target, specialise, len(weights) - len(decided.folded), decided.folded)
+    planner = _Planner(target, steady, len(weights) - len(decided.folded), decided.folded)
     outside = {order.owner(node): Place("output", number) for number, node in enumerate(order.outputs)}
     outside |= {node: Place("input", number) for node, number in arrays.items()}
     scope = _Scope(planner, decided, outside, {node: number for number, node in enumerate(weights)})
@@ -62,8 +63,8 @@ def make_plan(graph: Graph, target: Target, specialise: bool) -> Planned:
 class _Planner:
     """What the outermost graph and the bodies of its loops share. `given` counts the weights that are not folded."""
 
-    def __init__(self, target: Target, specialise: bool, given: int, folded: list[Folded]) -> None:
-        self.target, self.specialise, self.given, self.folded = target, specialise, given, list(folded)
+    def __init__(self, target: Target, steady: SteadySizes | None, given: int, folded: list[Folded]) -> None:
+        self.target, self.steady, self.given, self.folded = target, steady, given, list(folded)
         self.weights: dict[Weight, int] = {}
         self.symbols: dict[Unit, str] = {}
         self.slots: list[tuple[Length, ...]] = []
@@ -122,7 +123,7 @@ class _Scope:
 
     def _kernel(self, groups: list[Group]) -> KernelStep:
         launches = [lower(group, self.planner.target) for group in groups]
-        kernels = tuple(kernel_for(launch, self.planner.specialise) for launch in launches)
+        kernels = tuple(kernel_for(launch, self.planner.steady) for launch in launches)
         arguments = [argument for launch in launches for argument in launch.arguments.values()]
         unit: Unit = kernels[0]
         if len(launches) > 1:

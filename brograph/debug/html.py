@@ -27,7 +27,7 @@ _CONTEXT_LINES = 3
 @progress.shown()
 def graph_page(graph: Graph, title: str) -> str:
     target = parse_target(options.TARGET.get())
-    data = _Description(make_plan(graph, target, True), target).whole()
+    data = _Description(make_plan(graph, target), target).whole()
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent / "page"),
         autoescape=True,

@@ -26,7 +26,7 @@ def export(artifact: Artifact, folder: Path, prefix: str, target: Target) -> lis
     The artifact's graph is compiled afresh, because its objects could not be joined without a linker.
     """
     artifact.verify()
-    planned = make_plan(artifact.graph(), target, True)
+    planned = make_plan(artifact.graph(), target)
     target = target.using(planned.plan.extras)
     interface = Interface.of(artifact.manifest, planned.plan, prefix)
     paths = exported_paths(folder, prefix)

@@ -38,6 +38,14 @@ class Kind(enum.Enum):
     EAGER = "is never fused: it runs its NumPy reference or, if it is a loop, its body"
 
 
+class WeightUse(enum.Enum):
+    """What a kernel does with a weight, and so what is worth computing of one beforehand."""
+
+    WHOLE = "reads every operand from memory, so a view would be copied at each call"
+    PACKED = "packs its second operand once, if that is a whole weight"
+    ENCODED = "needs its second operand in a format of its own, however large that is"
+
+
 class NoAttributes(NamedTuple):
     pass
 
@@ -96,8 +104,26 @@ class Primitive:
     # The cotangent of each operand that is wanted, in that operand's shape and dtype. A composite without a rule is
     # differentiated through its decomposition, and a primitive that gives no floats needs none.
     gradient: Callable[[Backward], Gradients] | None = None
+    # (node) -> its floating-point operations, for the profile. By default one for each element.
+    flops: Callable[["Node"], Length] | None = None
+
+    # The rest says how a kernel treats it.
+    # The kind of group that it is the root of, which chooses the lowering. By default as its `kind` implies.
+    group: str = ""
+    # Whether the kernel can go on to do elementwise work on each result.
+    has_epilogue: bool = False
+    # For each leading operand that the kernel reads through strides: whether the rows may also be unevenly spaced.
+    strided: tuple[bool, ...] = ()
+    # Whether the kernel computes its other operands where it needs them, as opposed to reading them from memory.
+    computes_operands: bool = False
+    # How the kernel wants operands that are weights. None if a view of one will do.
+    weights: WeightUse | None = None
+    # How much larger than its weights a folded result may be.
+    growth: int = 1
 
     def __post_init__(self) -> None:
+        implied = {Kind.KERNEL: self.name, Kind.REDUCTION: "rows", Kind.UPDATE: "update", Kind.EAGER: "eager"}
+        object.__setattr__(self, "group", self.group or implied.get(self.kind, "map"))
         PRIMITIVES[self.name] = self
 
     def __call__(self, *operands: "Node", **attributes: Any) -> "Node":

@@ -17,6 +17,7 @@ from brograph.codegen.target import parse_target
 from brograph.compiler import driver
 from brograph.compiler.planner import make_plan
 from brograph.ir import dtypes
+from brograph.system.recent import Recent
 from brograph.tensor.lazy import pending_graph
 
 LEVELS = ("x86-64-v4", "x86-64-v3", "x86-64-v2", "aarch64")
@@ -189,7 +190,7 @@ def every_kind_of_kernel():
 def test_every_kind_of_kernel_compiles_for_every_target(level):
     target = parse_target(level)
     graph, _, _ = pending_graph([tensor._node for tensor in every_kind_of_kernel()])
-    units = make_plan(graph, target, specialise=False).units.values()
+    units = make_plan(graph, target, Recent(99)).units.values()
     labels = {"columns", "rows", "top", "matmul", "attention", "joined", "multiply", "pack"}
     assert {unit.label for unit in units} >= labels
     for unit in units:

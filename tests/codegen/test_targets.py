@@ -86,7 +86,7 @@ def test_no_template_is_left_out(eager, monkeypatch):
     monkeypatch.setattr(jinja2.FileSystemLoader, "get_source", noting)
     render._environment.cache_clear()
     for target in map(parse_target, ("x86-64-v4", "aarch64")):
-        for unit in make_plan(eager._runnable.traced.graph, target, True).units.values():
+        for unit in make_plan(eager._runnable.traced.graph, target).units.values():
             unit.source(target)
     paths = source_files("**/*.ll.j2")
     names = {path.name for path in paths}

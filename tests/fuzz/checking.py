@@ -8,7 +8,7 @@ import numpy as np
 from guards import guarded, guarded_runtime
 
 import brograph as bg
-from brograph.codegen import lower
+from brograph.compiler import driver
 from brograph.ir import dtypes
 from brograph.system.recent import Recent
 
@@ -50,7 +50,7 @@ class _Run:
         # What is remembered of sizes would make a case depend on those before it.
         steady = (_EverythingHasChanged if self.mode == "jit" else Recent)(4096)
         try:
-            with bg.options(threads=threads), mock.patch.object(lower, "_steady", steady):
+            with bg.options(threads=threads), mock.patch.object(driver, "_steady", steady):
                 results = bg.realize(self.function(*arrays))
                 return [tensor.numpy() for tensor in (*results, *(state.value for state in self.states.values()))]
         except (IndexError, ValueError) as error:

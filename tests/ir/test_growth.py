@@ -16,7 +16,7 @@ from brograph.programs.program import draft
 
 def calls_to_plan(workload):
     with cProfile.Profile() as profile:
-        make_plan(draft(workload.function, workload.inputs).traced.graph, parse_target("x86-64-v3"), True)
+        make_plan(draft(workload.function, workload.inputs).traced.graph, parse_target("x86-64-v3"))
     return sum(entry.callcount for entry in profile.getstats())
 
 
@@ -40,7 +40,7 @@ def test_a_part_costs_as_much_in_a_program_ten_times_the_size(name, size, monkey
 
 def working_bytes(function, *specs, n=0):
     """The arena and one thread's scratch memory."""
-    plan = make_plan(draft(function, specs).traced.graph, parse_target("x86-64-v3"), True).plan
+    plan = make_plan(draft(function, specs).traced.graph, parse_target("x86-64-v3")).plan
     sizes = [*plan.slots, [step.scratch_bytes for step in plan.steps]]
     return sum(max(evaluate(size, {"n": n}) for size in slot) for slot in sizes)
 

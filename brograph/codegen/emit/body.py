@@ -14,7 +14,7 @@ from brograph.ir.indexing import STRIDED_VIEWS, Strided, digits, strided_view
 from brograph.ir.lengths import Atom, Length, Shape, product
 from brograph.ir.node import Node
 from brograph.ir.primitives.elementwise import Check
-from brograph.ir.schedule.groups import WITH_EPILOGUE, Group
+from brograph.ir.schedule.groups import Group
 
 # A piece of a concatenation with these bounds is better read by the loop's own index, which can be cut to suit it.
 _ALIGNED = 16
@@ -64,7 +64,7 @@ class KernelBody:
         scratch_bytes: Length = SCRATCH_HEADER,
     ) -> Launch:
         """Adds the template's own arguments to those of the body."""
-        is_product = self.group.kind in (*WITH_EPILOGUE, "attention_gradient")
+        is_product = self.group.has_epilogue or bool(self.group.strided)
         arguments = {**self.arguments, **sizes, **others}
         return Launch(spec, arguments, self.sizes | set(sizes), tasks, scratch_bytes, self.checks, is_product)
 

@@ -8,14 +8,11 @@ from brograph.ir.bodies import replay
 from brograph.ir.graph import Graph, in_order
 from brograph.ir.indexing import STRIDED_VIEWS, without_reshapes
 from brograph.ir.lengths import Sym
-from brograph.ir.node import Kind, Node
+from brograph.ir.node import Kind, Node, WeightUse
 from brograph.ir.primitives import leaves
-from brograph.ir.schedule.groups import PRODUCTS
 
 # A folded value may be larger than the weights that it comes from only if it is this small.
 _SMALL_BYTES = 2**16
-# Or if it is a 3 x 3 filter as a tile of up to 6 x 6.
-_WINOGRAD_GROWTH = 4
 
 
 class Folded(NamedTuple):
@@ -103,15 +100,14 @@ def _is_symbolic(value: object) -> bool:
 def _saves_work(node: Node, users: list[Node], source_bytes: int) -> bool:
     if node.name == "input":
         return False
-    if any(user.name in PRODUCTS - {"matmul"} and user.operands[1] is node for user in users):
-        # A quantised matrix is worth packing once, however much padding that adds.
+    as_second = {user.primitive.weights for user in users if user.operands[1:2] == (node,)}
+    if WeightUse.ENCODED in as_second:
         return True
-    if node.name in STRIDED_VIEWS and not any(user.name in ("depthwise", "loop") for user in users):
+    if node.name in STRIDED_VIEWS and all(user.primitive.weights is not WeightUse.WHOLE for user in users):
         # A view is free, but only a whole weight can be packed.
-        is_right_side = any(user.name == "matmul" and user.operands[1] is node for user in users)
-        if not is_right_side or packable(node):
+        if WeightUse.PACKED not in as_second or packable(node):
             return False
-        source_bytes *= _WINOGRAD_GROWTH if without_reshapes(node).name == "to_tiles" else 1
+        source_bytes *= without_reshapes(node).primitive.growth
     largest = source_bytes * len(node.operands) if node.name == "concat" else source_bytes
     return _bytes(node) <= max(largest, _SMALL_BYTES)
 

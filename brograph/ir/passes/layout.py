@@ -12,7 +12,6 @@ from brograph.ir.graph import Graph
 from brograph.ir.lengths import Length, Shape
 from brograph.ir.node import Kind, Node
 from brograph.ir.primitives import views
-from brograph.ir.schedule.groups import WITH_EPILOGUE
 
 Axes = tuple[int, ...]
 
@@ -43,7 +42,7 @@ def choose_layouts(graph: Graph) -> Graph:
             settled.add(moved[0])
             return build.permute(*moved)
         follows = node.kind in (Kind.ELEMENTWISE, Kind.VIEW, Kind.REDUCTION) and node.name != "permute"
-        if node.name in WITH_EPILOGUE or (follows and not settled.isdisjoint(node.operands)):
+        if node.primitive.has_epilogue or (follows and not settled.isdisjoint(node.operands)):
             settled.add(node)
         elif given.issuperset(node.operands):
             given.add(node)

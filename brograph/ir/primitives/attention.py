@@ -118,6 +118,13 @@ def _attention_samples(draw: Any) -> list[Node]:
     ]
 
 
+def _flops(node: Node, by_keys: int, by_values: int) -> Length:
+    """As if every query saw every key, in so many products as deep as the keys and so many as deep as the values."""
+    queries, keys, values, *_ = node.operands
+    depth = by_keys * keys.shape[-1] + by_values * values.shape[-1]
+    return 2 * product(queries.shape[:-1]) * keys.shape[-2] * depth
+
+
 # softmax(scores) @ values over the keys that each query sees, and zeros where it sees none.
 attention: Primitive = Primitive(
     "attention",
@@ -127,6 +134,10 @@ attention: Primitive = Primitive(
     Attention,
     _attention_samples,
     gradient=_attention_rule,
+    flops=lambda node: _flops(node, 1, 1),
+    has_epilogue=True,
+    strided=(False,) * 3,
+    computes_operands=True,
 )
 
 
@@ -178,6 +189,9 @@ attention_gradient: Primitive = Primitive(
     _gradients,
     samples=_gradient_samples,
     gradient=lambda step: autodiff.through(_gradients_from_primitives, step),
+    flops=lambda node: _flops(node, 3, 2),
+    strided=(False,) * 4,
+    computes_operands=True,
 )
 
 

@@ -9,7 +9,7 @@ from brograph.ir.bodies import Body, Type, enclose, replay, types_of
 from brograph.ir.dtypes import DType
 from brograph.ir.graph import Graph
 from brograph.ir.lengths import Length, Shape
-from brograph.ir.node import Array, Backward, Gradients, Kind, Node, Primitive, full, stretch
+from brograph.ir.node import Array, Backward, Gradients, Kind, Node, Primitive, WeightUse, full, stretch
 from brograph.ir.primitives import leaves, updates, views
 from brograph.ir.primitives.custom import result
 from brograph.ir.primitives.rules import expect
@@ -219,7 +219,9 @@ def _no_loop_gradient(_: Backward) -> Gradients:
     )
 
 
-loop: Primitive = Primitive("loop", Kind.EAGER, _loop_type, _run_loop, Loop, gradient=_no_loop_gradient)
+loop: Primitive = Primitive(
+    "loop", Kind.EAGER, _loop_type, _run_loop, Loop, gradient=_no_loop_gradient, group="loop", weights=WeightUse.WHOLE
+)
 scan: Primitive = Primitive(
     "scan",
     Kind.COMPOSITE,

@@ -266,6 +266,7 @@ convert: Primitive = Primitive(
         convert(draw((37,), low=0, high=99), dtype=dtype) for dtype in dtypes.BY_NAME.values() if dtype in dtypes.REAL
     ],
     gradient=partials(lambda g, y, x: convert(g, dtype=x.dtype)),
+    flops=lambda _: 0,
 )
 
 

@@ -1,6 +1,7 @@
 """The discrete Fourier transform, of lengths that fit a core's cache. `ops.fourier` composes longer ones from it."""
 
 import functools
+import math
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from brograph.ir import dtypes
 from brograph.ir.dtypes import DType
-from brograph.ir.lengths import Shape
+from brograph.ir.lengths import Length, Shape
 from brograph.ir.node import Array, Backward, Float, Kind, Node, Primitive
 from brograph.ir.primitives.rules import each_operand, expect, expect_dtype
 from brograph.system.interrupts import uninterrupted
@@ -131,6 +132,20 @@ def _samples(draw: Any) -> list[Node]:
     return [fourier.make((operand(each),), each) for each in transforms]
 
 
+def _flops(node: Node) -> Length:
+    """The customary `5 n log2(n)` for each complex transform, whatever its factors are."""
+    points = node.attributes.points
+    return round(5 * points * math.log2(points)) * (node.size // node.attributes.gives[0])
+
+
 fourier: Primitive = Primitive(
-    "fourier", Kind.KERNEL, _fourier_type, _fourier, Fourier, _samples, gradient=each_operand(_gradient)
+    "fourier",
+    Kind.KERNEL,
+    _fourier_type,
+    _fourier,
+    Fourier,
+    _samples,
+    gradient=each_operand(_gradient),
+    flops=_flops,
+    computes_operands=True,
 )

@@ -56,7 +56,7 @@ full_: Primitive = Primitive(
 
 # Unspecified contents, for updates that go on to overwrite all of them.
 empty: Primitive = Primitive(
-    "empty", Kind.GENERATED, lambda a: (a.shape, a.dtype), lambda a: np.zeros(a.shape, a.dtype), Empty
+    "empty", Kind.GENERATED, lambda a: (a.shape, a.dtype), lambda a: np.zeros(a.shape, a.dtype), Empty, group="empty"
 )
 
 iota: Primitive = Primitive(

@@ -6,8 +6,8 @@ import numpy as np
 
 from brograph.ir import build, dtypes
 from brograph.ir.dtypes import DType
-from brograph.ir.lengths import Shape
-from brograph.ir.node import Kind, Node, Primitive
+from brograph.ir.lengths import Length, Shape
+from brograph.ir.node import Kind, Node, Primitive, WeightUse
 from brograph.ir.primitives.rules import expect, expect_dtype, partials
 
 
@@ -18,6 +18,10 @@ def _matmul_type(_: Any, left: Node, right: Node) -> tuple[Shape, DType]:
     fits = left.ndim == right.ndim >= 2 and left.shape[:-2] == right.shape[:-2] and left.shape[-1] == right.shape[-2]
     expect(fits, "matmul", "needs (..., m, k) and (..., k, n)", left, right)
     return (*left.shape[:-1], right.shape[-1]), left.dtype
+
+
+def product_flops(node: Node) -> Length:
+    return 2 * node.size * node.operands[0].shape[-1]
 
 
 def _product_laid_out_as(operand: Node, left: Node, right: Node) -> Node:
@@ -53,4 +57,8 @@ matmul: Primitive = Primitive(
         matmul(build.transpose(draw((7, 13))), build.transpose(draw((19, 7)))),
     ],
     gradient=partials(_matmul_by_left, _matmul_by_right),
+    has_epilogue=True,
+    flops=product_flops,
+    strided=(True, False),
+    weights=WeightUse.PACKED,
 )

@@ -7,9 +7,9 @@ import numpy as np
 from brograph.ir import build, dtypes
 from brograph.ir.dtypes import DType, float32, int8, int32
 from brograph.ir.lengths import Shape, round_up
-from brograph.ir.node import Array, Backward, Gradients, Kind, Node, Primitive, elementwise
+from brograph.ir.node import Array, Backward, Gradients, Kind, Node, Primitive, WeightUse, elementwise
 from brograph.ir.primitives import leaves
-from brograph.ir.primitives.products import matmul
+from brograph.ir.primitives.products import matmul, product_flops
 from brograph.ir.primitives.rules import expect, expect_dtype, no_gradient
 from brograph.ir.primitives.views import clamp_positions
 from brograph.ir.quantized import storage
@@ -91,6 +91,7 @@ def _product_gradient(step: Backward) -> Gradients:
     return [matmul(step.cotangent, build.narrow(matrix, 1, 0, x.shape[1])), None]
 
 
+_PRODUCT: dict[str, Any] = dict(group="matmul", has_epilogue=True, flops=product_flops, weights=WeightUse.ENCODED)
 # x @ matrix.T, on the decoded values.
 quantized_matmul: Primitive = Primitive(
     "quantized_matmul",
@@ -103,6 +104,8 @@ quantized_matmul: Primitive = Primitive(
         for name in SCHEMES
     ],
     gradient=_product_gradient,
+    strided=(False,),
+    **_PRODUCT,
 )
 
 
@@ -157,7 +160,14 @@ def _integer_samples(draw: Any) -> list[Node]:
 # The same product for a left side of `int8` codes. After the matrix come either the sum of each group's values and the
 # scale of each chunk, or for an exact `int32` result the sum of each row.
 integer_matmul: Primitive = Primitive(
-    "integer_matmul", Kind.KERNEL, _integer_type, _integer_matmul, Quantized, _integer_samples, gradient=no_gradient
+    "integer_matmul",
+    Kind.KERNEL,
+    _integer_type,
+    _integer_matmul,
+    Quantized,
+    _integer_samples,
+    gradient=no_gradient,
+    **_PRODUCT,
 )
 
 # `quantized_matmul` with its left side rounded to 8 bits. The gradient passes through the rounding.

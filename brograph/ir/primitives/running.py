@@ -86,7 +86,7 @@ def _define(
             for dtype, axis, reverse in cases
         ]
 
-    primitive = Primitive(name, Kind.KERNEL, infer, reference, Run, samples, gradient=gradient)
+    primitive = Primitive(name, Kind.KERNEL, infer, reference, Run, samples, gradient=gradient, computes_operands=True)
     return primitive
 
 

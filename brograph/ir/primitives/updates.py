@@ -103,4 +103,5 @@ update_slice: Primitive = Primitive(
         lambda step: update_slice.make((step.cotangent, build.full_like(step.operands[1], 0)), step.attributes),
         lambda step: slice_.make((step.cotangent,), step.attributes),
     ),
+    flops=lambda _: 0,
 )

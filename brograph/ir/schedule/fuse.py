@@ -10,7 +10,7 @@ from brograph.ir.graph import Graph
 from brograph.ir.indexing import STRIDED_VIEWS, part_of, without_reshapes
 from brograph.ir.lengths import product
 from brograph.ir.node import Node
-from brograph.ir.schedule.groups import SAME, WITH_EPILOGUE, Group
+from brograph.ir.schedule.groups import SAME, Group
 from brograph.ir.schedule.roots import MAX_OPERATIONS, choose_roots
 
 _MAX_MERGED_OPERATIONS = MAX_OPERATIONS * 3 // 2
@@ -89,7 +89,7 @@ class _Merger:
     def _becomes_layout(self, first: Group, second: Group) -> bool:
         """Whether `second` only permutes whole rows of a product, which can as well store them in that order."""
         root = second.roots[0]
-        if first.kind not in WITH_EPILOGUE or root.name != "permute" or len(second.roots) > 1:
+        if not first.has_epilogue or root.name != "permute" or len(second.roots) > 1:
             return False
         source = without_reshapes(root.operands[0])
         keeps_rows = root.attributes.axes[-1] == root.ndim - 1 and root.shape[-1] == _anchor(first).shape[-1]
@@ -97,7 +97,7 @@ class _Merger:
 
     def _kinds_refusal(self, first: Group, second: Group) -> str | None:
         for group in (first, second):
-            if group.kind not in ("map", "rows", *WITH_EPILOGUE):
+            if group.kind not in ("map", "rows") and not group.has_epilogue:
                 return f"{group.roots[0].name} shares its kernel with nothing"
             if self.graph.updates and group.named("check"):
                 return "indices are checked before any state is written"

@@ -8,13 +8,8 @@ from brograph.ir.lengths import Length
 from brograph.ir.matrices import Matrices
 from brograph.ir.node import Node
 
-# map, rows, update, eager, loop, empty, or the name of a primitive that has a kernel template of its own.
+# The `group` of its roots' primitives. Roots of the kind map may join a group of another.
 GroupKind: TypeAlias = str
-
-# The primitives that the matmul kernel computes.
-PRODUCTS = frozenset({"matmul", "quantized_matmul", "integer_matmul"})
-# The kernels that can go on to do elementwise work on each result.
-WITH_EPILOGUE = PRODUCTS | frozenset({"attention", "depthwise", "from_tiles"})
 
 # How a value is read: at the reader's own position (SAME), repeated by one broadcast (its pattern), or in another way.
 Relation: TypeAlias = Pattern | None
@@ -48,7 +43,11 @@ class Group:
 
     @property
     def products(self) -> list[Node]:
-        return [root for root in self.roots if root.name in PRODUCTS]
+        return [root for root in self.roots if root.primitive.group == "matmul"]
+
+    @property
+    def has_epilogue(self) -> bool:
+        return any(root.primitive.has_epilogue for root in self.roots)
 
     def named(self, name: str) -> list[Node]:
         """The roots and inlined nodes of one primitive."""

@@ -15,7 +15,7 @@ from brograph.ir.lengths import Shape, at_most, estimate
 from brograph.ir.matrices import Matrices, even_matrices, left_matrices
 from brograph.ir.node import Kind, Node
 from brograph.ir.passes.reductions import HUGE, LONG
-from brograph.ir.schedule.groups import ELSEWHERE, PRODUCTS, SAME, WITH_EPILOGUE, Group, GroupKind, Relation
+from brograph.ir.schedule.groups import ELSEWHERE, SAME, Group, Relation
 
 # These bound a kernel's compile time, and the depth to which its lowering recurses.
 MAX_OPERATIONS = 64
@@ -31,22 +31,6 @@ _SMALL = 4096
 # memory costs, and whatever it costs if the value is huge. The limit on passes keeps iterations from going quadratic.
 _MEMORY_COST = 32
 _MAX_PASSES = 8
-
-_KINDS: dict[str, GroupKind] = {
-    "reduce": "rows",
-    "scatter": "update",
-    "update_slice": "update",
-    "custom": "eager",
-    "result": "eager",
-    "loop": "loop",
-    "empty": "empty",
-}
-# How many leading operands a kernel reads through strides instead of computing them.
-_STRIDED_OPERANDS = {"matmul": 2, "quantized_matmul": 1, "attention": 3, "attention_gradient": 4}
-# The kernels that compute their other operands where they need them. The rest read theirs from memory.
-_COMPUTES_OPERANDS = frozenset(
-    {"attention", "attention_gradient", "running_sum", "running_product", "recurrence", "fourier"}
-)
 
 
 class _Path(NamedTuple):
@@ -119,9 +103,9 @@ class _Inliner:
         self.cost: Counter[Node] = Counter()
         for node in graph.nodes:
             follows = node.kind is Kind.ELEMENTWISE or node.name == "reshape"
-            if node.name in WITH_EPILOGUE or (follows and not self.after_product.isdisjoint(node.operands)):
+            if node.primitive.has_epilogue or (follows and not self.after_product.isdisjoint(node.operands)):
                 self.after_product.add(node)
-            is_plain = _kind(node) == "map" and node.name not in ("input", "check")
+            is_plain = node.primitive.group == "map" and node.name not in ("input", "check")
             if is_plain:
                 below = sum(self.cost[operand] for operand in set(node.operands))
                 self.cost[node] = min(node.primitive.cost + below, HUGE)
@@ -150,7 +134,7 @@ class _Inliner:
         return list(self.groups.values())[::-1], self.reasons
 
     def _reason_to_store(self, node: Node, uses: list[_Use]) -> str | None:
-        if _kind(node) != "map":
+        if node.primitive.group != "map":
             return f"{node.name} needs a loop of its own"
         if node.name == "reshape" or node.kind is Kind.GENERATED:
             return None
@@ -213,19 +197,19 @@ class _Inliner:
                 self.uses[operand][_Use(use.root, path)] = None
 
     def _start_group(self, root: Node) -> None:
-        kind = _kind(root)
+        kind, strided = root.primitive.group, root.primitive.strided
         size = root.operands[-1].size if kind in ("rows", "update") else root.size
         pattern = pattern_of(root.operands[0].shape, root.attributes.axes) if kind == "rows" else None
         self.groups[root] = Group(kind, [root], [], {}, size, pattern)
         for position, (operand, path) in enumerate(_operand_paths(root, _DIRECT)):
-            if position < _STRIDED_OPERANDS.get(root.name, 0):
-                find = left_matrices if (root.name, position) == ("matmul", 0) else even_matrices
+            if position < len(strided):
+                find = left_matrices if strided[position] else even_matrices
                 base, layout = find(operand, self.reasons)
                 if find is left_matrices and _can_be_widened_on_the_way(base, layout):
                     base = base.operands[0]
                 operand, path = self._stored(base, root), _BY_KERNEL
                 self.groups[root].strided[root, position] = operand, layout
-            elif kind in _COMPUTES_OPERANDS:
+            elif root.primitive.computes_operands:
                 path = _Path(((root, position),), ELSEWHERE, skips=True)
             elif root.kind in (Kind.KERNEL, Kind.EAGER) or (kind == "update" and position == 0):
                 operand, path = self._stored(operand, root), _BY_KERNEL
@@ -236,12 +220,6 @@ class _Inliner:
         if node.name != "input":
             self.reasons.setdefault(node, f"{reader.name} reads it from memory")
         return node
-
-
-def _kind(node: Node) -> GroupKind:
-    if node.name in PRODUCTS:
-        return "matmul"
-    return node.name if node.kind is Kind.KERNEL else _KINDS.get(node.name, "map")
 
 
 def _can_be_widened_on_the_way(left: Node, layout: Matrices) -> bool:

@@ -10,6 +10,7 @@ from brograph.codegen.kernels.blocking import even_blocks, scratch_regions
 from brograph.codegen.kernels.epilogue import epilogue, lower_epilogue
 from brograph.codegen.kernels.products.matmul import matrix_operand
 from brograph.codegen.kernels.products.tiles import MAX_ROWS, Dots, Multiply, Pack, Tile, choose_tile
+from brograph.codegen.lower import lowers
 from brograph.codegen.target import Target
 from brograph.codegen.units import Kernel, Launch, Op, Pointer, Unit
 from brograph.ir import dtypes, lengths
@@ -182,6 +183,7 @@ class _Lowering:
         return self.body.launch(spec, ceil_div(units, per_task), {"columns": self.columns}, arguments, scratch)
 
 
+@lowers("attention")
 def lower(group: Group, target: Target) -> Launch:
     (node,) = group.named("attention")
     operands, attributes = AttentionOperands(*node.operands), node.attributes
@@ -207,6 +209,7 @@ def lower(group: Group, target: Target) -> Launch:
     )
 
 
+@lowers("attention_gradient")
 def lower_gradient(group: Group, target: Target) -> Launch:
     (node,) = group.roots
     queries, keys, values, _, *others = node.operands

@@ -6,6 +6,7 @@ from brograph.codegen.emit.body import KernelBody
 from brograph.codegen.emit.emitter import Emitter, Scope, effects
 from brograph.codegen.kernels.blocking import scratch_regions
 from brograph.codegen.kernels.epilogue import epilogue, lower_epilogue
+from brograph.codegen.lower import lowers
 from brograph.codegen.target import Target
 from brograph.codegen.types import Type
 from brograph.codegen.units import Kernel, Launch, Op, Pointer, Unit
@@ -59,6 +60,7 @@ def _pixels(width: Length, target: Target) -> int:
     return min(range(1, most + 1), key=lambda pixels: -(-estimate(width) // pixels) * (pixels + 3))
 
 
+@lowers("depthwise")
 def lower(group: Group, target: Target) -> Launch:
     (node,) = group.named("depthwise")
     (image, weight), (down, across) = node.operands, node.attributes

@@ -6,6 +6,7 @@ from brograph.codegen.emit.body import KernelBody
 from brograph.codegen.emit.emitter import Emitter, Scope, effects
 from brograph.codegen.kernels.blocking import scratch_regions
 from brograph.codegen.kernels.epilogue import epilogue, lower_epilogue
+from brograph.codegen.lower import lowers
 from brograph.codegen.target import Target
 from brograph.codegen.types import Type
 from brograph.codegen.units import Kernel, Launch, Op, Pointer, Unit
@@ -45,6 +46,7 @@ def _is_scaled(term: tuple[int, float]) -> bool:
     return float(term[1]) != 1
 
 
+@lowers("to_tiles", "from_tiles")
 def lower(group: Group, target: Target) -> Launch:
     (node,) = group.named(group.kind)
     (source,), attributes = node.operands, node.attributes

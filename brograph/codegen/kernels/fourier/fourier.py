@@ -13,6 +13,7 @@ from brograph.codegen.emit.body import KernelBody, loop_index
 from brograph.codegen.emit.emitter import PARTS, Emitter, Register, Scope, effects
 from brograph.codegen.kernels.blocking import scratch_regions
 from brograph.codegen.kernels.fourier.butterflies import Arithmetic, Pair
+from brograph.codegen.lower import lowers
 from brograph.codegen.target import Target
 from brograph.codegen.types import Type
 from brograph.codegen.units import Kernel, Launch, Op, Pointer, Unit
@@ -131,6 +132,7 @@ class Transforms:
         )
 
 
+@lowers("fourier")
 def lower(group: Group, target: Target) -> Launch:
     (root,) = group.roots
     (x,), transform = root.operands, root.attributes

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from brograph.codegen.emit.body import KernelBody, loop_index
 from brograph.codegen.kernels.loops.nests import Columns, Rows, Scatter
+from brograph.codegen.lower import lowers
 from brograph.codegen.target import Target
 from brograph.codegen.units import SCRATCH_HEADER, KernelSpec, Launch
 from brograph.ir import dtypes, lengths
@@ -34,6 +35,7 @@ _SCALAR_SCATTER_COST = 2
 _Filler = Callable[[KernelBody, Length, Length], list[int]]
 
 
+@lowers("map", "rows", "update")
 def lower(group: Group, target: Target) -> Launch:
     root = group.roots[0]
     if root.name == "scatter":

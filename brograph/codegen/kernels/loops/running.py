@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from brograph.codegen.emit.body import KernelBody, loop_index
 from brograph.codegen.emit.emitter import Emitter, Lanes, Register, Scope, effects
 from brograph.codegen.kernels.loops.nests import StageCode
+from brograph.codegen.lower import lowers
 from brograph.codegen.target import Target
 from brograph.codegen.types import Type
 from brograph.codegen.units import Kernel, Launch, Op, Unit
@@ -60,6 +61,7 @@ class Running:
         return emitter.render("columns", entry=entry.take(), line=line.take(), stages=stages, finish=finish)
 
 
+@lowers("running_sum", "running_product", "recurrence")
 def lower(group: Group, target: Target) -> Launch:
     (root,) = group.roots
     axis, reverse = root.attributes

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from brograph.codegen.lower import lowers
 from brograph.codegen.render import render
 from brograph.codegen.target import Target
 from brograph.codegen.types import Type
@@ -45,6 +46,7 @@ class Top:
         )
 
 
+@lowers("top_positions")
 def lower(group: Group, target: Target) -> Launch:
     (node,), (source,) = group.roots, group.reads
     *leading, length = node.operands[0].shape

@@ -10,6 +10,7 @@ from brograph.codegen.kernels.epilogue import epilogue, lower_epilogue, wanted_r
 from brograph.codegen.kernels.products import quantized
 from brograph.codegen.kernels.products.quantized import Decode, IntegerMultiply
 from brograph.codegen.kernels.products.tiles import CACHE_LINE, MAX_ROWS, Multiply, Pack, Tile, choose_tile
+from brograph.codegen.lower import lowers
 from brograph.codegen.target import Target
 from brograph.codegen.units import Kernel, Launch, Op, Pointer, Unit
 from brograph.ir import dtypes, lengths
@@ -116,6 +117,7 @@ def packed_weight(body: KernelBody, node: Node, tile: Tile) -> tuple[Pointer, in
     return Pointer(weight[0], 0, Panels(tile.width, transposed=weight[1])), body.integer(start)
 
 
+@lowers("matmul")
 def lower(group: Group, target: Target) -> Launch:
     nodes = group.products
     *batch, rows, columns = nodes[0].shape

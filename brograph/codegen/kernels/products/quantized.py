@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from brograph.codegen.emit.instructions import Instructions
 from brograph.codegen.kernels.products.tiles import MAX_ROWS, Tile, heights_up_to
+from brograph.codegen.lower import lowers
 from brograph.codegen.render import render
 from brograph.codegen.target import Target
 from brograph.codegen.units import Kernel, Launch, Pointer, Unit
@@ -145,6 +146,7 @@ class DecodedRows:
         return text + "\n" + math.definitions()
 
 
+@lowers("decoded_rows")
 def lower_rows(group: Group, target: Target) -> Launch:
     (node,) = group.roots
     packed, positions = node.operands

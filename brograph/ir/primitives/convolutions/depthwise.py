@@ -10,7 +10,7 @@ import numpy as np
 from brograph.ir import dtypes
 from brograph.ir.dtypes import DType
 from brograph.ir.lengths import Shape
-from brograph.ir.node import Array, Kind, Node, Primitive
+from brograph.ir.node import Array, Kind, Node, Primitive, WeightUse
 from brograph.ir.primitives.rules import expect, expect_dtype
 from brograph.ir.sliding import Slide
 
@@ -61,4 +61,6 @@ depthwise: Primitive = Primitive(
         depthwise(draw((2, 5, 11, 19)), draw((3, 2, 1, 19)), down=Slide(3, 2, 1, 1, 1), across=Slide(2, 1, 2, 0, 1)),
         depthwise(draw((1, 4, 5, 20)), draw((2, 3, 4, 20)), down=Slide(2, 1, 2), across=Slide(3, 2, 1, 1, 1)),
     ],
+    has_epilogue=True,
+    weights=WeightUse.WHOLE,
 )
