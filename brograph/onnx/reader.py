@@ -25,7 +25,7 @@ _LITERALS = {"value_float": np.float32, "value_floats": np.float32, "value_int":
 _CONSTANT_TYPES = {
     "value": AttributeProto.TENSOR,
     "sparse_value": AttributeProto.SPARSE_TENSOR,
-    **{name: AttributeProto.AttributeType.OnnxValue(name.removeprefix("value_").upper()) for name in _LITERALS},
+    **{name: AttributeProto.AttributeType.Value(name.removeprefix("value_").upper()) for name in _LITERALS},
     "value_string": AttributeProto.STRING,
     "value_strings": AttributeProto.STRINGS,
 }
