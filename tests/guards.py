@@ -8,8 +8,8 @@ from unittest import mock
 
 import numpy as np
 
-from brograph.compiler import store
 from brograph.runtime import compiled, runner
+from brograph.system.recent import Recent
 from brograph.tensor import lazy
 
 _mprotect = ctypes.CDLL(None).mprotect
@@ -38,7 +38,7 @@ def guarded(array, at_end=True):
 def guarded_runtime(at_end=True):
     """Poisons and guards the arena and the scratch memory, and the outputs of what is first called inside the block."""
     with (
-        mock.patch.object(lazy, "_shortcuts", store.Recent(0)),
+        mock.patch.object(lazy, "_shortcuts", Recent(0)),
         mock.patch.object(runner, "_idle", []),
         mock.patch.object(runner, "_aligned", lambda size: poisoned((size,), np.uint8, at_end)),
         mock.patch.object(compiled, "_ALIGNED_BYTES", 0),

@@ -30,7 +30,7 @@ def _set_up(context: typer.Context) -> None:
     context.with_resource(noting_reads())
     context.with_resource(warnings_as_text())
     try:
-        options.current()
+        options.check_variables()
     except ValueError as error:
         raise UserError(str(error)) from None
 

@@ -33,7 +33,7 @@ def kernel_for(launch: Launch, steady: SteadySizes | None) -> Kernel:
     """A static size is a constant, unless `steady` has seen it change. This launch is added to that."""
     constants = {name: value for name in launch.sizes if isinstance(value := launch.arguments[name], int)}
     if steady is not None:
-        if (earlier := steady.get(launch.spec)) is not None:
+        if (earlier := steady.use(launch.spec)) is not None:
             constants = {name: value for name, value in constants.items() if earlier.get(name) == value}
         steady.put(launch.spec, constants)
     words = (Word(name, isinstance(value, Pointer), constants.get(name)) for name, value in launch.arguments.items())

@@ -3,12 +3,12 @@
 What only compiling needs (the passes, networkx, Jinja) is imported when the caches miss.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from brograph.codegen.target import Target, parse_target
 from brograph.compiler import options, progress
-from brograph.compiler.store import Recent, Store, store_for
+from brograph.compiler.store import Store, store_for
 from brograph.ir.buffer import Buffer
 from brograph.ir.graph import Graph
 from brograph.ir.text import parse_graph
@@ -22,6 +22,7 @@ from brograph.runtime.runner import Runner
 from brograph.runtime.watched import Watched
 from brograph.system.interrupts import uninterrupted
 from brograph.system.mapping import reading
+from brograph.system.recent import Recent, keep_newest
 
 if TYPE_CHECKING:
     from brograph.codegen.units import Unit
@@ -60,11 +61,6 @@ def build(graph: Graph, weights: Sequence[Buffer], specialise: bool = False) -> 
     if not target.runs_here():
         return Foreign(target.name)
     return with_weights(_code_for(graph, target, specialise, counters), weights)
-
-
-def destination() -> Hashable:
-    """The options that decide which code `build` finds for a graph."""
-    return parse_target(options.TARGET.get()), options.CACHE_DIR.get()
 
 
 def with_weights(code: Code, weights: Sequence[Buffer]) -> Compiled:
@@ -113,8 +109,7 @@ def folded(fold: Fold, sources: Sequence[Buffer]) -> Buffer:
         with reading(*arrays):
             (array,) = compiled.bind({}).run(arrays, options.THREADS.get())
         result = derived[key] = Buffer(array)
-        for stale in list(derived)[:-_MAX_DERIVED]:
-            derived.pop(stale, None)
+        keep_newest(derived, _MAX_DERIVED)
     return result
 
 
@@ -158,12 +153,10 @@ def runner_code(store: Store) -> bytes:
 def _code_for(graph: Graph, target: Target, specialise: bool, counted: Counters) -> Code:
     store = store_for(options.CACHE_DIR.get(), target)
     key = (store, graph.structure, specialise)
-    code = _loaded.get(key)
+    code = _loaded.use(key)
     if code is None:
-        code = link(*_plan_and_objects(graph, store, specialise, counted))
-        _loaded.put(key, code)
-    else:
-        counted.cache_hits += len(launched(code.plan))
+        return _loaded.put(key, link(*_plan_and_objects(graph, store, specialise, counted)))
+    counted.cache_hits += len(launched(code.plan))
     return code
 
 

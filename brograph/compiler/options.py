@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
 from brograph.codegen.target import parse_target, why_not_native
 from brograph.system.cpus import available_cpus
@@ -29,7 +29,7 @@ class Option(Generic[T]):
         self.name, self.check, self.parse, self.default = name, check, parse, default
         self.chosen: ContextVar[T | None] = ContextVar(name, default=None)
         self._variable = f"BROGRAPH_{name.upper()}"
-        self._key = os.environ.encodekey(self._variable)
+        self.key = os.environ.encodekey(self._variable)
         # The variable as last seen, and what it means.
         self._known: dict[bytes | None, T] = {}
         # A child is often pinned to other CPUs than its parent.
@@ -39,7 +39,7 @@ class Option(Generic[T]):
         value = self.chosen.get()
         if value is not None:
             return value
-        raw = _environment.get(self._key)
+        raw = _environment.get(self.key)
         try:
             return self._known[raw]
         except KeyError:
@@ -112,17 +112,21 @@ INT8_ACTIVATIONS = Option("int8_activations", _switch, _parse_switch, lambda: Fa
 _BY_NAME: dict[str, Option[Any]] = {each.name: each for each in (THREADS, EAGER, TARGET, CACHE_DIR, INT8_ACTIVATIONS)}
 
 
-class Options(NamedTuple):
-    threads: int
-    eager: bool
-    target: str
-    cache_dir: Path
-    int8_activations: bool
+# What `code_options` has found for each state of the variables. A block begins another at its start and at its end.
+_found: ContextVar[dict[Any, tuple[bool, str, bool]]] = ContextVar("found", default={})  # noqa: B039
+_EAGER_KEY, _TARGET_KEY, _INT8_KEY = EAGER.key, TARGET.key, INT8_ACTIVATIONS.key
 
 
-def current() -> Options:
-    """A snapshot of the options in force. Code that runs on every call reads one alone, as in `THREADS.get()`."""
-    return Options(**{name: option.get() for name, option in _BY_NAME.items()})
+def code_options() -> tuple[bool, str, bool]:
+    """The options that decide what a function is traced and compiled into, for the key of a cache. Each call asks."""
+    variables = _environment.get(_EAGER_KEY), _environment.get(_TARGET_KEY), _environment.get(_INT8_KEY)
+    found = _found.get()
+    return found.get(variables) or found.setdefault(variables, (EAGER.get(), TARGET.get(), INT8_ACTIVATIONS.get()))
+
+
+def check_variables() -> None:
+    for option in _BY_NAME.values():
+        option.get()
 
 
 def options(**settings: Any) -> contextlib.AbstractContextManager[None]:
@@ -151,8 +155,10 @@ def options(**settings: Any) -> contextlib.AbstractContextManager[None]:
 @contextlib.contextmanager
 def _choosing(settings: dict[str, Any]) -> Iterator[None]:
     tokens = [_BY_NAME[name].chosen.set(value) for name, value in settings.items()]
+    _found.set({})
     try:
         yield
     finally:
         for token in tokens:
             token.var.reset(token)
+        _found.set({})

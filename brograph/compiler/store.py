@@ -31,7 +31,7 @@ class Store:
         self._objects: Recent[bytes] = Recent(2048)
 
     def object_code(self, symbol: str) -> bytes | None:
-        code = self._objects.get(symbol)
+        code = self._objects.use(symbol)
         if code is None and (code := self._disk.get(self._key("object", symbol))) is not None:
             self._objects.put(symbol, code)
         return code

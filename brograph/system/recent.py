@@ -1,34 +1,33 @@
-"""A bounded cache that threads may share."""
+"""The one bounded cache, for where `functools.lru_cache` does not fit. Threads may share it: a race costs a miss.
 
-from typing import Generic, TypeVar
+It is no `OrderedDict`, nor a library's cache that is built on one. Comparing keys may run Python code and so let
+another thread in, and CPython then goes on with list nodes that the other has freed. A dict starts its search again.
+"""
+
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 
-class Recent(Generic[T]):
-    """A mapping that forgets what was used longest ago. A race between two threads costs at most a miss.
-
-    Not an `OrderedDict`: comparing keys may run Python code and so let another thread in, and CPython then goes on with
-    list nodes that the other thread has freed. A plain dict starts its search again.
-    """
+class Recent(dict[Any, T]):
+    """Forgets what was `put` or `use`d longest ago. `get` is the dict's own, for hot paths, and counts as no use."""
 
     def __init__(self, limit: int) -> None:
-        self._items: dict[object, T] = {}
         self._limit = limit
 
-    def get(self, key: object) -> T | None:
-        value = self._items.pop(key, None)
+    def use(self, key: object) -> T | None:
+        value = self.pop(key, None)
         if value is not None:
-            self._items[key] = value
+            self[key] = value
         return value
 
-    def peek(self, key: object) -> T | None:
-        """Does not count as a use, and so hashes the key only once."""
-        return self._items.get(key)
+    def put(self, key: object, value: T) -> T:
+        self[key] = value
+        keep_newest(self, self._limit)
+        return value
 
-    def put(self, key: object, value: T) -> None:
-        self._items[key] = value
-        if len(self._items) > self._limit:
-            keys = list(self._items)
-            for stale in keys[: max(len(keys) - self._limit, 0)]:
-                self._items.pop(stale, None)
+
+def keep_newest(cache: dict[Any, Any], limit: int) -> None:
+    if (excess := len(cache) - limit) > 0:
+        for stale in list(cache)[:excess]:
+            cache.pop(stale, None)

@@ -5,8 +5,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from brograph.compiler import driver
-from brograph.compiler.options import EAGER, THREADS
-from brograph.compiler.store import Recent
+from brograph.compiler.options import CACHE_DIR, EAGER, THREADS, code_options
 from brograph.ir.buffer import Buffer
 from brograph.ir.graph import Graph, in_order
 from brograph.ir.lengths import estimate
@@ -15,6 +14,7 @@ from brograph.ir.primitives.leaves import Constant, constant, full_
 from brograph.runtime.compiled import Compiled
 from brograph.runtime.counters import counters
 from brograph.runtime.executable import Bound
+from brograph.system.recent import Recent
 from brograph.tensor.capture import capture, nodes_lock, product_weights
 from brograph.tensor.tape import note_realized
 
@@ -137,8 +137,8 @@ def _prepared(roots: list[Node]) -> tuple[Bound, list[Buffer], list[Node]]:
     """What computes `roots`, the buffers that it reads, and the node for each of its outputs."""
     with nodes_lock:
         outline = None if EAGER.get() else _outline(roots)
-        key = outline and (outline.form, driver.destination())
-        if outline and (known := _shortcuts.peek(key)):
+        key = outline and (outline.form, code_options(), CACHE_DIR.get())
+        if outline and (known := _shortcuts.get(key)):
             counters.cache_hits += known.kernels
             return known.bound, [outline.buffers[number] for number in known.inputs], roots
         graph, buffers, targets = pending_graph(roots)

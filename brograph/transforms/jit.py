@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable
 from types import MethodType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from brograph.compiler.options import EAGER, INT8_ACTIVATIONS, TARGET
+from brograph.compiler.options import code_options
 from brograph.ir import dtypes
 from brograph.ir.node import Array, Node
 from brograph.system.interrupts import uninterrupted
@@ -62,7 +62,7 @@ class _Traces:
     def call(self, function: Callable[..., Tree], owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         if active_trace() is not None or open_tapes():
             return _inlined(function, args, kwargs)
-        options = EAGER.get(), TARGET.get(), INT8_ACTIVATIONS.get()
+        options = code_options()
         arrays, types = borrow(args)
         variants = None if kwargs else self._kept.get((None, types, options))
         if variants is None:

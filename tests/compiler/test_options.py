@@ -1,11 +1,21 @@
+import collections
 import threading
 from pathlib import Path
 
 import pytest
 
 import brograph as bg
-from brograph.compiler.options import current
+from brograph.compiler.options import CACHE_DIR, EAGER, INT8_ACTIVATIONS, TARGET, THREADS, code_options
 from brograph.system.cpus import available_cpus
+
+OPTIONS = THREADS, EAGER, TARGET, CACHE_DIR, INT8_ACTIVATIONS
+Options = collections.namedtuple("Options", [option.name for option in OPTIONS])
+
+
+def current():
+    found = Options(*(option.get() for option in OPTIONS))
+    assert code_options() == (found.eager, found.target, found.int8_activations)
+    return found
 
 
 @pytest.fixture(autouse=True)

@@ -16,7 +16,7 @@ from brograph.system.recent import Recent
 class _EverythingHasChanged(Recent):
     """In the place of what is remembered of sizes, it makes `jit` specialise on none."""
 
-    def get(self, key):
+    def use(self, key):
         return {}
 
 
