@@ -197,8 +197,7 @@ from brograph.ops.models.sampling import sample_logits
 from brograph.ops.models.spectrograms import istft, stft
 from brograph.ops.models.stylegan import bias_act, modulated_conv2d, upfirdn2d
 from brograph.programs.inspection import dump, stats
-from brograph.programs.loading import load
-from brograph.programs.program import Program, compile
+from brograph.programs.program import Program, compile, load
 from brograph.system.errors import FormatError
 from brograph.system.interrupts import uninterrupted as _uninterrupted
 from brograph.tensor.capture import TracerError

@@ -56,7 +56,7 @@ def _show_fusion(program: bg.Program) -> None:
     from brograph.compiler.listing import kernel_summaries
 
     _heading("What fused")
-    kernels = kernel_summaries(program._runnable.traced.graph)
+    kernels = kernel_summaries(program.graph)
     _say(f"{sum(len(kernel.operations) for kernel in kernels)} primitive operations run as {len(kernels)} kernels.")
     table = _table(
         Column("Count", justify="right"), Column("Kind"), Column("Holds, besides views and constants", overflow="fold")

@@ -32,8 +32,7 @@ from brograph.ir.graph import Graph
 from brograph.ir.node import Array, Node, type_text
 from brograph.ir.text import parse_graph
 from brograph.programs.inlining import inline
-from brograph.programs.loading import load
-from brograph.programs.program import Program, draft
+from brograph.programs.program import Program, draft, load
 from brograph.system.errors import CompilerError, FormatError
 from brograph.system.mapping import refuse_lfs_pointer
 from brograph.tensor.spec import Spec, spec_of
@@ -51,7 +50,7 @@ def load_graph(source: str, inputs: Iterable[str], dims: Iterable[str]) -> Graph
         if parse_inputs(inputs):
             raise UserError(f"--input does not apply to {source}, which declares its own inputs")
         return graph
-    return load_program(source, inputs, dims, native=False)._runnable.traced.graph
+    return load_program(source, inputs, dims, native=False).graph
 
 
 def load_program(source: str, inputs: Iterable[str], dims: Iterable[str], native: bool = True) -> Program:

@@ -26,8 +26,8 @@ def arrays_for(
                 raise UserError(f"--input {spec.name}: has {name} = {length}, but {other} makes it {lengths[name]}")
     arrays = tuple(array_for(spec, given, lengths, make_up) for spec in wanted)
     try:
-        symbols = program._signature.symbols(arrays)
-        for requirement in program._runnable.traced.graph.requirements:
+        symbols = program.parts.signature.symbols(arrays)
+        for requirement in program.graph.requirements:
             requirement.check(symbols)
     except (TypeError, ValueError) as error:
         raise UserError(str(error).removeprefix("program: ")) from None

@@ -35,7 +35,7 @@ class Call:
 
 def call_of(program: Program, inputs: tuple[Any, ...]) -> Call:
     """Refuses the inputs that the program would."""
-    signature, traced = program._signature, program._runnable.traced
+    signature, traced = program.parts.signature, program.parts.runnable.traced
     values = zip(signature.inputs, signature.flatten(inputs, {}), strict=True)
     arguments, _ = prepare([dense_argument(value, f"program: input {spec.name!r}") for spec, value in values])
     symbols = signature.symbols(arguments)

@@ -101,7 +101,7 @@ def check(program: Program, *inputs: Any, keep: dict[str, Array] | None = None) 
     call = call_of(program, inputs)
     names = [str(spec.name) for spec in program.outputs]
     state_names = {state: name for name, state in program.state.items()}
-    names += [f"state {state_names[state]}" for state in program._runnable.traced.written]
+    names += [f"state {state_names[state]}" for state in program.parts.runnable.traced.written]
     eager = _reference(call, prepared(call.graph), [])
     _require_repeatable(call, eager)
 
@@ -110,7 +110,7 @@ def check(program: Program, *inputs: Any, keep: dict[str, Array] | None = None) 
     differences += kernels.differences()
 
     # The program's own code, run whole: it may have come from a cache or a file.
-    executable = program._runnable._loaded.executable.with_weights(call.weights)
+    executable = program.parts.runnable.executable.with_weights(call.weights)
     try:
         results = executable.bind(call.symbols).run(call.arrays(), options.THREADS.get())
     except IndexError:

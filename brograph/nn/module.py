@@ -11,8 +11,8 @@ from brograph.tensor.restore import Unmatched, restore
 from brograph.tensor.state import State, values_of
 from brograph.tensor.tensor import Tensor
 from brograph.transforms.gradients import require_function, value_and_state_grads
-from brograph.transforms.guards.scope import summary, unfollowed
 from brograph.transforms.modes import Trainable
+from brograph.transforms.scope import summary, unfollowed
 
 
 class Module(Trainable):

@@ -12,9 +12,9 @@ from brograph.ops.array.elementwise import stop_gradient
 from brograph.ops.layers.norms import batch_norm, batch_norm_train, group_norm, layer_norm, rms_norm
 from brograph.ops.support.arguments import DTypeLike, as_float, as_sequence
 from brograph.ops.support.operands import TensorLike, float_node
+from brograph.tensor.stack import active_trace
 from brograph.tensor.state import State
 from brograph.tensor.tensor import Tensor, realize
-from brograph.transforms.tracing import active_trace
 
 
 def _sizes(layer: str, shape: int | Sequence[int]) -> tuple[int, ...]:

@@ -15,11 +15,11 @@ from brograph.ops.support.broadcasting import shaped_as
 from brograph.ops.support.operands import TensorLike, float_node
 from brograph.tensor.attributes import restore_attributes
 from brograph.tensor.restore import restore
+from brograph.tensor.stack import active_trace
 from brograph.tensor.state import State, assign_together, values_of
 from brograph.tensor.tensor import Tensor, asarray, realize
-from brograph.transforms.guards.scope import unfollowed
 from brograph.transforms.modes import note_trained
-from brograph.transforms.tracing import active_trace
+from brograph.transforms.scope import unfollowed
 
 
 class Optimiser(abc.ABC):

@@ -22,7 +22,7 @@ def dump(tensor_or_program: Tree, stage: str = "graph") -> str:
         from brograph.compiler.listing import stage_text
 
     if isinstance(tensor_or_program, Program):
-        return stage_text(tensor_or_program._runnable.traced.graph, stage)
+        return stage_text(tensor_or_program.graph, stage)
     leaves = trees.leaves(tensor_or_program)
     for leaf in leaves:
         if not isinstance(leaf, Tensor):

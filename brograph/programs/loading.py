@@ -1,7 +1,6 @@
-"""Makes a program from an artifact, with its weights where they lie in the file."""
+"""Makes a program's parts from an artifact, with its weights where they lie in the file."""
 
 import functools
-import os
 import warnings
 
 import numpy as np
@@ -13,7 +12,7 @@ from brograph.formats.bgx.manifest import Native, Value, restore_tree
 from brograph.formats.bgx.native import best_fit, link_code, misfit
 from brograph.formats.bgx.pieces import Piece, put_together
 from brograph.ir.buffer import Buffer
-from brograph.programs.program import Program
+from brograph.programs.parts import Parts
 from brograph.programs.signature import Signature
 from brograph.runtime.plan import Fold
 from brograph.system.errors import printable
@@ -23,18 +22,7 @@ from brograph.transforms.runnable import Runnable
 from brograph.transforms.tracing import Traced
 
 
-def load(path: str | os.PathLike[str], *, compile: bool = True) -> Program:
-    """The program that `Program.save` wrote. An artifact is executable code: trust it as you would a shared library.
-
-    The weights are mapped, so processes that load one file share them. While the program lives, the file may be deleted
-    or replaced, as `save` does; if it is written into, calls raise `FormatError`, as loading a damaged file does. If
-    none of its code fits this machine and release, it is compiled from its graph with a warning, or under
-    `compile=False` refused.
-    """
-    return restore(Artifact.open(path), compile)
-
-
-def restore(artifact: Artifact, may_compile: bool) -> Program:
+def restore(artifact: Artifact, may_compile: bool) -> Parts:
     artifact.verify()
     manifest, graph = artifact.manifest, artifact.graph()
     weights = mapped_weights(artifact)
@@ -51,7 +39,7 @@ def restore(artifact: Artifact, may_compile: bool) -> Program:
     traced = Traced(
         graph, restore_tree(manifest.results), states[:written], states[written:], tuple(buffers[len(states) :])
     )
-    return Program(
+    return Parts(
         Signature(restore_tree(manifest.parameters)),
         Runnable(traced, executable, values[written:]),
         {each.key: by_number[each.number] for each in manifest.states},

@@ -4,46 +4,37 @@ import itertools
 import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from brograph.compiler import options
+from brograph.formats.bgx.container import Artifact
+from brograph.ir.graph import Graph
 from brograph.ir.node import type_text
 from brograph.programs.inlining import inline
+from brograph.programs.loading import restore
+from brograph.programs.parts import Parts
 from brograph.programs.signature import Signature
 from brograph.system.interrupts import uninterrupted
 from brograph.tensor import trees
 from brograph.tensor.capture import unique_name
 from brograph.tensor.dim import Dim
 from brograph.tensor.spec import Spec, shape_of
+from brograph.tensor.stack import transforms
 from brograph.tensor.state import State, assign_together, read_together
-from brograph.tensor.tape import open_tapes
 from brograph.tensor.tensor import Tensor, asarray, scalar_dtype
 from brograph.tensor.trees import Path, Tree
 from brograph.transforms.modes import Premises, noting_modes
 from brograph.transforms.runnable import Runnable, Symbols, borrow, dense_argument, prepare, remember
-from brograph.transforms.tracing import Traced, active_trace, parameter_names, placeholder, trace
-
-if TYPE_CHECKING:
-    from brograph.formats.bgx.container import Artifact
+from brograph.transforms.tracing import Traced, parameter_names, placeholder, trace
 
 
 class Program:
     """What `compile` returns. Call it with tensors or NumPy arrays, by position or by name, from any thread."""
 
-    def __init__(
-        self,
-        signature: Signature,
-        runnable: Runnable,
-        states: dict[str, State],
-        initial: Sequence[Tensor],
-        target: str,
-        artifact: "Artifact | None" = None,
-        premises: Premises | None = None,
-    ) -> None:
-        self._signature, self._runnable, self._premises = signature, runnable, premises
-        self._states, self._initial = states, initial
-        # The artifact is the one whose code the program runs, if there is one.
-        self._target, self._artifact = target, artifact
+    def __init__(self, parts: Parts) -> None:
+        # For brograph's own tools. Its fields may change with any release.
+        self.parts = parts
+        self._signature, self._runnable, self._premises = parts.signature, parts.runnable, parts.premises
         # Keyed by the shapes and dtypes of arguments that have passed every check.
         self._symbols: dict[Hashable, Symbols] = {}
 
@@ -56,9 +47,14 @@ class Program:
         return tuple(trees.leaves(self._runnable.traced.results))
 
     @property
+    def graph(self) -> Graph:
+        """The IR as it was traced, which `dump` shows as text. Its form may change with any release."""
+        return self._runnable.traced.graph
+
+    @property
     def state(self) -> Mapping[str, State]:
         """The states that the function reads or writes, by name."""
-        return MappingProxyType(self._states)
+        return MappingProxyType(self.parts.states)
 
     def __call__(self, /, *inputs: Any, **by_name: Any) -> Tree:
         """Realized tensors, in the tree that the function returned. NumPy inputs are borrowed for the call."""
@@ -66,7 +62,7 @@ class Program:
             self._premises.require()
         arrays, key = borrow(self._signature.flatten(inputs, by_name) if by_name else inputs)
         symbols = self._symbols.get(key)
-        if symbols is None or active_trace() is not None or open_tapes():
+        if symbols is None or transforms():
             return self._check_and_call(self._signature.flatten(inputs, by_name))
         return self._runnable.run(arrays, symbols)
 
@@ -74,7 +70,7 @@ class Program:
         pairs = [
             (spec, value, scalar_dtype(value, spec.dtype)) for spec, value in zip(self.inputs, values, strict=True)
         ]
-        if active_trace() is not None or open_tapes():
+        if transforms():
             nodes = [asarray(value, dtype=dtype)._node for _, value, dtype in pairs]
             return inline(self._runnable.traced, nodes, self._signature.symbols(nodes))
         arrays, key = prepare(
@@ -87,18 +83,18 @@ class Program:
 
     def reset(self) -> None:
         """Gives the states the values that they had when the program was compiled or loaded."""
-        assign_together(list(self._states.values()), self._initial)
+        assign_together(list(self.state.values()), self.parts.initial)
 
     def clone(self) -> "Program":
         """A program with the same code and weights, and states of its own that start at their present values."""
-        states = list(self._states.values())
+        states = list(self.state.values())
         values = read_together(states)
         copies = {state: State(value, name=state.name) for state, value in zip(states, values, strict=True)}
-        named = {name: copies[state] for name, state in self._states.items()}
+        named = {name: copies[state] for name, state in self.state.items()}
         runnable = self._runnable.with_states(copies)
         # It trains its own copies, whatever becomes of the module's parameters.
         premises = self._premises and Premises(self._premises.dropping)
-        return Program(self._signature, runnable, named, self._initial, self._target, self._artifact, premises)
+        return Program(self.parts._replace(runnable=runnable, states=named, premises=premises))
 
     def save(self, path: str | os.PathLike[str], *, targets: Sequence[str] = ()) -> None:
         """Writes an artifact for `load`, with the states' present values. A failure leaves an existing file whole.
@@ -109,13 +105,19 @@ class Program:
         with uninterrupted():
             from brograph.programs.saving import save
 
-        save(self, path, [targets] if isinstance(targets, str) else targets or [self._target])
+        save(self.parts, path, [targets] if isinstance(targets, str) else targets or [self.parts.target])
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __getstate__(self) -> Any:
         with uninterrupted():
             from brograph.programs.pickling import pickled
 
-        return pickled(self)
+        return pickled(self.parts)
+
+    def __setstate__(self, state: Any) -> None:
+        with uninterrupted():
+            from brograph.programs.pickling import unpickled
+
+        Program.__init__(self, unpickled(state))
 
     def __repr__(self) -> str:
         def listed(specs: Sequence[Spec]) -> str:
@@ -135,7 +137,7 @@ class Draft(NamedTuple):
     def build(self) -> Program:
         runnable = Runnable.build(self.traced, specialise=True)
         states, initial = _by_name(self.states), read_together(self.states)
-        return Program(self.signature, runnable, states, initial, options.TARGET.get(), premises=self.premises)
+        return Program(Parts(self.signature, runnable, states, initial, options.TARGET.get(), premises=self.premises))
 
 
 def compile(fn: Callable[..., Tree], *specs: Tree) -> Program:
@@ -143,6 +145,17 @@ def compile(fn: Callable[..., Tree], *specs: Tree) -> Program:
     if not callable(fn):
         raise TypeError(f"compile: needs a function, but got {type(fn).__name__}")
     return draft(fn, specs).build()
+
+
+def load(path: str | os.PathLike[str], *, compile: bool = True) -> Program:
+    """The program that `Program.save` wrote. An artifact is executable code: trust it as you would a shared library.
+
+    The weights are mapped, so processes that load one file share them. While the program lives, the file may be deleted
+    or replaced, as `save` does; if it is written into, calls raise `FormatError`, as loading a damaged file does. If
+    none of its code fits this machine and release, it is compiled from its graph with a warning, or under
+    `compile=False` refused.
+    """
+    return Program(restore(Artifact.open(path), compile))
 
 
 def draft(fn: Callable[..., Tree], specs: Sequence[Tree]) -> Draft:

@@ -18,7 +18,7 @@ from brograph.ir.buffer import Buffer, Layout, bytes_of
 from brograph.ir.graph import Graph
 from brograph.ir.node import Node
 from brograph.ir.text import print_graph
-from brograph.programs.program import Program
+from brograph.programs.parts import Parts
 from brograph.runtime.plan import Fold, Plan
 from brograph.system.files import misnamed, replacing
 from brograph.system.interrupts import uninterrupted
@@ -30,7 +30,7 @@ from brograph.tensor.tensor import realize
 _LARGE_BYTES = 2**16
 
 
-def save(program: Program, path: str | os.PathLike[str], target_names: Sequence[str]) -> None:
+def save(program: Parts, path: str | os.PathLike[str], target_names: Sequence[str]) -> None:
     if cause := misnamed(path, ".bgx"):
         raise ValueError(cause)
     targets = list(dict.fromkeys(map(parse_target, target_names)))
@@ -38,11 +38,11 @@ def save(program: Program, path: str | os.PathLike[str], target_names: Sequence[
         write_program(file, program, targets)
 
 
-def write_program(file: IO[bytes], program: Program, targets: Sequence[Target]) -> None:
+def write_program(file: IO[bytes], program: Parts, targets: Sequence[Target]) -> None:
     """The states are saved with their present values. The weights are packed for the first target, if there is one."""
-    traced = program._runnable.traced
+    traced = program.runnable.traced
     _require_no_custom_op(traced.graph)
-    parameters, results = describe_tree(program._signature.parameters), describe_tree(traced.results)
+    parameters, results = describe_tree(program.signature.parameters), describe_tree(traced.results)
     states = (*traced.written, *traced.read)
     values = [tensor._node.attributes.buffer for tensor in realize(read_together(states))]
     written, read = values[: len(traced.written)], values[len(traced.written) :]
@@ -62,7 +62,7 @@ def write_program(file: IO[bytes], program: Program, targets: Sequence[Target]) 
             graph_section,
             tuple(_write_state(writer, buffer) for buffer in written),
             *_write_weights(writer, read + constants, [plan for _, plan in codes]),
-            tuple(NamedState(key, state.name, numbers[state]) for key, state in program.state.items()),
+            tuple(NamedState(key, state.name, numbers[state]) for key, state in program.states.items()),
             tuple(native for native, _ in codes),
         )
     )

@@ -15,9 +15,9 @@ from brograph.ir.node import Node
 from brograph.ir.primitives.leaves import constant
 from brograph.tensor.capture import nodes_lock
 from brograph.tensor.lazy import BUDGET_BYTES, NODE_BYTES, kept_nodes, pace, settle
+from brograph.tensor.stack import active_trace
 from brograph.tensor.tape import open_tapes
 from brograph.tensor.tensor import Tensor
-from brograph.transforms.tracing import active_trace
 
 # Results are computed if that frees this many times their size, and enough to be worth a launch.
 _GAIN = 3

@@ -3,15 +3,11 @@
 import numbers
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
-from brograph.ir import dtypes, lengths
+from brograph.ir import lengths
 from brograph.ir.lengths import Length, Sym
-from brograph.ir.node import elementwise, full
 from brograph.ir.requirements import require_at_most
-
-if TYPE_CHECKING:
-    from brograph.tensor.tensor import Tensor
 
 
 def _arithmetic(primitive: str, exact: Callable[[Any, Any], Length] | None, swapped: bool = False) -> Any:
@@ -24,18 +20,12 @@ def _arithmetic(primitive: str, exact: Callable[[Any, Any], Length] | None, swap
         pair = (self._length, unwrap_length(other) if whole else float(other))
         first, second = pair[::-1] if swapped else pair
         if exact is None or not whole:
-            return _in_float32(primitive, first, second)
+            return Dim._in_float32(primitive, first, second)
         if second == 0 and exact in (operator.floordiv, operator.mod):
             raise ZeroDivisionError(f"cannot divide the length {first} by zero")
         return wrap_length(exact(first, second))
 
     return method
-
-
-def _in_float32(primitive: str, *operands: Sym | float) -> "Tensor":
-    from brograph.tensor.tensor import Tensor  # Tensor's module imports this one.
-
-    return Tensor(elementwise(primitive, *(full(operand, (), dtypes.float32) for operand in operands)))
 
 
 def _is_zero(difference: Length) -> bool:
@@ -82,6 +72,8 @@ class Dim:
     __slots__ = ("_length",)
     # Makes NumPy's scalars defer to the reflected operators.
     __array_ufunc__ = None
+    # Attached by `brograph.ops`, since it makes a tensor.
+    _in_float32: ClassVar[Callable[..., Any]]
 
     def __init__(self, length: Sym) -> None:
         self._length = length

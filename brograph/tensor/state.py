@@ -17,9 +17,9 @@ from brograph.runtime.executable import Outcome, PartialUpdate, Progress, follow
 from brograph.system.interrupts import handlers_delayed
 from brograph.tensor.arrays import aligned_copy
 from brograph.tensor.lazy import keep_when_computed
-from brograph.tensor.tape import note_assigned, stand_in_for
+from brograph.tensor.stack import active_trace, transforms
+from brograph.tensor.tape import note_assigned
 from brograph.tensor.tensor import Tensor, asarray, realize, scalar_dtype
-from brograph.transforms.tracing import active_trace
 
 Result = TypeVar("Result")
 _Run: TypeAlias = Callable[[list[Array]], list[Array]]
@@ -69,11 +69,9 @@ class State:
 
     @property
     def value(self) -> Tensor:
-        if variable := stand_in_for(self):
-            return Tensor(variable)
-        trace = active_trace()
-        if trace is not None:
-            return Tensor(trace.read(self))
+        for transform in transforms():
+            if node := transform.read(self):
+                return Tensor(node)
         with self._lock:
             return self._share()
 
@@ -136,7 +134,7 @@ class State:
         return f"State({type_text(self.shape, self.dtype)}{name})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restored, (self.value, self.name)
+        return State, (self.value,), (None, {"name": self.name})
 
 
 class _Update(Progress):
@@ -257,10 +255,6 @@ def _free_after_fork() -> None:
 
 
 os.register_at_fork(after_in_child=_free_after_fork)
-
-
-def _restored(tensor: Tensor, name: str | None) -> State:
-    return State(tensor, name=name)
 
 
 def _locked(states: Iterable[State], action: Callable[[], Result]) -> Result:

@@ -6,24 +6,26 @@ the graph that its gradient follows, so a tape keeps the definitions of the node
 
 import contextlib
 from collections.abc import Hashable, Iterator, Sequence
-from contextvars import ContextVar
 
 from brograph.ir.autodiff import definition_of, differentiable_ancestors
 from brograph.ir.node import Node
 from brograph.tensor.capture import nodes_lock
+from brograph.tensor.stack import Transform, inside, transforms
 
 
-class Tape:
+class Tape(Transform):
+    is_trace = False
+
     def __init__(self, variables: Sequence[Node], stand_ins: dict[Hashable, Node]) -> None:
         self.variables = variables
         # The variable that each differentiated state reads as, until the function assigns it.
         self.stand_ins = stand_ins
         self.realized: dict[Node, Node] = {}
 
+    def read(self, state: Hashable) -> Node | None:
+        return self.stand_ins.get(state)
 
-# Those of this context, outermost first.
-_nested: ContextVar[tuple[Tape, ...]] = ContextVar("tapes", default=())
-open_tapes = _nested.get
+
 # Those of all threads, because any thread may realize a node.
 _everywhere: set[Tape] = set()
 
@@ -32,23 +34,18 @@ _everywhere: set[Tape] = set()
 def recording(tape: Tape) -> Iterator[None]:
     with nodes_lock:
         _everywhere.add(tape)
-    token = _nested.set((*open_tapes(), tape))
     try:
-        yield
+        with inside(tape, *transforms()):
+            yield
     finally:
-        _nested.reset(token)
         with nodes_lock:
             _everywhere.remove(tape)
 
 
-@contextlib.contextmanager
-def apart_from_tapes() -> Iterator[None]:
-    """For a trace, which has stand-ins of its own for the states."""
-    token = _nested.set(())
-    try:
-        yield
-    finally:
-        _nested.reset(token)
+def open_tapes() -> Sequence[Tape]:
+    """Those of this context, outermost first."""
+    stack = transforms()
+    return [each for each in reversed(stack) if isinstance(each, Tape)] if stack else ()
 
 
 def note_realized(node: Node) -> None:
@@ -70,13 +67,6 @@ def require_no_variables(outputs: Sequence[Node]) -> None:
     """A traced graph holds what it captures as constants, which would lose their gradients."""
     if open_tapes() and any(node.name != "input" for node in sources_of(outputs)):
         raise TypeError("compile: the function captures a value that is being differentiated: pass it as an argument")
-
-
-def stand_in_for(state: Hashable) -> Node | None:
-    for tape in reversed(open_tapes()):
-        if state in tape.stand_ins:
-            return tape.stand_ins[state]
-    return None
 
 
 def note_assigned(state: Hashable) -> None:

@@ -10,24 +10,21 @@ from brograph.ir.lengths import Length
 from brograph.ir.node import Node, type_text
 from brograph.ir.primitives.control import make_cond, make_loop, make_scan
 from brograph.ir.requirements import require_at_most, require_equal
+from brograph.system.interrupts import handlers_outside
 from brograph.tensor import trees
 from brograph.tensor.dim import Dim
-from brograph.tensor.state import State, read_together
+from brograph.tensor.stack import Transform, inside, transforms
+from brograph.tensor.state import State
 from brograph.tensor.tensor import Tensor, asarray, scalar_dtype
 from brograph.tensor.trees import Path, Tree
 from brograph.transforms.gradients import as_pair, as_tensors, described, located, require_function
-from brograph.transforms.tracing import Trace, activated, active_trace
 
 
-class _BodyTrace(Trace):
+class _BodyTrace(Transform):
     """Lets a body read the states as they are outside it."""
 
     def __init__(self, op: str) -> None:
-        super().__init__()
-        self._op, self._outer = op, active_trace()
-
-    def read(self, state: State) -> Node:
-        return read_together([state])[0]._node if self._outer is None else self._outer.read(state)
+        self._op = op
 
     def write(self, state: State, value: Node) -> None:
         raise RuntimeError(f"{self._op}: cannot assign {state!r} in a body: return the value, and assign it afterwards")
@@ -49,7 +46,7 @@ class _Carry:
     def traced(self, make: Callable[[], list[Node]]) -> list[Node]:
         while True:
             try:
-                with activated(_BodyTrace(self._op)):
+                with handlers_outside(), inside(_BodyTrace(self._op), *transforms()):
                     return make()
             except _RetraceError:
                 continue
@@ -138,7 +135,7 @@ def cond(pred: Any, true_fn: Callable[..., Tree], false_fn: Callable[..., Tree],
         leaves = _matched("cond: the result of false_fn", false_fn(*operands), first, model)
         return [_conformed(at, leaf, like, model) for (at, leaf), like in zip(leaves, _nodes(first), strict=True)]
 
-    with activated(_BodyTrace("cond")):
+    with handlers_outside(), inside(_BodyTrace("cond"), *transforms()):
         results = make_cond(flag, chosen, otherwise)
     return _tree(first, results)
 

@@ -11,6 +11,7 @@ from brograph.ir.node import Backward, Gradients, Node, full
 from brograph.ir.primitives.composites import straight_through
 from brograph.ir.primitives.custom import NamedRule, custom_gradient, result
 from brograph.tensor import trees
+from brograph.tensor.stack import transforms
 from brograph.tensor.tape import open_tapes, sources_of
 from brograph.tensor.tensor import Tensor, asarray
 from brograph.tensor.trees import Tree
@@ -23,7 +24,7 @@ from brograph.transforms.gradients import (
     cotangents_like,
     require_function,
 )
-from brograph.transforms.tracing import active_trace, function_name
+from brograph.transforms.tracing import function_name
 
 # The functions whose `fwd` is running. It usually calls the function itself, which must not call `fwd` again.
 _in_forward: ContextVar[frozenset["custom_vjp"]] = ContextVar("in_forward", default=frozenset())
@@ -67,7 +68,7 @@ class custom_vjp:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Tree:
         given, arguments = _split(self._positional(args, kwargs))
         fixed = sorted(argument_positions("custom_vjp", "nondiff_argnums", self._fixed, len(arguments)))
-        if not open_tapes() and active_trace() is None:
+        if not transforms():
             return self._results(self._fn(*_joined(given, arguments)))
         inputs = [autodiff.variable(node) for node in given]
         # A function that is only traced may yet be differentiated, as part of a program. Then `fwd` runs late.

@@ -15,13 +15,13 @@ from brograph.ir.node import Array, Node
 from brograph.system.interrupts import uninterrupted
 from brograph.tensor import trees
 from brograph.tensor.arrays import sharing_copies
-from brograph.tensor.tape import open_tapes
+from brograph.tensor.stack import transforms
 from brograph.tensor.tensor import Tensor, asarray
 from brograph.tensor.trees import Path, Tree
 from brograph.transforms.arguments import Copies, Edit, apply_edits, map_arrays
 from brograph.transforms.fingerprint import fingerprint, is_array
 from brograph.transforms.runnable import Runnable, borrow, dense_argument, prepare, remember
-from brograph.transforms.tracing import active_trace, as_results, function_name, parameter_names, placeholder, trace
+from brograph.transforms.tracing import as_results, function_name, parameter_names, placeholder, trace
 
 if TYPE_CHECKING:
     from brograph.transforms.guards.checks import Guards
@@ -60,7 +60,7 @@ class _Traces:
         self._warned = False
 
     def call(self, function: Callable[..., Tree], owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
-        if active_trace() is not None or open_tapes():
+        if transforms():
             return _inlined(function, args, kwargs)
         options = code_options()
         arrays, types = borrow(args)
@@ -231,7 +231,7 @@ class _Jitted:
 
         @functools.wraps(function, updated=())
         def method(instance: Any, /, *args: Any, **kwargs: Any) -> Tree:
-            if active_trace() is not None:
+            if transforms():
                 return _inlined(MethodType(function, instance), args, kwargs)
             methods = instance.__dict__.get(_METHODS)
             if methods is None or methods.owner() is not instance:

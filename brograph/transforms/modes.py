@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from typing import NamedTuple
 
 from brograph.tensor.state import State
-from brograph.transforms.guards.scope import depend_on, unfollowed
+from brograph.transforms.scope import depend_on, unfollowed
 
 
 class Trainable:

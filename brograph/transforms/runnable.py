@@ -115,6 +115,10 @@ class Runnable:
         values = read_together(traced.read)
         return cls(traced, driver.build(traced.graph, _weights(traced, values), specialise), values)
 
+    @property
+    def executable(self) -> Executable:
+        return self._loaded.executable
+
     def with_states(self, replacements: dict[State, State]) -> "Runnable":
         written, read = (tuple(replacements[state] for state in states) for states in (self._written, self._read))
         loaded = self._loaded

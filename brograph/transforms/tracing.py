@@ -1,12 +1,10 @@
 """Runs a function on placeholders, to find its graph and the states that it touches."""
 
-import contextlib
 import inspect
 import numbers
-from collections.abc import Callable, Iterator, Sequence
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -23,15 +21,14 @@ from brograph.tensor import trees
 from brograph.tensor.capture import capture, unique_name
 from brograph.tensor.dim import Dim
 from brograph.tensor.spec import spec_of
-from brograph.tensor.tape import apart_from_tapes, require_no_variables
+from brograph.tensor.stack import Transform, inside
+from brograph.tensor.state import State
+from brograph.tensor.tape import require_no_variables
 from brograph.tensor.tensor import Tensor, asarray
 from brograph.tensor.trees import Path, Tree
 
-if TYPE_CHECKING:
-    from brograph.tensor.state import State
 
-
-class Trace:
+class Trace(Transform):
     """Stands between a function that is being traced and the states, which tracing leaves as they are."""
 
     def __init__(self) -> None:
@@ -39,29 +36,15 @@ class Trace:
         self.incoming: dict[State, Node] = {}
         self.latest: dict[State, Node] = {}
 
-    def read(self, state: "State") -> Node:
+    def read(self, state: State) -> Node:
         if state not in self.incoming:
             name = f"state{len(self.incoming)}"
             self.incoming[state] = self.latest[state] = placeholder(name, state.shape, state.dtype)
         return self.latest[state]
 
-    def write(self, state: "State", value: Node) -> None:
+    def write(self, state: State, value: Node) -> None:
         self.read(state)
         self.latest[state] = value
-
-
-_active: ContextVar[Trace | None] = ContextVar("trace", default=None)
-active_trace = _active.get
-
-
-@contextlib.contextmanager
-def activated(states: Trace) -> Iterator[None]:
-    with handlers_outside():
-        token = _active.set(states)
-        try:
-            yield
-        finally:
-            _active.reset(token)
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,8 +58,8 @@ class Traced:
     graph: Graph
     # A tree of named specs.
     results: Tree
-    written: tuple["State", ...]
-    read: tuple["State", ...]
+    written: tuple[State, ...]
+    read: tuple[State, ...]
     constants: tuple[Buffer, ...]
 
 
@@ -84,11 +67,12 @@ def placeholder(name: str, shape: Shape, dtype: DType) -> Node:
     return input_(name=name, shape=shape, dtype=dtype)
 
 
-def trace(call: Callable[[], Tree], arguments: Sequence[Node]) -> tuple[Traced, list["State"]]:
+def trace(call: Callable[[], Tree], arguments: Sequence[Node]) -> tuple[Traced, list[State]]:
     """What `call` computes from the placeholders `arguments`, and its states in the order that it touched them."""
     counters.traces += 1
     states = Trace()
-    with activated(states), requirements.collecting() as needed, apart_from_tapes():
+    # Apart from the transforms outside it, since it has stand-ins of its own for the states.
+    with handlers_outside(), inside(states), requirements.collecting() as needed:
         results = as_results(call())
 
     written = tuple(state for state, node in states.incoming.items() if states.latest[state] is not node)

@@ -86,7 +86,7 @@ def test_no_template_is_left_out(eager, monkeypatch):
     monkeypatch.setattr(jinja2.FileSystemLoader, "get_source", noting)
     render._environment.cache_clear()
     for target in map(parse_target, ("x86-64-v4", "aarch64")):
-        for unit in make_plan(eager._runnable.traced.graph, target).units.values():
+        for unit in make_plan(eager.graph, target).units.values():
             unit.source(target)
     paths = source_files("**/*.ll.j2")
     names = {path.name for path in paths}
@@ -103,7 +103,7 @@ def test_every_kernel_compiles_and_runs_if_it_can(name, eager, expected):
         results = compiled(target=name)(**INPUTS)
         assert_agree({key: result.numpy() for key, result in results.items()}, expected)
     else:
-        plan, objects, _ = driver.ahead_of_time(eager._runnable.traced.graph, target)
+        plan, objects, _ = driver.ahead_of_time(eager.graph, target)
         assert all(symbol.encode() in code for symbol, code in zip(plan.symbols, objects, strict=True))
 
 

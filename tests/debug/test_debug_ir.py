@@ -54,7 +54,7 @@ def test_dot_has_a_cluster_for_each_kernel_and_the_reason_between_them(command, 
 @needs_graphviz
 @pytest.mark.parametrize("stage", ["graph", "kernels"])
 def test_names_stay_text_in_dot(stage):
-    picture = drawn(stage_dot(oddly_named()._runnable.traced.graph, stage))
+    picture = drawn(stage_dot(oddly_named().graph, stage))
     labels = [texts(item)[0] for item in picture["objects"]]
     assert [label.partition(" = input ")[2] for label in labels if " = input " in label] == NAMES
 

@@ -70,7 +70,7 @@ def page(driver):
 def show(page, tmp_path):
     def call(function, *specs, title="model"):
         with bg.options(eager=True):
-            graph = bg.compile(function, *specs)._runnable.traced.graph
+            graph = bg.compile(function, *specs).graph
         (tmp_path / "page.html").write_text(graph_page(graph, title), "utf-8")
         page.open(tmp_path / "page.html")
 

@@ -71,7 +71,7 @@ class Artifacts:
             info(str(path))
         with bg.options(eager=True):
             program = bg.load(path)
-            if is_cheap(program._runnable.traced.graph, _Lengths()):
+            if is_cheap(program.graph, _Lengths()):
                 assert all(each.value.numpy().shape == each.shape for each in program.state.values())
                 # A damaged graph may be a sound one that refuses these inputs.
                 with contextlib.suppress(_RefusedError):
@@ -102,7 +102,7 @@ def _results(program):
     shapes = [[2 if isinstance(length, str) else length for length in spec.shape] for spec in program.inputs]
     arrays = {spec.name: np.ones(shape, spec.dtype) for spec, shape in zip(program.inputs, shapes, strict=True)}
     try:
-        for requirement in program._runnable.traced.graph.requirements:
+        for requirement in program.graph.requirements:
             requirement.check(_Lengths())
     except ValueError:
         raise _RefusedError from None

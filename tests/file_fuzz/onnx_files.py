@@ -128,7 +128,7 @@ class OnnxFiles:
                     raise
                 _onnx_report(str(path))
                 return False
-            assert_computes_its_types(program._runnable.traced.graph)
+            assert_computes_its_types(program.graph)
             return True
 
 

@@ -66,7 +66,7 @@ def _eager(case):
 
 
 def graph_of(case):
-    return _eager(case).function._runnable.traced.graph
+    return _eager(case).function.graph
 
 
 def _wrong_elements(actual, expected, value, is_gradient):

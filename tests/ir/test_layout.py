@@ -24,7 +24,7 @@ def kernels(function, spec, *shapes):
         with bg.options(eager=True):
             expected = function(bg.asarray(x)).numpy()
         np.testing.assert_allclose(program(x).numpy(), expected, atol=3e-5)
-    return kernel_summaries(program._runnable.traced.graph)
+    return kernel_summaries(program.graph)
 
 
 def test_a_residual_block_is_its_products_and_one_padding():

@@ -41,7 +41,7 @@ def operations(function, *arrays):
     with bg.options(eager=True):
         expected = function(*map(bg.asarray, arrays))
         np.testing.assert_allclose(np.asarray(program(*arrays)), np.asarray(expected), atol=1e-5)
-    return [name for kernel in kernel_summaries(program._runnable.traced.graph) for name in kernel.operations]
+    return [name for kernel in kernel_summaries(program.graph) for name in kernel.operations]
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -84,7 +84,7 @@ def test_gelu_in_pieces_after_a_product(function, is_gelu):
 
 
 def kernels(function, *specs):
-    return [kernel.kind for kernel in kernel_summaries(bg.compile(function, *specs)._runnable.traced.graph)]
+    return [kernel.kind for kernel in kernel_summaries(bg.compile(function, *specs).graph)]
 
 
 def test_keys_and_values_are_not_copied_to_regroup_or_repeat_their_heads():

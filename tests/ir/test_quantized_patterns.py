@@ -21,7 +21,7 @@ def floats(array):
 
 
 def summaries(program):
-    return kernel_summaries(program._runnable.traced.graph)
+    return kernel_summaries(program.graph)
 
 
 def products(program):

@@ -84,7 +84,7 @@ def test_initialisers_are_shared_by_every_program():
     weight = random(256, 512)
     model = load(parse("g (float[n, 256] x) => (float[n, 512] y) { y = MatMul(x, w) }", w=weight))
     programs = [model.compile(), model.compile()]
-    [first], [second] = (program._runnable.traced.constants for program in programs)
+    [first], [second] = (program.parts.runnable.traced.constants for program in programs)
     assert first is second
     assert_close(programs[1](x := random(3, 256)), [x @ weight])
     assert first.packed and first._array is None

@@ -32,11 +32,11 @@ def run(program, inputs):
 
 
 def launches(program):
-    return Counter(kernel.kind for kernel in kernel_summaries(program._runnable.traced.graph))
+    return Counter(kernel.kind for kernel in kernel_summaries(program.graph))
 
 
 def operations(program):
-    return Counter(name for kernel in kernel_summaries(program._runnable.traced.graph) for name in kernel.operations)
+    return Counter(name for kernel in kernel_summaries(program.graph) for name in kernel.operations)
 
 
 def padded_tokens(batch, seq):

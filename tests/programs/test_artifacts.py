@@ -170,7 +170,7 @@ def test_the_best_fitting_target_is_used_and_its_weights_are_repacked(path):
     for option, chosen in [("host", "x86-64-v3"), ("x86-64-v2", "x86-64-v2")]:
         with bg.options(target=option):
             program = bg.load(path, compile=False)
-        assert program._target == chosen
+        assert program.parts.target == chosen
         np.testing.assert_allclose(program(X).numpy(), X @ W.T, atol=1e-4)
 
 

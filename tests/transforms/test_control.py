@@ -53,7 +53,7 @@ def numpy_recurrent(h, xs, w, reverse=False):
 
 
 def plan_of(program):
-    return program._runnable._loaded.executable.code.plan
+    return program.parts.runnable.executable.code.plan
 
 
 H, W = draw(2, 19), draw(19, 19)
@@ -310,7 +310,7 @@ def test_an_artifact_holds_its_loops(program, tmp_path, mode):
 def test_text_holds_nested_bodies():
     with bg.options(eager=True):
         nested = bg.compile(lambda ns: bg.scan(lambda _, n: (None, collatz(n)), None, ns), bg.Spec(("n",), bg.int64))
-    graph = nested._runnable.traced.graph
+    graph = nested.graph
     text = print_graph(graph, sources=True)
     assert parse_graph(text).structure == graph.structure
     assert parse_graph(text, bound={"n": 3}).outputs[0].shape == (3,)
@@ -328,7 +328,7 @@ def test_the_debugger_takes_a_loop_as_one_step(program):
     assert check(program, H, xs).agrees
     (loop,) = [each for each in profile(program, H, xs, seconds=0).kernels if each.kind == "loop"]
     assert loop.seconds > 0
-    assert "matmul" in graph_page(program._runnable.traced.graph, "scan")
+    assert "matmul" in graph_page(program.graph, "scan")
     assert "    # 0: " in bg.dump(recurrent(*map(bg.asarray, (H, xs, W)))[0], "kernels")
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from brograph.ir import build
+from brograph.ir import build, dtypes, node
 from brograph.ir.lengths import Sym
 from brograph.ir.requirements import require_at_most
 from brograph.ops.array import elementwise, indexing, namespace, products, reductions, shapes
@@ -95,7 +95,12 @@ def _squeeze(self: Tensor, axis: int | Sequence[int] | None = None) -> Tensor:
     return shapes.squeeze(self, axis)
 
 
+def _in_float32(primitive: str, *operands: Sym | float) -> Tensor:
+    return Tensor(node.elementwise(primitive, *(node.full(operand, (), dtypes.float32) for operand in operands)))
+
+
 def attach() -> None:
+    Dim._in_float32 = _in_float32
     members: dict[str, Any] = {
         **{f"__{name}__": _operator(op) for name, op in (_ARITHMETIC | _COMPARISONS).items()},
         **{f"__r{name}__": _operator(op, reflected=True) for name, op in _ARITHMETIC.items()},

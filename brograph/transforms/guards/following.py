@@ -22,7 +22,7 @@ import numpy as np
 from brograph.transforms.guards import places
 from brograph.transforms.guards.places import ABSENT, CONTAINERS, Place, is_a
 from brograph.transforms.guards.reads import NATIVE_FUNCTIONS, UNKNOWN, Reads
-from brograph.transforms.guards.scope import current_reads, is_followed, is_own, is_sealed
+from brograph.transforms.scope import current_reads, is_followed, is_own, is_sealed
 
 # On a shadow, in the place of a value that has just been made, as a tensor is by an op.
 _FRESH: Any = object()

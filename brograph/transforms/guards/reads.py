@@ -32,7 +32,7 @@ import numpy as np
 
 from brograph.transforms.guards import places
 from brograph.transforms.guards.places import ABSENT, Place, inherited, is_a, is_atom, is_descriptor, own_attributes
-from brograph.transforms.guards.scope import is_followed, is_sealed
+from brograph.transforms.scope import is_followed, is_sealed
 
 # In the place of a value that cannot be had without running code.
 UNKNOWN: Any = object()

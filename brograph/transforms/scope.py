@@ -5,10 +5,7 @@ import os
 from collections.abc import Callable
 from contextvars import ContextVar
 from types import CodeType
-from typing import TYPE_CHECKING, Any, TypeVar
-
-if TYPE_CHECKING:
-    from brograph.transforms.guards.reads import Reads
+from typing import Any, TypeVar
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Result = TypeVar("Result")
@@ -27,8 +24,8 @@ _UNFOLLOWED_FILES = (
 )
 
 _unfollowed: set[CodeType] = set()
-# Those of the trace that is being made for `jit`.
-current_reads: ContextVar["Reads | None"] = ContextVar("reads", default=None)
+# The `Reads` of the trace that is being made for `jit`, if there is one.
+current_reads: ContextVar[Any] = ContextVar("reads", default=None)
 
 
 def is_own(code: CodeType) -> bool:
