@@ -1,11 +1,13 @@
 """A graph-compiling tensor runtime for CPUs. The public API is what `__all__` lists."""
 
 import importlib as _importlib
+import sys as _sys
 import typing as _typing
 from math import e, inf, nan, pi
 
 from brograph import system  # noqa: F401
 from brograph.compiler.options import options
+from brograph.formats.bgx.manifest import NotSavable as _NotSavable
 from brograph.formats.weights import load_weights, save_weights
 from brograph.ir.dtypes import (
     bfloat16,
@@ -25,6 +27,7 @@ from brograph.ir.dtypes import (
 from brograph.ir.dtypes import bool_ as bool
 from brograph.ops.array import methods as _methods
 from brograph.ops.array import namespace as _namespace
+from brograph.ops.array import sorting as _sorting
 from brograph.ops.array.arranging import broadcast_arrays, meshgrid, moveaxis, roll, tile, unstack
 from brograph.ops.array.complex import angle, complex, conj, imag, polar, real
 from brograph.ops.array.contractions import einsum, tensordot, vecdot
@@ -198,8 +201,11 @@ from brograph.ops.models.spectrograms import istft, stft
 from brograph.ops.models.stylegan import bias_act, modulated_conv2d, upfirdn2d
 from brograph.programs.inspection import dump, stats
 from brograph.programs.program import Program, compile, load
+from brograph.runtime.counters import Counters as _Counters
+from brograph.system.errors import CompilerError as _CompilerError
 from brograph.system.errors import FormatError
 from brograph.system.interrupts import uninterrupted as _uninterrupted
+from brograph.system.names import publish as _publish
 from brograph.tensor.capture import TracerError
 from brograph.tensor.dim import Dim
 from brograph.tensor.quantized import QuantizedTensor
@@ -222,9 +228,33 @@ _methods.attach()
 
 # Imported when they are first used, which keeps `import brograph` quick.
 _LAZY_MODULES = ("fft", "nn", "optim", "random")
+# The types of results and errors that have no name in the API, but need a lasting one in pickles.
+_UNLISTED = {
+    each.__name__: each
+    for each in (
+        *(_sorting.UniqueAll, _sorting.UniqueCounts, _sorting.UniqueInverse),
+        *(_namespace.FloatLimits, _namespace.IntegerLimits, _namespace.NamespaceInfo),
+        *(_Counters, _CompilerError, _NotSavable),
+    )
+}
+
+
+class _OldPickles:
+    """The last finder of modules, so it is asked only for those that do not exist."""
+
+    @staticmethod
+    def find_spec(name: str, path: _typing.Any = None, target: _typing.Any = None) -> _typing.Any:
+        if not name.startswith("brograph."):
+            return None
+        return _importlib.import_module("brograph.programs.old_pickles").old_module(name)
+
+
+_sys.meta_path.append(_OldPickles)
 
 
 def __getattr__(name: str) -> _typing.Any:
+    if name in _UNLISTED:
+        return _UNLISTED[name]
     if name not in _LAZY_MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     with _uninterrupted():
@@ -503,3 +533,4 @@ __all__ = [
     "zeros",
     "zeros_like",
 ]
+_publish(__name__, [*map(globals().get, __all__), *_UNLISTED.values()])

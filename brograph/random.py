@@ -5,5 +5,7 @@ comes from block `counter + i` of the key's stream. For fresh numbers, change th
 """
 
 from brograph.ops.array.random import bernoulli, normal, truncated_normal, uniform
+from brograph.system.names import publish as _publish
 
 __all__ = ["bernoulli", "normal", "truncated_normal", "uniform"]
+_publish(__name__, map(globals().get, __all__))

@@ -52,19 +52,24 @@ NAMESPACES = {"": bg, "fft.": bg.fft, "random.": bg.random}
 Ops = dict[str, Callable[..., Any]]
 
 
+def home_of(op: Callable[..., Any]) -> str:
+    """The module that defines it. Its `__module__` is the public one."""
+    return inspect.unwrap(op).__globals__["__name__"]
+
+
 def public_ops() -> Ops:
     """By their names after `bg.`."""
     public = {prefix + name: getattr(space, name) for prefix, space in NAMESPACES.items() for name in space.__all__}
-    return {name: op for name, op in sorted(public.items()) if inspect.isfunction(op) and PACKAGE in op.__module__}
+    return {name: op for name, op in sorted(public.items()) if inspect.isfunction(op) and PACKAGE in home_of(op)}
 
 
 def by_family(ops: Ops) -> dict[str, Ops]:
     titles = {PACKAGE + module.rstrip("*"): title for title, modules in FAMILIES.items() for module in modules.split()}
     families: dict[str, Ops] = {title: {} for title in FAMILIES}
     for name, op in ops.items():
-        if op.__module__ not in titles:
-            raise ValueError(f"{name} is in {op.__module__}, which FAMILIES in tools/op_reference.py lacks")
-        families[titles[op.__module__]][name] = op
+        if home_of(op) not in titles:
+            raise ValueError(f"{name} is in {home_of(op)}, which FAMILIES in tools/op_reference.py lacks")
+        families[titles[home_of(op)]][name] = op
     return families
 
 

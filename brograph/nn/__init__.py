@@ -8,6 +8,8 @@ from brograph.nn.module import Module, Sequential, value_and_grad
 from brograph.nn.norms import BatchNorm2d, GroupNorm, LayerNorm, RMSNorm
 from brograph.nn.randomness import seed
 from brograph.nn.recurrent import LSTM
+from brograph.system.names import publish as _publish
+from brograph.tensor.restore import Unmatched
 
 __all__ = [
     "LSTM",
@@ -28,3 +30,4 @@ __all__ = [
     "seed",
     "value_and_grad",
 ]
+_publish(__name__, [*map(globals().get, __all__), Unmatched])

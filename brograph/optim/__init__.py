@@ -3,5 +3,7 @@
 from brograph.optim.adam import Adam, AdamW
 from brograph.optim.clipping import clip_grad_norm
 from brograph.optim.sgd import SGD
+from brograph.system.names import publish as _publish
 
 __all__ = ["SGD", "Adam", "AdamW", "clip_grad_norm"]
+_publish(__name__, map(globals().get, __all__))

@@ -3,7 +3,7 @@
 from typing import Any
 
 
-class _Cell:
+class Cell:
     value: Any
 
 
@@ -11,6 +11,6 @@ def restore_attributes(instance: Any, state: Any) -> None:
     """A `__setstate__`. The state is a dict, or for a class with slots a pair of them."""
     attributes, slots = state if isinstance(state, tuple) else (state, {})
     for name, value in (attributes or {}).items():
-        vars(instance)[name] = value.value if isinstance(value, _Cell) else value
+        vars(instance)[name] = value.value if isinstance(value, Cell) else value
     for name, value in slots.items():
         object.__setattr__(instance, name, value)

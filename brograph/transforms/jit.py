@@ -257,7 +257,7 @@ class _Jitted:
             is_global = pkgutil.resolve_name(f"{self.__module__}:{name}") is self
         except (AttributeError, ImportError, ValueError):
             is_global = False
-        return name if is_global else (_Jitted, (self._function,))
+        return name if is_global else (jit, (self._function,))
 
 
 def jit(fn: Callable[..., Result]) -> Callable[..., Result]:

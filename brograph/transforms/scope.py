@@ -12,9 +12,10 @@ Result = TypeVar("Result")
 
 _PACKAGE = __file__[: __file__.rindex(os.sep + "brograph" + os.sep)] + os.sep + "brograph" + os.sep
 # The parts of brograph whose objects have attributes that users change. The rest depends on its arguments alone.
-_CHANGEABLE = ("nn", "optim", "transforms.custom_vjp", "transforms.modes")
-_CHANGEABLE_MODULES = tuple(f"brograph.{part}." for part in _CHANGEABLE)
-_CHANGEABLE_FILES = tuple(_PACKAGE + part.replace(".", os.sep) for part in _CHANGEABLE)
+_CHANGEABLE_CLASSES = ("brograph.nn.", "brograph.optim.", "brograph.custom_vjp", "brograph.transforms.modes.")
+_CHANGEABLE_FILES = tuple(
+    _PACKAGE + os.path.normpath(part) for part in ("nn", "optim", "transforms/custom_vjp", "transforms/modes")
+)
 # These keep state of their own, which no result depends on.
 _UNFOLLOWED_FILES = (
     "<frozen abc",
@@ -40,8 +41,8 @@ def is_followed(code: CodeType) -> bool:
 
 def is_sealed(cls: type) -> bool:
     """Whether this is one of brograph's classes, such as `Tensor` or `State`, with nothing in it to guard."""
-    module = f"{cls.__module__}."
-    return module.startswith("brograph.") and not module.startswith(_CHANGEABLE_MODULES)
+    name = f"{cls.__module__}.{cls.__name__}"
+    return name.startswith("brograph.") and not name.startswith(_CHANGEABLE_CLASSES)
 
 
 def unfollowed(function: Function) -> Function:

@@ -1,7 +1,11 @@
 """What earlier releases stored still opens, and computes what it did. `kept/make.py` made the files."""
 
 import gzip
+import importlib
+import io
 import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -112,3 +116,57 @@ def test_a_checkpoint_resumes(folder):
 @pytest.mark.filterwarnings("ignore:.*its graph is compiled")
 def test_a_program_keeps_its_state_and_what_reset_restores(folder):
     assert_as_stored(folder, "program", make.use_program(unpickled(folder, "program")))
+
+
+def test_every_public_function_and_class(folder):
+    kept, present = unpickled(folder, "names"), make.public_names()
+    assert len(kept) > 250 and kept == {key: present[key] for key in kept}
+
+
+def test_what_functions_gave(folder):
+    kept, present = unpickled(folder, "results"), make.results()
+    np.testing.assert_array_equal(kept["jitted"](make.ROWS), present["jitted"](make.ROWS))
+    with pytest.raises(TypeError, match="custom_vjp relu: give it a gradient rule"):
+        bg.grad(kept["custom_vjp"])(1.0)
+    assert kept["custom_vjp"](-1.0).item() == 0
+    for name in ("unique", "limits", "errors"):
+        assert list(map(type, kept[name])) == list(map(type, present[name]))
+    assert repr([kept["unique"], kept["limits"]]) == repr([present["unique"], present["limits"]])
+    for name in ("info", "unmatched", "stats"):
+        assert type(kept[name]) is type(present[name])
+    assert kept["unmatched"].missing_keys == ["weight"] and kept["stats"].traces > 0
+
+
+def test_an_onnx_model(folder):
+    pytest.importorskip("onnx")
+    [result] = unpickled(folder, "onnx")(make.ROWS[:2])
+    np.testing.assert_allclose(result, np.maximum(make.ROWS[:2] @ make.values(4, 4), 0), 1e-5)
+
+
+def test_a_process_that_has_not_imported_brograph_opens_them(folder):
+    script = "import gzip, pickle, sys; print(pickle.load(gzip.open(sys.argv[1])))"
+    printed = subprocess.check_output([sys.executable, "-c", script, folder / "state.pickle.gz"], text=True)
+    assert printed.startswith("State(")
+
+
+def test_other_modules_are_still_missing():
+    with pytest.raises(ModuleNotFoundError, match="nothing"):
+        importlib.import_module("brograph.ops.nothing")
+
+
+@pytest.mark.filterwarnings("ignore:.*its graph is compiled")
+def test_new_pickles_name_only_public_paths(folder):
+    named = set()
+
+    class Noting(pickle.Unpickler):
+        def find_class(self, module, name):
+            named.add((module, name))
+            return super().find_class(module, name)
+
+    names = [file.name.removesuffix(".pickle.gz") for file in folder.glob("*.pickle.gz")]
+    objects = [unpickled(folder, name) for name in names if name != "onnx"]
+    objects += [make.public_names(), make.results(), make.modules(), *map(make.trainer, make.OPTIMISERS)]
+    Noting(io.BytesIO(pickle.dumps(objects))).load()
+    own = {(module, name) for module, name in named if module.startswith("brograph")}
+    assert {module for module, _ in own} == {f"brograph{part}" for part in ("", ".fft", ".random", ".nn", ".optim")}
+    assert not [name for _, name in own if name.startswith("_")]

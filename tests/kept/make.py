@@ -142,6 +142,56 @@ def make_objects(folder):
     return expected
 
 
+def public_names():
+    """Every public function and class."""
+    spaces = {"bg": bg, "fft": bg.fft, "random": bg.random, "nn": nn, "optim": optim}
+    named = {(prefix, name): getattr(space, name) for prefix, space in spaces.items() for name in space.__all__}
+    return {key: value for key, value in named.items() if callable(value)}
+
+
+def error_of(action):
+    try:
+        action()
+    except Exception as error:
+        return error
+
+
+def results():
+    """What functions give that is no tensor."""
+    unsavable = bg.compile(bg.custom_op(np.sin, lambda x: x), ROWS)
+    failing = [lambda: pickle.dumps(unsavable), lambda: bg.compile(bg.Tensor.numpy, ROWS)]
+    return {
+        "jitted": bg.jit(nn.Sequential(bg.gelu, bg.fft.rfft, bg.abs)),
+        "custom_vjp": bg.custom_vjp(bg.relu),
+        "unique": [each(IDS) for each in (bg.unique_all, bg.unique_counts, bg.unique_inverse)],
+        "limits": [bg.finfo(bg.float16), bg.iinfo(bg.int8)],
+        "info": bg.__array_namespace_info__(),
+        "unmatched": nn.Linear(1, 1, bias=False).load_state_dict({}, strict=False),
+        "stats": bg.stats(),
+        "errors": [bg.FormatError("cut"), *map(error_of, failing)],
+    }
+
+
+def onnx_model():
+    """`relu(x @ w)`, after a call."""
+    from onnx import helper, numpy_helper
+
+    import brograph.onnx
+
+    nodes = [helper.make_node("MatMul", ["x", "w"], ["a"]), helper.make_node("Relu", ["a"], ["y"])]
+    x, y = (helper.make_tensor_value_info(name, 1, ["rows", 4]) for name in "xy")
+    graph = helper.make_graph(nodes, "layer", [x], [y], [numpy_helper.from_array(values(4, 4), "w")])
+    model = brograph.onnx.load(helper.make_model(graph))
+    model(ROWS)
+    return model
+
+
+def make_others(folder):
+    """These need nothing in `expected.npz`."""
+    for name, stored in {"names": public_names(), "results": results(), "onnx": onnx_model()}.items():
+        (folder / f"{name}.pickle.gz").write_bytes(gzip.compress(pickle.dumps(stored), mtime=0))
+
+
 def as_stored(value):
     """An `.npz` cannot hold `bfloat16`."""
     array = np.asarray(value)
@@ -203,4 +253,5 @@ def make_graph(folder):
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     folder.mkdir()
+    make_others(folder)
     np.savez_compressed(folder / "expected.npz", **make_objects(folder), **make_graph(folder))

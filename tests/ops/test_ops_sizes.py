@@ -1,5 +1,6 @@
 """Every public op against NumPy or its formula, at odd and empty sizes, both known and symbolic."""
 
+import inspect
 import warnings
 
 import model_size_cases
@@ -49,7 +50,8 @@ def check_every_size(case, function):
 def test_no_op_is_left_out():
     ops = {name: getattr(bg, name) for name in bg.__all__}
     ops |= {f"random.{name}": getattr(bg.random, name) for name in bg.random.__all__}
-    modules = {name: getattr(op, "__module__", "").partition("brograph.ops.")[2] for name, op in ops.items()}
+    homes = {name: inspect.unwrap(op).__globals__["__name__"] for name, op in ops.items() if inspect.isfunction(op)}
+    modules = {name: home.partition("brograph.ops.")[2] for name, home in homes.items()}
     wanted = {name for name, module in modules.items() if module and module not in TESTED_APART}
     assert "add" in wanted and not wanted - {case.name for case in CASES}
 

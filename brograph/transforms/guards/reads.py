@@ -177,7 +177,7 @@ class Reads:
     def inherited(self, cls: type, name: str) -> Any:
         self.meet(cls)
         place = Place(places.INHERITED, cls, name)
-        is_private = name[:1] == "_" != name[1:2] and cls.__module__.startswith("brograph.")
+        is_private = name[:1] == "_" != name[1:2] and cls.__module__.partition(".")[0] == "brograph"
         return place.read() if is_private or cls.__flags__ & _IMMUTABLE_TYPE else self.read(place)
 
     def attributes(self, holder: Any) -> Any:

@@ -145,7 +145,7 @@ def test_every_other_op_refuses_complex_by_name():
     z, tried = bg.asarray(Z), 0
     for name in set(bg.__all__) - TAKES_COMPLEX - {"from_dlpack", "einsum", "result_type"}:
         op = getattr(bg, name)
-        if not inspect.isfunction(op) or not op.__module__.startswith("brograph.ops"):
+        if not inspect.isfunction(op) or not inspect.unwrap(op).__globals__["__name__"].startswith("brograph.ops"):
             continue
         needed = [each for each in inspect.signature(op).parameters.values() if each.default is each.empty]
         if needed and all(each.annotation is TensorLike for each in needed):
