@@ -14,7 +14,7 @@ import brograph as bg
 CASES = [*size_cases.CASES, *model_size_cases.CASES]
 TRACEABLE = [case for case in CASES if not case.realizes]
 # The modules of the audio ops, and of the questions about dtypes, which have no sizes.
-TESTED_APART = {"codebooks", "complex", "fourier", "spectrograms", "namespace"}
+TESTED_APART = {"models.codebooks", "array.complex", "array.fourier", "models.spectrograms", "array.namespace"}
 SIZES = [{"n": 3, "m": 5}, {"n": 5, "m": 19}, {"n": 0, "m": 5}, {"n": 3, "m": 0}, {"n": 0, "m": 0}]
 
 
