@@ -6,7 +6,7 @@ import typing as _typing
 from math import e, inf, nan, pi
 
 from brograph import system  # noqa: F401
-from brograph.compiler.options import options
+from brograph.compiler.options import get_options, options
 from brograph.formats.bgx.manifest import NotSavable as _NotSavable
 from brograph.formats.weights import load_weights, save_weights
 from brograph.ir.dtypes import (
@@ -374,6 +374,7 @@ __all__ = [
     "gated_delta_rule",
     "geglu",
     "gelu",
+    "get_options",
     "grad",
     "greater",
     "greater_equal",

@@ -8,7 +8,7 @@ import typer
 from brograph.cli import cache, check, compile, demo, export, generate, info, ir, profile, run
 from brograph.cli.output import UserError, print_error, warnings_as_text
 from brograph.cli.overwriting import noting_reads
-from brograph.compiler import options
+from brograph.compiler.options import get_options
 from brograph.system.errors import FormatError
 
 # Help and usage errors are plain text, in which `int64[batch,seq]` is not taken for markup.
@@ -30,7 +30,7 @@ def _set_up(context: typer.Context) -> None:
     context.with_resource(noting_reads())
     context.with_resource(warnings_as_text())
     try:
-        options.check_variables()
+        get_options()  # Refuses a variable with a bad value.
     except ValueError as error:
         raise UserError(str(error)) from None
 

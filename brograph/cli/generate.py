@@ -45,6 +45,7 @@ def generate(
     """Stream text from a language model, and report its speed on stderr."""
     try:
         from brograph import llm
+        from brograph.llm.model import stream_text
     except ModuleNotFoundError as error:
         raise UserError(f"generate needs the package {error.name}: pip install 'brograph[llm]'") from None
     sampling: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
@@ -66,13 +67,13 @@ def generate(
             raise UserError("--system needs a model with a chat template, and cannot go with --raw")
         turns = [{"role": role, "content": text} for role, text in (("system", system), ("user", prompt))]
         ids = model.encode_chat(turns[system is None :]) if is_chat else model.encode(prompt)
-        tokens = model._start(ids, max_tokens=max_tokens, stop=stop or None, **sampling)
+        options = {"max_tokens": max_tokens, "stop": stop or None, **sampling}
+        seconds: list[float] = []
+        pieces = stream_text(model, ids, () if is_chat else ids, options, lambda tokens: _timed(tokens, seconds))
     except (ValueError, IndexError, ImportError) as error:
         raise UserError(str(error)) from None
     # Compiles, so that the speeds are those of the model.
     list(model.generate_ids(ids[:1], max_tokens=min(max_tokens, 1), **sampling))
-    seconds: list[float] = []
-    pieces = model._text.stream(_timed(tokens.ids, seconds), () if is_chat else ids, tokens.stop_strings)
     if as_json:
         text = "".join(pieces)
         typer.echo(json.dumps({"text": text, **_speeds(len(ids), seconds)}, indent=2))

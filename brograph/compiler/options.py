@@ -124,9 +124,9 @@ def code_options() -> tuple[bool, str, bool]:
     return found.get(variables) or found.setdefault(variables, (EAGER.get(), TARGET.get(), INT8_ACTIVATIONS.get()))
 
 
-def check_variables() -> None:
-    for option in _BY_NAME.values():
-        option.get()
+def get_options() -> dict[str, Any]:
+    """The value in force of each option, by the name that `options` takes."""
+    return {name: option.get() for name, option in _BY_NAME.items()}
 
 
 def options(**settings: Any) -> contextlib.AbstractContextManager[None]:

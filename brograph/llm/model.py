@@ -8,8 +8,8 @@ import re
 import secrets
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -25,13 +25,6 @@ PROMPT_CHUNK = 128
 _OPTIONS = {"max_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed", "stop"}
 # Programs give these to every model, whether or not its template reads them.
 _USUAL_VARIABLES = {"tools", "documents", "add_generation_prompt", "continue_final_message", "enable_thinking"}
-
-
-class Tokens(NamedTuple):
-    """A generation, and the strings before which its text is to be cut."""
-
-    ids: Iterator[int]
-    stop_strings: Sequence[str]
 
 
 class Model:
@@ -103,62 +96,16 @@ class Model:
         It ends after `max_tokens`, when the context is full, before an end token, or before a string in `stop`. Ids in
         `stop`, or an empty `stop`, replace the model's end tokens. An option that is None is as the model's files say.
         """
-        prompt = self._prompt("generate", ids)
-        tokens = self._start(prompt, max_tokens, temperature, top_k, top_p, min_p, repetition_penalty, seed, stop)
-        if not tokens.stop_strings:
-            return tokens.ids
-        return (each for piece in self._text.pieces(tokens.ids, prompt, tokens.stop_strings) for each in piece.ids)
-
-    def generate(self, prompt: str, **options: Any) -> Iterator[str]:
-        """Yields the text that continues `prompt`, in whole characters. The options are those of `generate_ids`."""
-        if unknown := options.keys() - _OPTIONS:
-            raise TypeError(f"generate: {min(unknown)} is not one of the options {', '.join(sorted(_OPTIONS))}")
-        ids = self.encode(prompt)
-        tokens = self._start(ids, **options)
-        return self._text.stream(tokens.ids, ids, tokens.stop_strings)
-
-    def chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> Iterator[str]:
-        """As `generate`, for the answer to `messages`: dicts with a `role` and its `content`.
-
-        What is no option of `generate` is a variable for the template, as in `encode_chat`.
-        """
-        variables = {name: options.pop(name) for name in options.keys() - _OPTIONS}
-        for name in sorted(variables.keys() - _USUAL_VARIABLES):
-            if not any(re.search(rf"\b{re.escape(name)}\b", each) for each in self._text.chat_templates.values()):
-                known = ", ".join(sorted(_OPTIONS))
-                raise TypeError(f"chat: {name} is no variable of the model's template, nor one of the options {known}")
-        ids = self.encode_chat(messages, **variables)
-        tokens = self._start(ids, **options)
-        return self._text.stream(
-            tokens.ids, ids if variables.get("continue_final_message") else (), tokens.stop_strings
-        )
-
-    def __repr__(self) -> str:
-        return f"<Model {self._source}, with a context of {self._context} tokens>"
-
-    def _start(
-        self,
-        ids: Iterable[int],
-        max_tokens: int | None = None,
-        temperature: float = 0.0,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        min_p: float | None = None,
-        repetition_penalty: float | None = None,
-        seed: int | None = None,
-        stop: Any = None,
-    ) -> Tokens:
-        """Checks the arguments at once. Nothing is computed until a token is asked for."""
-        history, defaults = self._prompt("generate", ids), self._defaults
-        if not history:
+        prompt, defaults = self._prompt("generate", ids), self._defaults
+        if not prompt:
             raise ValueError("generate: the prompt must have at least one token")
-        count = self._context - len(history) + 1
+        count = self._context - len(prompt) + 1
         if max_tokens is not None:
             count = min(count, whole_number("generate", "max_tokens", max_tokens, 0))
         elif defaults.max_tokens:
             count = min(count, defaults.max_tokens)
-        elif defaults.max_length and defaults.max_length > len(history):
-            count = min(count, defaults.max_length - len(history))
+        elif defaults.max_length and defaults.max_length > len(prompt):
+            count = min(count, defaults.max_length - len(prompt))
         sampling = Sampling(
             _number("temperature", temperature, math.inf),
             defaults.top_k if top_k is None else whole_number("generate", "top_k", top_k, 1),
@@ -172,7 +119,34 @@ class Model:
             if not penalty:
                 raise ValueError("generate: repetition_penalty must be above 0. For none it is 1")
         ends, strings = self._stops(stop)
-        return Tokens(self._continue(history, count, sampling, penalty, ends), strings)
+        # The arguments have been checked at once. Nothing is computed until a token is asked for.
+        tokens = self._continue(list(prompt), count, sampling, penalty, ends)
+        if not strings:
+            return tokens
+        return (each for piece in self._text.pieces(tokens, prompt, strings) for each in piece.ids)
+
+    def generate(self, prompt: str, **options: Any) -> Iterator[str]:
+        """Yields the text that continues `prompt`, in whole characters. The options are those of `generate_ids`."""
+        if unknown := options.keys() - _OPTIONS:
+            raise TypeError(f"generate: {min(unknown)} is not one of the options {', '.join(sorted(_OPTIONS))}")
+        ids = self.encode(prompt)
+        return stream_text(self, ids, ids, options)
+
+    def chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> Iterator[str]:
+        """As `generate`, for the answer to `messages`: dicts with a `role` and its `content`.
+
+        What is no option of `generate` is a variable for the template, as in `encode_chat`.
+        """
+        variables = {name: options.pop(name) for name in options.keys() - _OPTIONS}
+        for name in sorted(variables.keys() - _USUAL_VARIABLES):
+            if not any(re.search(rf"\b{re.escape(name)}\b", each) for each in self._text.chat_templates.values()):
+                known = ", ".join(sorted(_OPTIONS))
+                raise TypeError(f"chat: {name} is no variable of the model's template, nor one of the options {known}")
+        ids = self.encode_chat(messages, **variables)
+        return stream_text(self, ids, ids if variables.get("continue_final_message") else (), options)
+
+    def __repr__(self) -> str:
+        return f"<Model {self._source}, with a context of {self._context} tokens>"
 
     def _stops(self, stop: Any) -> tuple[frozenset[int], Sequence[str]]:
         if stop is None:
@@ -252,6 +226,20 @@ class Model:
             if not 0 <= token < self._vocabulary:
                 raise IndexError(f"{caller}: token id {token} is out of range for a vocabulary of {self._vocabulary}")
         return tokens
+
+
+def stream_text(
+    model: Model,
+    ids: Sequence[int],
+    after: Sequence[int],
+    options: Mapping[str, Any],
+    watch: Callable[[Iterator[int]], Iterator[int]] = iter,
+) -> Iterator[str]:
+    """The text of the tokens that follow `ids`, as it continues that of `after`. They pass through `watch` first."""
+    ends, strings = model._stops(options.get("stop"))
+    # A file may name an end token that its model cannot make.
+    tokens = model.generate_ids(ids, **{**options, "stop": [end for end in ends if 0 <= end < model._vocabulary]})
+    return model._text.stream(watch(tokens), after, strings)
 
 
 _models: weakref.WeakSet[Model] = weakref.WeakSet()

@@ -10,6 +10,7 @@ import numpy as np
 
 import brograph as bg
 from brograph.llm.transformer import Transformer
+from brograph.system.recent import Recent
 
 _IDS, _INTEGER = bg.Spec(("tokens",), "int64"), bg.Spec((), "int64")
 _MAX_PROGRAMS = 8
@@ -33,7 +34,7 @@ class Programs:
 
     def __init__(self, transformer: Transformer, int8_activations: bool) -> None:
         self._transformer, self._int8_activations = transformer, int8_activations
-        self._compiled: dict[Hashable, bg.Program] = {}
+        self._compiled: Recent[bg.Program] = Recent(_MAX_PROGRAMS)
 
     def release_cache(self) -> None:
         self._transformer.release_cache()
@@ -93,10 +94,10 @@ class Programs:
     def _call(
         self, name: Hashable, function: Callable[..., Any], ids: Sequence[int], position: int, inputs: _Inputs
     ) -> bg.Tensor:
-        if is_new := name not in self._compiled:
-            self._compile(name, function, inputs)
+        is_new = name not in self._compiled
+        program = self._compiled.put(name, self._compile(function, inputs)) if is_new else self._compiled[name]
         try:
-            result = self._compiled[name](np.array(ids, np.int64), np.array(position, np.int64), *inputs.values())
+            result = program(np.array(ids, np.int64), np.array(position, np.int64), *inputs.values())
         except BaseException:
             # A call that was interrupted may have left the cache without a value.
             self._transformer.release_cache()
@@ -106,7 +107,7 @@ class Programs:
             trim(0)
         return result
 
-    def _compile(self, name: Hashable, function: Callable[..., Any], inputs: _Inputs) -> None:
+    def _compile(self, function: Callable[..., Any], inputs: _Inputs) -> bg.Program:
         """Empties the cache. That does no harm, since a program is new only to a caller that starts at position 0."""
 
         def positional(ids: bg.Tensor, position: bg.Tensor, *others: bg.Tensor) -> bg.Tensor:
@@ -115,6 +116,4 @@ class Programs:
         # A program keeps the values that its states had when it was compiled, which would hold the cache twice.
         self._transformer.release_cache()
         with bg.options(int8_activations=self._int8_activations):
-            self._compiled[name] = bg.compile(positional, _IDS, _INTEGER, *inputs.values())
-        if len(self._compiled) > _MAX_PROGRAMS:
-            del self._compiled[next(iter(self._compiled))]
+            return bg.compile(positional, _IDS, _INTEGER, *inputs.values())

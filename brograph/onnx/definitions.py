@@ -11,7 +11,7 @@ import brograph as bg
 from brograph.onnx.graph import Graph, Node
 from brograph.onnx.reader import Reader
 from brograph.onnx.tensors import TensorReader, dtype_of
-from brograph.onnx.values import Known, OnnxValue
+from brograph.onnx.values import Known, OnnxValue, named_lengths
 
 
 @functools.cache
@@ -63,8 +63,7 @@ def _type_of(value: OnnxValue) -> TypeProto:
         return TypeProto()
     if isinstance(value, list):
         return helper.make_sequence_type_proto(_type_of(value[0]) if value else TypeProto())
-    shape = [length if isinstance(length, int) else repr(length) for length in value.shape]
-    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), shape)
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), named_lengths(value.shape))
 
 
 def function_body(node: Node, inputs: Sequence[OnnxValue]) -> Graph | None:
@@ -107,7 +106,7 @@ def output_specs(node: Node, inputs: Sequence[OnnxValue]) -> list[bg.Spec] | Non
         )
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
         raise ValueError(str(error)) from None
-    symbols = {repr(length): length for value in given.values() for length in value.shape if isinstance(length, bg.Dim)}
+    symbols = {str(length): length for value in given.values() for length in value.shape if isinstance(length, bg.Dim)}
     specs = []
     for name in filter(None, proto.output):
         tensor = types.get(name, TypeProto()).tensor_type

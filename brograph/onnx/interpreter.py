@@ -81,12 +81,11 @@ class _Call:
         if isinstance(value, Known):
             return objects(map(_as_number, value.array.flat), value.shape) if value.is_symbolic else value.array
         # All that later nodes read is computed along with it, so that what they share is not computed again.
-        # Under tracing, realizing raises TypeError.
-        with contextlib.suppress(TypeError):
+        with contextlib.suppress(bg.TracerError):
             bg.realize(value, list(_tensors(self._values.values())))
         try:
             return value.numpy()
-        except TypeError:
+        except bg.TracerError:
             raise ValueNeededError(_NEEDS_VALUE) from None
 
     def results(self) -> Sequence[OnnxValue]:

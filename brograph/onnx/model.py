@@ -65,7 +65,7 @@ class Model:
             if (results := self._stages.run(bg.realize(tensors))) is not None:
                 return results
         results = self._apply(*tensors)
-        with contextlib.suppress(TypeError):  # They are being traced.
+        with contextlib.suppress(bg.TracerError):
             bg.realize(results)
         return results
 

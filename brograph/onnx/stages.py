@@ -8,17 +8,17 @@ import functools
 from collections import ChainMap
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
 import brograph as bg
-from brograph.compiler.options import EAGER, TARGET
 from brograph.onnx.graph import Graph
 from brograph.onnx.halves import rounded
 from brograph.onnx.interpreter import run_node
 from brograph.onnx.registry import ValueNeededError
-from brograph.onnx.values import Known, OnnxValue, as_tensor
+from brograph.onnx.values import Known, OnnxValue, as_tensor, named_lengths
+from brograph.system.recent import Recent
 
 # What has entered so far: the position of each node that ran by itself (-1 for the model's inputs), and its outputs.
 History: TypeAlias = tuple[tuple[int, tuple[bg.Spec, ...]], ...]
@@ -39,17 +39,21 @@ class _Stage:
     program: bg.Program | None = None
 
 
+# Remembered in place of a stage that cannot be compiled.
+_FAILED = _Stage()
+
+
 class Stages:
     def __init__(self, graph: Graph, warned: set[str]) -> None:
         self._graph, self._warned = graph, warned
         self._weights = {id(each) for each in graph.constants.values()}
-        self._stages: dict[Any, _Stage | None] = {}
+        self._stages: Recent[_Stage] = Recent(_REMEMBERED)
         # By name and axis: the only length seen there, or None if there have been several.
         self._lengths: dict[tuple[str, int], int | None] = {}
 
     def run(self, inputs: Iterable[bg.Tensor]) -> tuple[bg.Tensor, ...] | None:
         """The outputs for realized inputs, or None if the model cannot be cut into programs."""
-        graph = self._graph
+        graph, options = self._graph, bg.get_options()
         entering = dict(zip(graph.inputs, inputs, strict=True))
         values: ChainMap[str, OnnxValue] = ChainMap(dict(entering), graph.constants)
         symbols: dict[int, str] = {}
@@ -57,9 +61,10 @@ class Stages:
         stage = _Stage(end=-1)
         for _ in range(_MOST_STAGES):
             history += ((stage.end, tuple(self._spec(name, each, symbols) for name, each in entering.items())),)
-            if (following := self._stage(history, stage, list(symbols.values()))) is None:
+            key = history, options["eager"], options["target"]
+            stage = self._stages.use(key) or self._stages.put(key, self._compiled(history, stage, [*symbols.values()]))
+            if stage is _FAILED:
                 return None
-            stage = following
             if stage.program is not None:
                 # An empty array takes the symbolic lengths in, whether or not a tensor has them.
                 values.update(stage.program(np.zeros((0, *symbols), bool), [values[name] for name in stage.inputs]))
@@ -83,26 +88,22 @@ class Stages:
                 shape[axis] = symbols.setdefault(length, f"n{len(symbols)}")
         return bg.Spec(shape, tensor.dtype, name)
 
-    def _stage(self, history: History, previous: _Stage, symbols: list[str]) -> _Stage | None:
-        key = history, EAGER.get(), TARGET.get()
-        if key not in self._stages:
-            if len(self._stages) >= _REMEMBERED:
-                self._stages.clear()
-            position, entering = history[-1]
-            dead = self._graph.last_reads[self._graph.nodes[position]] if position >= 0 else []
-            specs = {name: spec for name, spec in previous.carried.items() if name not in dead}
-            specs |= {str(spec.name): spec for spec in entering}
-            stage = _Stage(inputs=list(specs))
-            unnamed = [bg.Spec(spec.shape, spec.dtype) for spec in specs.values()]
-            try:
-                trace = functools.partial(self._trace, stage, history, symbols)
-                program = bg.compile(trace, bg.Spec((0, *symbols), bg.bool), unnamed)
-            except (ValueError, TypeError):
-                self._stages[key] = None
-                return None
-            stage.program = program if program.outputs else None
-            self._stages[key] = stage
-        return self._stages.get(key)
+    def _compiled(self, history: History, previous: _Stage, symbols: list[str]) -> _Stage:
+        position, entering = history[-1]
+        specs = {name: spec for name, spec in previous.carried.items() if name not in self._last_reads(position)}
+        specs |= {str(spec.name): spec for spec in entering}
+        stage = _Stage(inputs=list(specs))
+        unnamed = [bg.Spec(spec.shape, spec.dtype) for spec in specs.values()]
+        try:
+            trace = functools.partial(self._trace, stage, history, symbols)
+            program = bg.compile(trace, bg.Spec((0, *symbols), bg.bool), unnamed)
+        except (ValueError, TypeError):
+            return _FAILED
+        stage.program = program if program.outputs else None
+        return stage
+
+    def _last_reads(self, position: int) -> list[str]:
+        return self._graph.last_reads[self._graph.nodes[position]] if position >= 0 else []
 
     def _trace(
         self, stage: _Stage, history: History, symbols: list[str], lengths: bg.Tensor, inputs: list[bg.Tensor]
@@ -121,7 +122,7 @@ class Stages:
                     stage.end = position
                     break
                 continue
-            for name in graph.last_reads[graph.nodes[position]] if position >= 0 else []:
+            for name in self._last_reads(position):
                 values.maps[0].pop(name, None)
             shapes = {name: (each.shape, each.dtype) for name, each in self._computed(values.maps[0]).items()}
             shapes |= {str(s.name): (tuple(map(dims.get, s.shape, s.shape)), s.dtype) for s in entries[position]}
@@ -139,7 +140,7 @@ class Stages:
         live = values.maps[0]
         carried = self._computed(live)
         for name, tensor in carried.items():
-            stage.carried[name] = bg.Spec([n if isinstance(n, int) else repr(n) for n in tensor.shape], tensor.dtype)
+            stage.carried[name] = bg.Spec(named_lengths(tensor.shape), tensor.dtype)
         results = {name: tensor for name, tensor in carried.items() if tensor is not given.get(name)}
         for name in graph.outputs if stage.end == len(graph.nodes) else graph.nodes[stage.end].reads:
             if name in live and name not in carried:

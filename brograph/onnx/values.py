@@ -1,7 +1,7 @@
 """What flows along the edges of a model while its graph is being built."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
@@ -149,6 +149,15 @@ def scalar_of(value: OnnxValue) -> Any:
 def is_int(length: Any, value: int) -> bool:
     """Whether a length is plainly `value`. A symbolic one never is."""
     return isinstance(length, int) and length == value
+
+
+def same_shape(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    """Whether they are equal for every value of their symbolic lengths. `==` would raise where they may not be."""
+    return len(first) == len(second) and all(is_int(a - b, 0) for a, b in zip(first, second, strict=True))
+
+
+def named_lengths(shape: Sequence[Any]) -> list[int | str]:
+    return [length if isinstance(length, int) else str(length) for length in shape]
 
 
 def is_float(dtype: Any) -> bool:

@@ -13,7 +13,7 @@ Options = collections.namedtuple("Options", [option.name for option in OPTIONS])
 
 
 def current():
-    found = Options(*(option.get() for option in OPTIONS))
+    found = Options(**bg.get_options())
     assert code_options() == (found.eager, found.target, found.int8_activations)
     return found
 

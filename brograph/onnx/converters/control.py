@@ -14,7 +14,7 @@ import brograph as bg
 from brograph import Tensor
 from brograph.onnx.graph import Graph
 from brograph.onnx.registry import Call, Raw, ValueNeededError, converts
-from brograph.onnx.values import Known, OnnxValue, as_tensor, scalar_of
+from brograph.onnx.values import Known, OnnxValue, as_tensor, same_shape, scalar_of
 
 Ints = list[int] | None
 
@@ -45,7 +45,7 @@ def _shaped_like(values: Sequence[OnnxValue], others: Sequence[Tensor]) -> list[
     """Left alone, symbolic lengths that differ would be required to be equal, and every call would be refused."""
     tensors = _tensors(values)
     shapes, wanted = [each.shape for each in tensors], [each.shape for each in others]
-    if repr(shapes) != repr(wanted):
+    if len(shapes) != len(wanted) or not all(map(same_shape, shapes, wanted)):
         raise ValueError(f"the shapes {shapes} and {wanted} may differ")
     return tensors
 

@@ -9,11 +9,7 @@ from brograph import Tensor, limits
 from brograph.onnx.converters.reductions import euclidean_norm
 from brograph.onnx.converters.shapes import pad_last_axes
 from brograph.onnx.registry import Call, converts
-from brograph.onnx.values import checked_axis, require_choice, widened
-
-
-def _fits(parameter: Tensor | None, shape: tuple[Any, ...]) -> bool:
-    return parameter is None or repr(parameter.shape) == repr(shape)
+from brograph.onnx.values import checked_axis, require_choice, same_shape, widened
 
 
 @converts("LayerNormalization")
@@ -29,7 +25,7 @@ def layer_norm(
 ) -> tuple[Tensor, ...]:
     axis = checked_axis(axis, x.ndim)
     shape = x.shape[axis:]
-    if _fits(scale, shape) and _fits(bias, shape):
+    if same_shape(scale.shape, shape) and (bias is None or same_shape(bias.shape, shape)):
         y = bg.layer_norm(x, shape, scale, bias, eps=epsilon)
     else:
         y = bg.layer_norm(x, shape, eps=epsilon) * scale
@@ -44,8 +40,9 @@ def layer_norm(
 @converts("RMSNormalization", "SimplifiedLayerNormalization")
 def rms_norm(x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Tensor:
     shape = x.shape[checked_axis(axis, x.ndim) :]
-    y = bg.rms_norm(x, shape, scale, eps=epsilon) if _fits(scale, shape) else bg.rms_norm(x, shape, eps=epsilon) * scale
-    return y.astype(scale.dtype)
+    if same_shape(scale.shape, shape):
+        return bg.rms_norm(x, shape, scale, eps=epsilon).astype(scale.dtype)
+    return (bg.rms_norm(x, shape, eps=epsilon) * scale).astype(scale.dtype)
 
 
 @converts("BatchNormalization")
