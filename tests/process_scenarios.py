@@ -320,10 +320,10 @@ def forks_at_any_moment_of_a_first_compile():
 
 def nothing_is_imported_where_a_fork_could_come():
     from brograph import fft, nn, optim
-    from brograph.system import interrupts
+    from brograph.system import forks
 
-    exposed = []
-    sys.addaudithook(lambda event, args: event != "import" or interrupts._inside._is_owned() or exposed.append(args[0]))
+    exposed, lock = [], forks.UNINTERRUPTED
+    sys.addaudithook(lambda event, args: event != "import" or lock._is_owned() or exposed.append(args[0]))
     model = nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.5))
     optimiser, x = optim.AdamW(model.parameters(), lr=0.1), np.ones((2, 4), np.float32)
     for eager in (False, True):

@@ -19,7 +19,6 @@ from brograph.runtime.executable import Bound, Executable
 from brograph.runtime.loader import load
 from brograph.runtime.plan import Fold, KernelStep, Plan
 from brograph.runtime.runner import Runner
-from brograph.runtime.watched import Watched
 from brograph.system.interrupts import uninterrupted
 from brograph.system.mapping import reading
 from brograph.system.recent import Recent, keep_newest
@@ -64,7 +63,7 @@ def build(graph: Graph, weights: Sequence[Buffer], specialise: bool = False) -> 
 
 
 def with_weights(code: Code, weights: Sequence[Buffer]) -> Compiled:
-    return Watched(code, [], folded, counters).with_weights(weights)
+    return Compiled(code, [], folded, counters).with_weights(weights)
 
 
 def ahead_of_time(graph: Graph, target: Target) -> tuple[Plan, list[bytes], bytes]:

@@ -11,6 +11,7 @@ from typing import Any, Generic, TypeVar
 
 from brograph.codegen.target import parse_target, why_not_native
 from brograph.system.cpus import available_cpus
+from brograph.system.forks import repair_in_child
 from brograph.system.interrupts import uninterrupted
 
 T = TypeVar("T")
@@ -33,7 +34,7 @@ class Option(Generic[T]):
         # The variable as last seen, and what it means.
         self._known: dict[bytes | None, T] = {}
         # A child is often pinned to other CPUs than its parent.
-        os.register_at_fork(after_in_child=self._known.clear)
+        repair_in_child("options", self._known.clear)
 
     def get(self) -> T:
         value = self.chosen.get()

@@ -8,15 +8,11 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import TextIO
 
-from brograph.system.interrupts import awaited_locks
+from brograph.system.forks import TERMINAL
 
 _DELAY_SECONDS = 1.0
 _REDRAW_SECONDS = 0.1
 _ERASE = "\r\x1b[K"
-
-# The stream has a lock of its own, which a child must not find held.
-_drawing = threading.RLock()
-awaited_locks.append(_drawing)
 
 
 class _Line(threading.Thread):
@@ -37,7 +33,7 @@ class _Line(threading.Thread):
             self._draw("")
 
     def _draw(self, text: str) -> None:
-        with _drawing:
+        with TERMINAL:
             print(_ERASE + text, end="", file=self.terminal, flush=True)
 
 

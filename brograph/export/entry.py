@@ -14,7 +14,7 @@ from brograph.ir.lengths import Atom, Length, Sym
 from brograph.ir.primitives.elementwise import Check
 from brograph.ir.requirements import Requirement
 from brograph.runtime.plan import Plan
-from brograph.runtime.pool import MAX_THREADS
+from brograph.runtime.runner import MAX_THREADS
 
 
 class Instruction(NamedTuple):

@@ -4,12 +4,10 @@ import dataclasses
 import importlib.util
 import json
 import marshal
-import os
 import secrets
 import signal
 import subprocess
 import sys
-import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -17,12 +15,10 @@ from typing import Any
 import numpy as np
 
 from brograph import limits
+from brograph.system import forks
 
 # Only for a renderer that neither computes nor ends. A busy machine must not make a good template fail.
 _MOST_WAIT_SECONDS = 120
-# A process that was forked while a renderer started would hold its pipes open.
-_starting = threading.RLock()
-os.register_at_fork(before=_starting.acquire, after_in_parent=_starting.release, after_in_child=_starting.release)
 
 
 def plain_data(value: Any, for_strings: Callable[[str], str], depth: int = 0) -> Any:
@@ -84,7 +80,7 @@ def _rendered(source: str, variables: dict[str, Any]) -> str:
         "characters": limits.MAX_TEMPLATE_CHARACTERS + 8 * size,
     }
     command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("renderer.py"))]
-    with _starting:
+    with forks.SUBPROCESS:
         process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
     with process:
         try:

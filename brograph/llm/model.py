@@ -19,6 +19,7 @@ from brograph.llm.programs import Programs, Sampling
 from brograph.llm.settings import blamed_on
 from brograph.llm.text import Text
 from brograph.llm.transformer import Transformer
+from brograph.system.forks import repair_in_child
 
 # A prompt is read this many tokens at a time, which bounds the memory for activations and the wait for Ctrl-C.
 PROMPT_CHUNK = 128
@@ -250,7 +251,7 @@ def _recover_from_fork() -> None:
         model._recover_from_fork()
 
 
-os.register_at_fork(after_in_child=_recover_from_fork)
+repair_in_child("models", _recover_from_fork)
 
 
 def whole_number(caller: str, name: str, value: Any, least: float) -> int:

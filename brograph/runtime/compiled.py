@@ -12,17 +12,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from brograph.ir.buffer import ALIGNMENT, Buffer, aligned_empty
+from brograph.ir.buffer import Buffer, aligned_empty
 from brograph.ir.dtypes import DType
 from brograph.ir.interpret import bind_lengths
-from brograph.ir.lengths import Length, Shape, evaluate
+from brograph.ir.lengths import Shape
 from brograph.ir.node import Array
 from brograph.ir.primitives.custom import custom
 from brograph.runtime import runner as native
 from brograph.runtime.counters import Counters
 from brograph.runtime.executable import Outcome, Progress, followed, write_back
 from brograph.runtime.loader import Library
-from brograph.runtime.plan import EagerStep, Fold, Jump, KernelStep, Place, Plan
+from brograph.runtime.plan import EagerStep, Fold, KernelStep, Place, Plan
+from brograph.runtime.table import TableBuilder
+from brograph.runtime.watched import Watched
+from brograph.system.mapping import files_of
 
 # Aligning a smaller output costs more than it saves.
 _ALIGNED_BYTES = 2**14
@@ -50,10 +53,12 @@ class Compiled:
     fold: Callable[[Fold, Sequence[Buffer]], Buffer]
     counters: Counters
 
-    def bind(self, symbols: Mapping[str, int]) -> "Bound":
-        for requirement in self.code.plan.requirements:
+    def bind(self, symbols: Mapping[str, int]) -> Any:
+        plan = self.code.plan
+        for requirement in plan.requirements:
             requirement.check(symbols)
-        return Bound(self, dict(symbols))
+        bound, files = Bound(self, dict(symbols)), files_of(self.arrays)
+        return Watched(bound, files, any(each.updates is not None for each in plan.outputs)) if files else bound
 
     def with_weights(self, weights: Sequence[Buffer]) -> "Compiled":
         plan = self.code.plan
@@ -73,18 +78,13 @@ class _Segment(NamedTuple):
 
 class Bound:
     def __init__(self, compiled: Compiled, symbols: dict[str, int]) -> None:
-        self._compiled, self._symbols = compiled, symbols
+        self._compiled = compiled
         self._plan = plan = compiled.code.plan
         self._runner, self._counters = compiled.code.runner, compiled.counters
-        self._values: dict[Length, int] = {}
+        self._builder = builder = TableBuilder(plan, symbols, compiled.code.library.__getitem__)
+        self._output_arrays, self._arena_bytes = builder.output_arrays, builder.arena_bytes
         self._constants = native.references(compiled.arrays)
         self._fresh = [self._maker(each.shape, each.dtype) for each in plan.outputs if each.updates is None]
-        # The runner's arrays are the call's, the fresh outputs, and then the weights.
-        fresh_numbers = itertools.count(plan.input_count)
-        self._output_arrays = [next(fresh_numbers) if each.updates is None else each.updates for each in plan.outputs]
-        self._first_weight = plan.input_count + len(self._fresh)
-        sizes = (-(-max(map(self._value, slot)) // ALIGNMENT) * ALIGNMENT for slot in plan.slots)
-        *self._slot_offsets, self._arena_bytes = itertools.accumulate(sizes, initial=0)
         _require_possible(self._arena_bytes)
         self._scratch_bytes = 0
         self._segments = self._make_segments()
@@ -200,9 +200,9 @@ class Bound:
             raise self._refusal(fault, segment.start) from None
 
     def _view(self, arrays: list[Array], arena: Array, place: Place, shape: Shape, dtype: DType) -> Array:
-        base, offset = self._argument(place)
+        base, offset = self._builder.argument(place)
         memory = arena if base == native.ARENA else [*arrays, *self._compiled.arrays][base - native.FIRST_ARRAY]
-        return np.ndarray(bind_lengths(shape, self._symbols), dtype, memory.reshape(-1).view(np.uint8), offset)
+        return np.ndarray(bind_lengths(shape, self._builder.symbols), dtype, memory.reshape(-1).view(np.uint8), offset)
 
     def _call(self, step: Any, arrays: list[Array], arena: Array) -> None:
         assert isinstance(step, EagerStep) and custom.reference is not None
@@ -210,7 +210,7 @@ class Bound:
         self._counters.eager_ops += 1
         # Copies, since the function may keep an operand, whose memory is used again.
         operands = [view(*operand).copy() for operand in step.operands]
-        results = custom.reference(bind_lengths(step.custom, self._symbols), *operands)
+        results = custom.reference(bind_lengths(step.custom, self._builder.symbols), *operands)
         for place, result in zip(step.results, results, strict=True):
             if place is not None:
                 view(place, result.shape, result.dtype)[...] = result
@@ -219,7 +219,7 @@ class Bound:
         step = self._plan.steps[start + fault.step]
         assert isinstance(step, KernelStep)
         check = step.checks[fault.check - 1]
-        return check.error(fault.value, self._value(check.limit))
+        return check.error(fault.value, self._builder.value(check.limit))
 
     def _make_segments(self) -> list[_Segment]:
         segments = []
@@ -234,38 +234,10 @@ class Bound:
         return segments
 
     def _table(self, steps: Sequence[Any]) -> native.Table:
-        scratch_bytes = max(
-            (self._value(each.scratch_bytes) for each in steps if isinstance(each, KernelStep)), default=0
-        )
-        return native.Table(map(self._native, steps), self._arena_bytes, scratch_bytes)
-
-    def _native(self, step: KernelStep | Jump) -> native.Step:
-        arguments = [self._argument(argument) for argument in step.arguments]
-        if isinstance(step, Jump):
-            return native.Step(0, 0, False, arguments)
-        address = self._compiled.code.library[step.symbol]
-        return native.Step(address, self._value(step.tasks), step.flush_subnormals, arguments)
-
-    def _argument(self, argument: Place | Length) -> tuple[int, int]:
-        if not isinstance(argument, Place):
-            return native.LITERAL, self._value(argument)
-        kind, number, offset = argument
-        if kind == "slot":
-            return native.ARENA, self._slot_offsets[number] + self._value(offset)
-        if kind != "input":
-            number = self._output_arrays[number] if kind == "output" else self._first_weight + number
-        return native.FIRST_ARRAY + number, self._value(offset)
-
-    def _value(self, length: Length) -> int:
-        if isinstance(length, int):
-            return length
-        value = self._values.get(length)
-        if value is None:
-            value = self._values[length] = evaluate(length, self._symbols)
-        return value
+        return native.Table(map(self._builder.step, steps), self._arena_bytes, self._builder.scratch_bytes(steps))
 
     def _maker(self, shape: Shape, dtype: DType) -> tuple[Callable[..., Array], tuple[int, ...], DType]:
-        lengths = tuple(map(self._value, shape))
+        lengths = tuple(map(self._builder.value, shape))
         size = math.prod(lengths) * dtype.itemsize
         _require_possible(size)
         return aligned_empty if size >= _ALIGNED_BYTES else np.empty, lengths, dtype

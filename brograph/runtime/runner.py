@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import os
 import struct
 import threading
 from array import array
@@ -11,20 +12,22 @@ from typing import NamedTuple
 
 import numpy as np
 
+from brograph.ir.buffer import ALIGNMENT
 from brograph.runtime.loader import load
-from brograph.runtime.pool import MAX_THREADS, Pool
+from brograph.system.forks import repair_in_child
 
 # The bases of an argument. Its word is `offset`, `arena + offset` or `data of arrays[base - FIRST_ARRAY] + offset`.
 LITERAL, ARENA, FIRST_ARRAY = 0, 1, 2
 
-ALIGNMENT = 64
 MIN_SCRATCH_BYTES = 4096
+# A worker's record is touched only when its thread starts, so room for many costs nothing.
+MAX_THREADS = max(1024, os.cpu_count() or 1)
 
 # In place of a check's number. A run that is paused has come back only so that Python can handle its signals.
 PAUSED, NOT_STARTED = -1, -2
 
-_WORD_BYTES = 8
-_PAGE_BYTES = 4096
+WORD_BYTES = 8
+PAGE_BYTES = 4096
 # Asking NumPy for a data pointer costs more than a whole run, so the native side reads it: it is the first field of an
 # ndarray after the object header. The items of a tuple are likewise a ready-made C array of those objects.
 _DATA_OFFSET = object.__basicsize__
@@ -54,6 +57,10 @@ class Step(NamedTuple):
     flush_subnormals: bool
     arguments: Sequence[tuple[int, int]]
 
+    def words(self) -> list[int]:
+        address, tasks, flush_subnormals, arguments = self
+        return [address, tasks, int(flush_subnormals), len(arguments), *chain.from_iterable(arguments)]
+
 
 class Table:
     """Steps in the form that the native runner reads. Threads may share one. It does not keep its kernels loaded."""
@@ -65,14 +72,14 @@ class Table:
         records = []
         most_arguments, highest_base = 0, ARENA
         # Packed a step at a time: as Python objects, a large model's words take megabytes that the process then keeps.
-        for address, tasks, flush_subnormals, arguments in steps:
-            words = [address, tasks, int(flush_subnormals), len(arguments), *chain.from_iterable(arguments)]
+        for step in steps:
+            words = step.words()
             try:
                 record = array("q", words)
             except OverflowError:
                 record = array("q", [word - 2**64 if 2**63 <= word < 2**64 else word for word in words])
             records.append(record.tobytes())
-            most_arguments = max(most_arguments, len(arguments))
+            most_arguments = max(most_arguments, len(step.arguments))
             highest_base = max([highest_base, *words[4::2]])
         self.step_count = len(records)
         self.words = array("q", b"".join([array("q", [self.step_count, kernel_bytes]).tobytes(), *records]))
@@ -80,7 +87,7 @@ class Table:
         self.array_count = highest_base + 1 - FIRST_ARRAY
         self.arena_bytes = arena_bytes
         # Each thread resolves a step's arguments behind the kernel's part of its scratch, where any number fit.
-        self.scratch_bytes = kernel_bytes + _round_up(most_arguments * _WORD_BYTES, ALIGNMENT)
+        self.scratch_bytes = kernel_bytes + _round_up(most_arguments * WORD_BYTES, ALIGNMENT)
 
     def __reduce__(self) -> tuple[object, ...]:
         raise TypeError("a Table holds addresses, so it cannot be copied or pickled")
@@ -138,7 +145,7 @@ class Workspace:
         threads = min(max(threads, self.threads, 1), MAX_THREADS)
         if scratch_bytes > self.scratch_bytes or threads > self.threads:
             # Whole pages, because prefetchers run on to the end of one and would take a neighbour's lines.
-            stride = _round_up(max(scratch_bytes, self.scratch_bytes, MIN_SCRATCH_BYTES), _PAGE_BYTES)
+            stride = _round_up(max(scratch_bytes, self.scratch_bytes, MIN_SCRATCH_BYTES), PAGE_BYTES)
             self.threads = self.scratch_bytes = 0
             self._scratch = _aligned(threads * stride)
             self._record.scratch, self._record.scratch_stride = self._scratch.ctypes.data, stride
@@ -177,10 +184,20 @@ class Runner:
     def __init__(self, object_code: bytes) -> None:
         library = load([object_code], ["brograph_start", "brograph_resume", "brograph_pool_create"])
         library.keep_forever()  # Workers run this code until the process ends.
-        self._pool = Pool(library["brograph_pool_create"])
+        self._create_pool = ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_int64)(library["brograph_pool_create"])
+        self._renew_pool()
+        # A child has none of the workers, and may have inherited the old pool in the middle of a step.
+        repair_in_child("pool", self._renew_pool)
         # With no argument types, ctypes passes bytes as a pointer by its shortest path.
         self._run = ctypes.CFUNCTYPE(ctypes.c_int64)(library["brograph_start"])
         self._resume = ctypes.CFUNCTYPE(ctypes.c_int64)(library["brograph_resume"])
+
+    def _renew_pool(self) -> None:
+        """Its workers start when a run first needs them. It is never freed, as they may watch it during the exit.
+
+        Without memory for one it is 0, which the runner takes to mean the calling thread alone.
+        """
+        self._pool: int = self._create_pool(MAX_THREADS)
 
     def run(
         self,
@@ -198,8 +215,8 @@ class Runner:
         """
         arrays = tuple(arrays)
         count = len(arrays)
-        if count < table.array_count and count + len(constants) // _WORD_BYTES < table.array_count:
-            raise ValueError(f"the table needs {table.array_count} arrays, not {count + len(constants) // _WORD_BYTES}")
+        if count < table.array_count and count + len(constants) // WORD_BYTES < table.array_count:
+            raise ValueError(f"the table needs {table.array_count} arrays, not {count + len(constants) // WORD_BYTES}")
         if workspace is None:
             try:
                 space = _idle.pop()
@@ -218,7 +235,7 @@ class Runner:
                 space.reserve(table.arena_bytes, table.scratch_bytes, threads)
             items = id(arrays) + _ITEMS_OFFSET
             request = _pack_request(
-                self._pool.address, table.address, space.address, threads, _timings, _DATA_OFFSET, items, count
+                self._pool, table.address, space.address, threads, _timings, _DATA_OFFSET, items, count
             )
             if self._run(request + constants):
                 self.resume(table, arrays, threads, constants, space, _timings)
@@ -243,7 +260,7 @@ class Runner:
         header = table.address, workspace.address, threads, timings, _DATA_OFFSET, items, len(arrays)
         record = workspace._record
         while True:
-            request = _pack_request(self._pool.address, *header) + constants
+            request = _pack_request(self._pool, *header) + constants
             # A handler may take the run to its end. Python runs none between this test and this call.
             if record.fault_check != PAUSED or not self._resume(request, may_pause):
                 break
@@ -276,8 +293,8 @@ class Runner:
 
 def _aligned(size: int) -> np.ndarray:
     """Bytes that start on a page. NumPy asks for huge pages when there are many."""
-    block = np.empty(size + _PAGE_BYTES, np.uint8)
-    start = -block.ctypes.data % _PAGE_BYTES
+    block = np.empty(size + PAGE_BYTES, np.uint8)
+    start = -block.ctypes.data % PAGE_BYTES
     return block[start:][:size]
 
 

@@ -1,27 +1,15 @@
-"""Compiled code whose weights may lie in mapped files, which are checked before and after each run."""
+"""A `Bound` with weights that lie in mapped files, which are checked before and after each run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from brograph.ir.buffer import Buffer
 from brograph.ir.node import Array
-from brograph.runtime.compiled import Compiled
 from brograph.runtime.executable import Bound, PartialUpdate
 from brograph.system.errors import FormatError
-from brograph.system.mapping import MappedFile, files_of
+from brograph.system.mapping import MappedFile
 
 
-class Watched(Compiled):
-    def with_weights(self, weights: Sequence[Buffer]) -> "Watched":
-        return Watched(**vars(super().with_weights(weights)))
-
-    def bind(self, symbols: Mapping[str, int]) -> Any:
-        bound, files = super().bind(symbols), files_of(self.arrays)
-        writes_states = any(output.updates is not None for output in self.code.plan.outputs)
-        return _WatchedBound(bound, files, writes_states) if files else bound
-
-
-class _WatchedBound:
+class Watched:
     def __init__(self, bound: Bound, files: list[MappedFile], writes_states: bool) -> None:
         self._bound, self._files, self._writes_states = bound, files, writes_states
 

@@ -3,21 +3,16 @@
 import atexit
 import contextlib
 import contextvars
-import functools
-import logging  # noqa: F401  networkx takes its lock when imported, so a fork must take ours first: see below.
 import os
 import signal
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, TypeAlias
 
-Handler: TypeAlias = Callable[[int, FrameType | None], Any]
+from brograph.system.forks import LOCKS, UNINTERRUPTED
 
-_inside = threading.RLock()
-# A fork and the exit take these, in this order, so that no other thread is under one. Append while `uninterrupted`.
-awaited_locks = [_inside]
+Handler: TypeAlias = Callable[[int, FrameType | None], Any]
 
 
 @contextlib.contextmanager
@@ -28,7 +23,7 @@ def uninterrupted() -> Iterator[None]:
     again, and a child would wait for ever for an import that another thread had begun. llvmlite may be left with its
     lock held, or free an object twice. One thread at a time is in such a block, which must not compute a tensor.
     """
-    with handlers_delayed(), _inside:
+    with handlers_delayed(), UNINTERRUPTED:
         yield
 
 
@@ -80,28 +75,8 @@ def _diverted(through: Callable[[Handler, int, FrameType | None], Any], but: Han
                 signal.signal(number, original)
 
 
-def _take_locks() -> None:
-    for lock in awaited_locks:
-        lock.acquire()
-
-
-def _release_locks() -> None:
-    for lock in awaited_locks:
-        lock.release()
-
-
-def _free_cached_properties() -> None:
-    """Before Python 3.12, each has a lock that is held while it is computed for any object."""
-    modules = [each for name, each in list(sys.modules.items()) if name.startswith(("brograph.", "networkx.classes."))]
-    classes = {value for module in modules for value in vars(module).values() if isinstance(value, type)}
-    for owner in classes:
-        for member in vars(owner).values():
-            if type(member) is functools.cached_property:
-                vars(member)["lock"] = threading.RLock()
-
-
 class _Exit:
-    """Takes the locks for good, or LLVM's globals would be destroyed under a daemon thread.
+    """Takes the locks around LLVM for good, or LLVM's globals would be destroyed under a daemon thread.
 
     It does so when `atexit` lets go of its functions, which is after it has called them all: any may wait for a thread
     that compiles.
@@ -114,11 +89,8 @@ class _Exit:
 
     def __del__(self) -> None:
         if self.has_begun:
-            _take_locks()
+            for lock in LOCKS[LOCKS.index(UNINTERRUPTED) :]:
+                lock.acquire()
 
 
-# Before a fork, the functions that were registered last are called first.
-os.register_at_fork(before=_take_locks, after_in_parent=_release_locks, after_in_child=_release_locks)
-if sys.version_info < (3, 12):
-    os.register_at_fork(after_in_child=_free_cached_properties)
 atexit.register(_Exit().begin)

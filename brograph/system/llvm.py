@@ -2,7 +2,7 @@
 
 import llvmlite.binding as llvm
 
-from brograph.system.interrupts import awaited_locks
+from brograph.system.forks import LOCKS
 
 # Its one lock around all LLVM. Finalizers take it too, on any thread and outside `uninterrupted`.
-awaited_locks.append(llvm.ffi.lib._lock._lock)
+LOCKS.append(llvm.ffi.lib._lock._lock)

@@ -1,7 +1,5 @@
 """Copies what some tensors depend on into a `Graph` that holds no values."""
 
-import os
-import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -13,10 +11,10 @@ from brograph.ir.node import Kind, Node, type_text
 from brograph.ir.primitives.elementwise import convert
 from brograph.ir.primitives.leaves import Input, constant, input_
 from brograph.ir.primitives.products import matmul
+from brograph.system import forks
 
 # Realizing turns a tensor's node into a constant, in place. Whoever does that, or walks such nodes, holds this lock.
-nodes_lock = threading.RLock()
-os.register_at_fork(before=nodes_lock.acquire, after_in_parent=nodes_lock.release, after_in_child=nodes_lock.release)
+nodes_lock = forks.NODES
 
 
 class TracerError(TypeError):

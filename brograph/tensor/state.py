@@ -2,7 +2,6 @@
 
 import itertools
 import operator
-import os
 import signal
 import threading
 import weakref
@@ -14,6 +13,7 @@ from brograph.ir.dtypes import DType
 from brograph.ir.node import Array, Node, type_text
 from brograph.ir.primitives.leaves import constant
 from brograph.runtime.executable import Outcome, PartialUpdate, Progress, followed
+from brograph.system.forks import repair_in_child
 from brograph.system.interrupts import handlers_delayed
 from brograph.tensor.arrays import aligned_copy
 from brograph.tensor.lazy import keep_when_computed
@@ -254,7 +254,7 @@ def _free_after_fork() -> None:
             update.end(outcome, "another thread was writing it when this process was forked: assign it a value")
 
 
-os.register_at_fork(after_in_child=_free_after_fork)
+repair_in_child("states", _free_after_fork)
 
 
 def _locked(states: Iterable[State], action: Callable[[], Result]) -> Result:

@@ -54,6 +54,41 @@ def test_first_compiles_under_stress(monkeypatch):
     assert done.stdout == "40 runs, 0 failed\n", done.stderr
 
 
+FORK_DURING_AN_IMPORT = """
+import os, signal, sys, threading, time
+from brograph.system.interrupts import uninterrupted
+
+signal.alarm(120)
+assert "logging" not in sys.modules
+{before}
+inside, forking = threading.Event(), threading.Event()
+os.register_at_fork(before=forking.set)
+
+def work():
+    with uninterrupted():
+        inside.set()
+        forking.wait()
+        time.sleep(0.2)
+        import logging
+        logging.getLogger("one")
+
+threading.Thread(target=work).start()
+inside.wait()
+child = os.fork()
+other = threading.Thread(target=sys.modules["logging"].getLogger, args=["another"])
+other.start()
+other.join()
+print(os.waitpid(child, 0)[1] if child else "child")
+"""
+
+
+@pytest.mark.parametrize("before", ["", "import logging"], ids=["during the fork", "after brograph"])
+def test_a_fork_waits_for_a_thread_that_logs_whenever_logging_is_imported(before):
+    command = [sys.executable, "-W", "ignore", "-c", FORK_DURING_AN_IMPORT.format(before=before)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert (done.stdout, done.stderr) == ("child\n0\n", "")
+
+
 def pretending(pretence, monkeypatch):
     monkeypatch.delenv("BROGRAPH_EAGER", raising=False)
     script = f"""
