@@ -12,6 +12,7 @@ from guards import guarded, guarded_runtime
 
 import brograph as bg
 from brograph.codegen import llvm
+from brograph.codegen.kernels.products.dots import choose_dot
 from brograph.codegen.kernels.products.tiles import Multiply, choose_tile
 from brograph.codegen.target import parse_target
 from brograph.compiler import driver
@@ -211,8 +212,9 @@ def innermost_loops(assembly):
 def test_the_accumulators_of_a_tile_stay_in_registers(level):
     target = parse_target(level)
     spill = re.compile(r"[xyz]mm\d+, -?\d*\(%rsp\)|\(%rsp\), %[xyz]mm|\bq\d+, \[sp")
-    for tile in {choose_tile(columns, dtypes.float32, target) for columns in range(2, 200)}:
-        assembly = llvm.assembly(Multiply(tile, tile.dtype, True, prefetch=True).source(target), target)
+    dot = choose_dot(dtypes.float32, target)
+    for tile in {choose_tile(columns, dot, target) for columns in range(2, 200)}:
+        assembly = llvm.assembly(Multiply(dot, tile, "rows", True, "packed", tile.dtype).source(target), target)
         loops = [loop for loop in innermost_loops(assembly) if re.search("fmadd|fmla|mulps", loop)]
         assert max(len(re.findall("fmadd|fmla|mulps", loop)) for loop in loops) >= tile.rows * tile.vectors
         assert not [line for loop in loops for line in loop.splitlines() if spill.search(line)], tile

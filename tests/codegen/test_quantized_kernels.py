@@ -9,7 +9,8 @@ import pytest
 
 import brograph as bg
 from brograph.codegen import llvm
-from brograph.codegen.kernels.products.quantized import IntegerMultiply, choose_tile
+from brograph.codegen.kernels.products.dots import choose_dot
+from brograph.codegen.kernels.products.quantized import IntegerMultiply, tile_of_panels
 from brograph.codegen.target import parse_target
 from brograph.ir import dtypes
 from brograph.ir.quantized.blocks import BLOCKS
@@ -26,18 +27,21 @@ DOT_PRODUCTS = {
 NARROW = [name for name, used in DOT_PRODUCTS.items() if "pmaddubsw" in used and parse_target(name).runs_here()]
 
 
+def assembly_of_one_row(name, format):
+    target = parse_target(name)
+    dot = choose_dot(dtypes.int8, target)
+    unit = IntegerMultiply(dot, dataclasses.replace(tile_of_panels(dtypes.float32, dot, target), rows=1), format)
+    return llvm.assembly(unit.source(target), target.using(unit.extras(target)))
+
+
 @pytest.mark.parametrize("name", DOT_PRODUCTS)
 def test_the_targets_own_dot_product_is_used(name):
-    target = parse_target(name)
-    unit = IntegerMultiply(dataclasses.replace(choose_tile(dtypes.float32, True, target), rows=1), "q4_0")
-    assert re.search(DOT_PRODUCTS[name], llvm.assembly(unit.source(target), target))
+    assert re.search(DOT_PRODUCTS[name], assembly_of_one_row(name, "q4_0"))
 
 
 @pytest.mark.parametrize("name", DOT_PRODUCTS)
 def test_uneven_levels_are_looked_up_in_registers(name):
-    target = parse_target(name)
-    unit = IntegerMultiply(dataclasses.replace(choose_tile(dtypes.float32, True, target), rows=1), "iq4_nl")
-    assert re.search(r"pshufb|tbl", llvm.assembly(unit.source(target), target))
+    assert re.search(r"pshufb|tbl", assembly_of_one_row(name, "iq4_nl"))
 
 
 def extreme_blocks(format):

@@ -106,7 +106,7 @@ def test_a_folder_that_cannot_be_written(package, tmp_path):
 
 def test_an_edited_template_runs_no_stale_code(package, cache, tmp_path):
     edited = shutil.copytree(package, tmp_path / "edited")
-    template = edited / "brograph/codegen/kernels/products/multiply.ll.j2"
+    template = edited / "brograph/codegen/kernels/products/dots.ll.j2"
     template.write_text(template.read_text().replace("@llvm.fmuladd.", "@llvm.fma.") + "\n")
     assert run(edited, cache) == COLD
     assert run(package, cache) == WARM

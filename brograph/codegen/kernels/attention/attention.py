@@ -8,8 +8,9 @@ from brograph.codegen.emit.body import KernelBody, loop_index
 from brograph.codegen.emit.emitter import PARTS, Emitter, Lanes, Register, Scope, effects, needed_for
 from brograph.codegen.kernels.blocking import even_blocks, scratch_regions
 from brograph.codegen.kernels.epilogue import epilogue, lower_epilogue
-from brograph.codegen.kernels.products.matmul import matrix_operand
-from brograph.codegen.kernels.products.tiles import MAX_ROWS, Dots, Multiply, Pack, Tile, choose_tile
+from brograph.codegen.kernels.products.dots import choose_dot
+from brograph.codegen.kernels.products.sides import matrix_operand
+from brograph.codegen.kernels.products.tiles import MAX_ROWS, Multiply, Pack, RowDots, Tile, choose_tile
 from brograph.codegen.lower import lowers
 from brograph.codegen.target import Target
 from brograph.codegen.units import Kernel, Launch, Op, Pointer, Unit
@@ -68,7 +69,7 @@ class Attention:
     pack_values: Pack
     weigh: Multiply
     # For a block of few queries, if there can be one and the strides allow.
-    dots: Dots | None
+    dots: RowDots | None
     weigh_in_place: Multiply | None
     # The ops from here on are the epilogue.
     epilogue_start: int
@@ -127,8 +128,9 @@ class _Lowering:
             self.strides[name] = down, across
             starts.append(start)
         self.scoring = self._scoring(operands, tuple(starts))
+        self.dot = choose_dot(self.dtype, target)
         # How many keys a call sees is rarely known, and one tile for all lengths means one kernel.
-        self.key_tile = choose_tile(_BLOCK_KEYS // 2, self.dtype, target)
+        self.key_tile = choose_tile(_BLOCK_KEYS // 2, self.dot, target)
         for_bounds = (self.body.ops[op] for op in needed_for(self.body.ops, self.scoring.bounds, set()))
         is_causal = any(op.name == "index" and op.detail == "inner" for op in for_bounds)
         self.block_rows = even_blocks(self.rows, _BLOCK_CAUSAL_QUERIES if is_causal else _BLOCK_QUERIES, 1)
@@ -152,23 +154,25 @@ class _Lowering:
         """The routines for the products of the rows of two operands."""
         down, across = self.strides[right]
         pack = Pack.for_strides(self.key_tile, self.stored[right], across, down)
-        return pack, Multiply(self.key_tile, self.dtype, self.strides[left][1] == 1, prefetch=False)
+        return pack, Multiply(self.dot, self.key_tile, "rows", self.strides[left][1] == 1, "copied", self.dtype)
 
     def sum_rows(self, right: str, tile: Tile, transposed: bool = False) -> tuple[Pack, Multiply]:
         """The routines for weighted sums of an operand's rows."""
         pack = Pack.for_strides(tile, self.stored[right], *self.strides[right])
-        return pack, Multiply(tile, self.dtype, not transposed, prefetch=False)
+        return pack, Multiply(self.dot, tile, "rows", not transposed, "copied", self.dtype)
 
-    def in_place(self, value_tile: Tile) -> tuple[Dots | None, Multiply | None]:
+    def in_place(self, value_tile: Tile) -> tuple[RowDots | None, Multiply | None]:
         """The routines for few queries."""
         if lengths.at_most(_FEW_QUERIES + 1, self.rows):
             return None, None
         steps = {name: across for name, (_, across) in self.strides.items()}
-        dots = Dots(self.key_tile.vector, self.stored["keys"]) if steps["queries"] == steps["keys"] == 1 else None
+        dots = RowDots(self.dot, self.stored["keys"]) if steps["queries"] == steps["keys"] == 1 else None
         if steps["values"] != 1 or self.columns % value_tile.width != 0:
             return dots, None
         low_tile = replace(value_tile, rows=_FEW_QUERIES)
-        return dots, Multiply(low_tile, self.stored["values"], unit_step=True, prefetch=False, in_place=True)
+        return dots, Multiply(
+            self.dot, low_tile, "rows", unit_step=True, right="in_place", stored=self.stored["values"]
+        )
 
     def launch(self, spec: Any, units: Length, unit_rows: Length, score_stride: Length, **regions: Length) -> Launch:
         """`regions` are those of the scratch memory that only this kernel has, in elements."""
@@ -191,7 +195,7 @@ def lower(group: Group, target: Target) -> Launch:
     shared = _Lowering(group, operands, ("queries", "keys", "values"), target)
     epilogue_start = len(shared.body.ops)
     lower_epilogue(shared.body, [node])
-    key_tile, value_tile = shared.key_tile, choose_tile(shared.columns, node.dtype, target)
+    key_tile, value_tile = shared.key_tile, choose_tile(shared.columns, shared.dot, target)
     routines = (*shared.dot_rows("queries", "keys"), *shared.sum_rows("values", value_tile))
     block_keys, sum_stride = _BLOCK_KEYS // key_tile.width * key_tile.width, round_up(shared.columns, value_tile.width)
     blocks = ceil_div(shared.rows, shared.block_rows)
@@ -216,7 +220,7 @@ def lower_gradient(group: Group, target: Target) -> Launch:
     operands = AttentionOperands(queries, keys, values, *others, None)  # type: ignore[call-arg]
     shared = _Lowering(group, operands, ("queries", "keys", "values", "cotangents"), target)
     key_tile, depth, columns = shared.key_tile, shared.depth, shared.columns
-    depth_tile, column_tile = (choose_tile(length, node.dtype, target) for length in (depth, columns))
+    depth_tile, column_tile = (choose_tile(length, shared.dot, target) for length in (depth, columns))
     spec = AttentionGradient(
         tuple(shared.body.ops),
         shared.scoring,

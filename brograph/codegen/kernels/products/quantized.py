@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from brograph.codegen.emit.instructions import Instructions
-from brograph.codegen.kernels.products.tiles import MAX_ROWS, Tile, heights_up_to
+from brograph.codegen.emit.emitter import Emitter
+from brograph.codegen.kernels.products.dots import Dot
+from brograph.codegen.kernels.products.tiles import DotRoutine, Routine, Tile, tallest_tile
 from brograph.codegen.lower import lowers
-from brograph.codegen.render import render
 from brograph.codegen.target import Target
 from brograph.codegen.units import Kernel, Launch, Pointer, Unit
 from brograph.ir import dtypes
@@ -20,23 +20,9 @@ _TASK_VALUES = 2**13
 _INT16_MAX = 2**15 - 1
 
 
-def choose_tile(dtype: DType, is_integer: bool, target: Target) -> Tile:
+def tile_of_panels(dtype: DType, dot: Dot, target: Target) -> Tile:
     """A tile of whole panels. On a wide target they are four, which memory then serves as four streams."""
-    lanes = target.lanes(dtype)
-    vectors = 4 if target.registers > 16 else PANEL // lanes
-    # Decoding takes registers too, and more without an instruction that does a whole dot product.
-    spare = 1 if not is_integer else 4 if _dot_product(target, lanes) != "pairs" else target.registers * 3 // 8
-    return Tile(dtype, lanes, max(min((target.registers - vectors - spare) // vectors, MAX_ROWS), 1), vectors)
-
-
-def _dot_product(target: Target, lanes: int) -> str:
-    """How the target sums four products of bytes into each lane."""
-    features = target.features
-    if "dotprod" in features and lanes == 4:
-        return "sdot"
-    if "avx512vnni" in features or ("avxvnni" in features and lanes < 16):
-        return "vnni"
-    return "pairs" if {4: "ssse3", 8: "avx2", 16: "avx512bw"}[lanes] in features else "plain"
+    return tallest_tile(4 if target.registers > 16 else PANEL // dot.lanes, dtype, dot, target)
 
 
 class _Piece(NamedTuple):
@@ -54,25 +40,24 @@ class _Reading(NamedTuple):
     lowered: int = 0
 
 
-def _reading(bits: int, dot: str) -> _Reading:
-    if dot != "pairs":
+def _reading(bits: int, dot: Dot) -> _Reading:
+    if not dot.saturates:
         # Signed products take a whole byte as `code - 128`.
-        return _Reading([_Piece(0, bits, 1)], 128 if dot != "vnni" and bits == 8 else 0)
-    # x86 adds pairs of products in 16 bits, and would saturate on whole bytes.
+        return _Reading([_Piece(0, bits, 1)], 128 if dot.right == dtypes.int8 and bits == 8 else 0)
+    # A pair of products with whole bytes does not fit 16 bits.
     parts = [(0, 4), (4, 4)] if bits == 8 else [(0, bits)]
     return _Reading([_Piece(shift, count, min(_INT16_MAX // (256 * (2**count - 1)), QUADS)) for shift, count in parts])
 
 
 # Weights from -64 to 64, as quantisers make them for CPUs without VNNI, become 0 to 128, and a pair just fits 16 bits.
 _NARROW = _Reading([_Piece(0, 8, 1)], 64)
-
-
-def _byte_lookups(target: Target) -> dict[int, str]:
-    """For each number of 32-bit lanes, the target's intrinsic that looks up every byte in a table of 16."""
-    if target.arch == "aarch64":
-        return {4: "aarch64.neon.tbl1.v16i8"}
-    known = {"ssse3": (4, "ssse3.pshuf.b.128"), "avx2": (8, "avx2.pshuf.b"), "avx512bw": (16, "avx512.pshuf.b.512")}
-    return {lanes: f"x86.{name}" for feature, (lanes, name) in known.items() if feature in target.features}
+# For a feature, a number of 32-bit lanes and the intrinsic that looks up each of their bytes in a table of 16.
+_BYTE_LOOKUPS = {
+    "neon": (4, "aarch64.neon.tbl1.v16i8"),
+    "ssse3": (4, "x86.ssse3.pshuf.b.128"),
+    "avx2": (8, "x86.avx2.pshuf.b"),
+    "avx512bw": (16, "x86.avx512.pshuf.b.512"),
+}
 
 
 def _layout(scheme: Scheme, target: Target) -> dict[str, Any]:
@@ -83,7 +68,7 @@ def _layout(scheme: Scheme, target: Target) -> dict[str, Any]:
         "scheme": scheme,
         "offsets": offsets,
         "byte_mask": byte_mask,
-        "byte_lookups": _byte_lookups(target),
+        "byte_lookups": dict(lookup for feature, lookup in _BYTE_LOOKUPS.items() if feature in target.features),
         "PANEL": PANEL,
         "CHUNK": CHUNK,
         "QUADS": QUADS,
@@ -91,46 +76,30 @@ def _layout(scheme: Scheme, target: Target) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class Decode(Unit):
-    """As `Pack`, from a quantised matrix. Its second argument is where in the depth to start."""
+class Decode(Routine):
+    """As `Pack`, from a quantised matrix."""
 
     tile: Tile
     format: str
-    stored = dtypes.uint8
-
-    @property
-    def declaration(self) -> str:
-        return f"declare void @{self.symbol}(ptr, i64, i64, i64, i64, ptr)"
+    parameters = "ptr %source, i64 %start, i64 %column_stride, i64 %depth, i64 %columns, ptr %panel"
 
     def source(self, target: Target) -> str:
-        math = Instructions(target)
-        text = render("decode", spec=self, math=math, **_layout(SCHEMES[self.format], target))
-        return text + "\n" + math.definitions()
+        return self.render("decode", target, **_layout(SCHEMES[self.format], target))
 
 
 @dataclass(frozen=True)
-class IntegerMultiply(Unit):
+class IntegerMultiply(DotRoutine):
     """Multiplies some rows of 8-bit codes by a tile's width of a quantised matrix, over the whole depth."""
 
     tile: Tile
     format: str
-
-    @property
-    def declaration(self) -> str:
-        return f"declare void @{self.symbol}(ptr, ptr, ptr, i64, ptr, i64, ptr, i64)"
-
-    def extras(self, target: Target) -> tuple[str, ...]:
-        vnni = "avx512vnni" if "avx512vnni" in target.features else "avxvnni"
-        return {"sdot": ("dotprod",), "vnni": (vnni,)}.get(_dot_product(target, self.tile.lanes), ())
+    parameters = "ptr %codes, ptr %sums, ptr %scales, i64 %chunks, ptr %matrix, i64 %panel_bytes, ptr %out, i64 %rows"
 
     def source(self, target: Target) -> str:
-        scheme, math = SCHEMES[self.format], Instructions(target)
-        dot = _dot_product(target, self.tile.lanes)
-        values: dict[str, Any] = {"dot": dot, "heights": heights_up_to(self.tile.rows)}
-        values["reading"] = _reading(8 if scheme.levels else sum(scheme.planes), dot)
-        values["narrow"] = _NARROW if dot == "pairs" and self.tile.dtype == dtypes.int32 else None
-        text = render("integer_multiply", spec=self, tile=self.tile, math=math, **values, **_layout(scheme, target))
-        return text + "\n" + math.definitions()
+        scheme = SCHEMES[self.format]
+        reading = _reading(8 if scheme.levels else sum(scheme.planes), self.dot)
+        narrow = _NARROW if self.dot.saturates and self.tile.dtype == self.dot.sums else None
+        return self.render("integer_multiply", target, reading=reading, narrow=narrow, **_layout(scheme, target))
 
 
 @dataclass(frozen=True)
@@ -141,9 +110,7 @@ class DecodedRows:
         return ()
 
     def source(self, kernel: Kernel, target: Target) -> str:
-        math, layout = Instructions(target), _layout(SCHEMES[self.format], target)
-        text = render("decoded_rows", kernel=kernel, word=kernel.word, math=math, **layout)
-        return text + "\n" + math.definitions()
+        return Emitter(kernel, (), 1, target).render("decoded_rows", **_layout(SCHEMES[self.format], target))
 
 
 @lowers("decoded_rows")

@@ -1,9 +1,11 @@
 """The routines that products share: the register tile, and the packing of its right side into panels."""
 
+import re
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from brograph.codegen.emit.instructions import Instructions
+from brograph.codegen.kernels.products.dots import Dot
 from brograph.codegen.render import render
 from brograph.codegen.target import Target
 from brograph.codegen.types import Type
@@ -14,6 +16,11 @@ from brograph.ir.lengths import Length, estimate
 # Each row of a tile takes a general register for its address.
 MAX_ROWS = 8
 CACHE_LINE = 64
+
+# A left side has two strides, or was copied into the order in which tiles read it, or starts where two tables say.
+Rows = Literal["rows", "tiles", "indirect"]
+# A panel is one of a packed weight, whose next is fetched meanwhile, or was just copied, or is part of a plain matrix.
+Panel = Literal["packed", "copied", "in_place"]
 
 
 @dataclass(frozen=True)
@@ -33,8 +40,17 @@ class Tile:
     def vector(self) -> Type:
         return Type(self.dtype, self.lanes)
 
+    @property
+    def heights(self) -> list[int]:
+        """The tiles that a routine has code for. The last rows take the lowest that holds them."""
+        return [*(height for height in (1, 2, 4, 6) if height < self.rows), self.rows]
 
-def choose_tile(columns: Length, dtype: DType, target: Target) -> Tile:
+
+def tallest_tile(vectors: int, dtype: DType, dot: Dot, target: Target) -> Tile:
+    return Tile(dtype, dot.lanes, max(min((target.registers - vectors - dot.spare) // vectors, MAX_ROWS), 1), vectors)
+
+
+def choose_tile(columns: Length, dot: Dot, target: Target) -> Tile:
     """The tile that takes least time over `columns`, counting those that pad the last panel."""
 
     def time(tile: Tile) -> float:
@@ -42,98 +58,106 @@ def choose_tile(columns: Length, dtype: DType, target: Target) -> Tile:
         return -(-estimate(columns) // tile.width) * tile.width * (1 + loads_per_product / 2)
 
     widths = range(1, 5 if target.registers > 16 else 3)
-    tiles = [Tile(dtype, target.lanes(dtype), min((target.registers - n - 1) // n, MAX_ROWS), n) for n in widths]
-    return min(tiles, key=time)
+    return min((tallest_tile(vectors, dot.sums, dot, target) for vectors in widths), key=time)
 
 
-def heights_up_to(rows: int) -> list[int]:
-    """The tiles that a routine has code for. The last rows take the lowest that holds them."""
-    return [*(height for height in (1, 2, 4, 6) if height < rows), rows]
+class Routine(Unit):
+    """A function that kernels call. Its template is its body."""
+
+    @property
+    def parameters(self) -> str:
+        raise NotImplementedError
+
+    @property
+    def declaration(self) -> str:
+        return f"declare void @{self.symbol}({self.parameters})"
+
+    def call(self, **arguments: Any) -> str:
+        """A call with those of `arguments` that it has parameters for."""
+        given = re.sub(r"%(\w+)", lambda parameter: str(arguments[parameter[1]]), self.parameters)
+        return f"call void @{self.symbol}({given})"
+
+    def render(self, template: str, target: Target, **values: Any) -> str:
+        math = Instructions(target)
+        head = f"define void @{self.symbol}({self.parameters}) nounwind {{\nentry:"
+        return "\n".join([head, render(template, spec=self, math=math, **values), "ret void\n}", math.definitions()])
 
 
 @dataclass(frozen=True)
-class Multiply(Unit):
+class DotRoutine(Routine):
+    dot: Dot
+
+    def extras(self, target: Target) -> tuple[str, ...]:
+        return tuple(feature for feature in self.dot.features if feature not in target.using(()).features)
+
+
+@dataclass(frozen=True)
+class Multiply(DotRoutine):
     """Multiplies some rows by one panel."""
 
     tile: Tile
-    # Of the panel, whose 16-bit floats are widened as they are read.
-    stored: DType
+    left: Rows
     # Whether the left side is contiguous along the depth.
     unit_step: bool
-    # Whether to fetch the memory that follows the panel, which for packed weights is the next one.
-    prefetch: bool
-    # Whether the left side's rows, and the segments of its depth, start where two tables say.
-    indirect: bool = False
-    # Whether the left side has been copied into the order in which it is read.
-    in_tiles: bool = False
-    # Whether the panel is part of a matrix that was not packed, and has that one's stride.
-    in_place: bool = False
+    right: Panel
+    # Of the panel, whose 16-bit floats are widened as they are read.
+    stored: DType
     # Whether it also fetches the rows that an epilogue will read and write, which are too far apart for the CPU to.
     has_epilogue: bool = False
 
     @property
-    def declaration(self) -> str:
-        more = ", ptr, ptr, i64" if self.indirect else ", i64" if self.in_place else ""
-        more += ", ptr, i64" if self.has_epilogue else ""
-        return f"declare void @{self.symbol}(ptr, i64, i64, ptr, ptr, i64, i64, i64, i1{more})"
+    def parameters(self) -> str:
+        text = "ptr %left, i64 %row_stride, i64 %step, ptr %panel, ptr %out, i64 %out_stride, i64 %rows, i64 %depth"
+        text += ", i1 %accumulate"
+        text += ", ptr %row_starts, ptr %segment_starts, i64 %segments" if self.left == "indirect" else ""
+        text += ", i64 %panel_stride" if self.right == "in_place" else ""
+        return text + (", ptr %wanted, i64 %wanted_count" if self.has_epilogue else "")
 
     def source(self, target: Target) -> str:
-        tile, math = self.tile, Instructions(target)
+        tile = self.tile
         row_bytes = tile.width * self.stored.itemsize
         spills_if_unrolled = target.registers <= 16 and (tile.vectors == 1 or "fma" not in target.features)
-        text = render(
+        return self.render(
             "multiply",
-            spec=self,
-            tile=tile,
-            math=math,
-            panel_vector=Type(self.stored, tile.lanes),
-            heights=heights_up_to(tile.rows),
+            target,
+            step=1 if self.unit_step else tile.rows if self.left == "tiles" else "%step",
+            panel_stride="%panel_stride" if self.right == "in_place" else tile.width,
             unroll=1 if spills_if_unrolled else 2,
             row_bytes=row_bytes,
-            prefetch_offsets=range(0, row_bytes if self.prefetch else 0, CACHE_LINE),
+            prefetch_offsets=range(0, row_bytes if self.right == "packed" else 0, CACHE_LINE),
         )
-        return text + "\n" + math.definitions()
 
 
 @dataclass(frozen=True)
-class Pack(Unit):
+class Pack(Routine):
     """Copies up to a tile's width of columns into a panel, whose depth must have room for a multiple of the lanes."""
 
     tile: Tile
     stored: DType
     # Along which the source is contiguous.
     order: Literal["columns", "depth", "neither"]
+    parameters = "ptr %source, i64 %depth_stride, i64 %column_stride, i64 %depth, i64 %columns, ptr %panel"
 
     @classmethod
     def for_strides(cls, tile: Tile, stored: DType, depth_stride: Length, column_stride: Length) -> "Pack":
         return cls(tile, stored, "columns" if column_stride == 1 else "depth" if depth_stride == 1 else "neither")
 
-    @property
-    def declaration(self) -> str:
-        return f"declare void @{self.symbol}(ptr, i64, i64, i64, i64, ptr)"
-
     def source(self, target: Target) -> str:
-        math, lanes = Instructions(target), self.tile.lanes
-        text = render(
-            "pack", spec=self, tile=self.tile, math=math, source=Type(self.stored, lanes), swaps=_transposition(lanes)
-        )
-        return text + "\n" + math.definitions()
+        return self.render("pack", target, swaps=_transposition(self.tile.lanes))
 
 
 @dataclass(frozen=True)
-class Dots(Unit):
+class RowDots(DotRoutine):
     """Multiplies rows by rows with no packing, which for a few rows would take longer than the products."""
 
-    vector: Type
     stored: DType
-
-    @property
-    def declaration(self) -> str:
-        return f"declare void @{self.symbol}(ptr, i64, ptr, i64, ptr, i64, i64, i64, i64)"
+    parameters = (
+        "ptr %left, i64 %left_stride, ptr %right, i64 %right_stride, ptr %out, i64 %out_stride, i64 %rows, "
+        "i64 %columns, i64 %depth"
+    )
 
     def source(self, target: Target) -> str:
-        math = Instructions(target)
-        return render("dots", spec=self, math=math, swaps=_transposition(self.vector.lanes)) + "\n" + math.definitions()
+        return self.render("row_dots", target, swaps=_transposition(self.dot.lanes))
 
 
 def _transposition(lanes: int) -> list[list[tuple[int, int, list[int]]]]:

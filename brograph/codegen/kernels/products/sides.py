@@ -1,0 +1,153 @@
+"""A product is a left side, a right side and a dot instruction. How each side is read follows from how it lies."""
+
+from typing import Literal, NamedTuple
+
+from brograph.codegen.emit.body import KernelBody
+from brograph.codegen.kernels.blocking import even_blocks
+from brograph.codegen.kernels.products.dots import Dot
+from brograph.codegen.kernels.products.quantized import Decode, IntegerMultiply
+from brograph.codegen.kernels.products.tiles import CACHE_LINE, Multiply, Pack, Panel, Rows, Tile
+from brograph.codegen.units import Pointer
+from brograph.ir import dtypes, lengths
+from brograph.ir.buffer import Panels
+from brograph.ir.dtypes import DType
+from brograph.ir.indexing import Strided, without_reshapes
+from brograph.ir.lengths import Length, maximum, product, round_up
+from brograph.ir.node import Node, WeightUse
+from brograph.ir.passes.fold import packable
+from brograph.ir.quantized.storage import CHUNK, PANEL
+
+# A transposed left side whose lines are closer than this is read as it lies.
+_NARROWEST_STAGED = 48
+# A right side of at most so many bytes, that at most so many tiles of rows use, is not packed.
+_IN_PLACE_BYTES = 2**22
+_IN_PLACE_TILES = 3
+# So much of a panel is multiplied by all of a block's rows at a time, and is then mostly read from the L1 cache.
+_PANEL_BLOCK_BYTES = 2**15
+MAX_DEPTH_BLOCK = 512
+# Decoded weights may be used only once, and then should go no further than the L1 cache.
+_DECODED_DEPTH_BLOCK = 96
+
+Arguments = dict[str, Pointer | Length]
+
+
+class Left(NamedTuple):
+    order: Rows
+    stored: DType
+    # The op that gives where the batch entry starts, if there can be a batch.
+    start: int | None = None
+    unit_step: bool = True
+    # Whether it is first copied to scratch memory, to widen it or to bring its lines together.
+    is_staged: bool = False
+    # If it is indirect, the ops that give where row `inner` and segment `segment` of the depth start.
+    tables: tuple[int, ...] = ()
+
+
+class Right(NamedTuple):
+    # An encoded matrix is multiplied as the codes that it holds.
+    panel: Panel | Literal["encoded"]
+    stored: DType
+    start: int | None = None
+    # What makes a copied panel.
+    pack: Pack | Decode | None = None
+    format: str = ""
+
+
+class Product(NamedTuple):
+    left: Left
+    right: Right
+    dot: Dot
+
+    @property
+    def starts(self) -> dict[str, int]:
+        starts = {"left_start": self.left.start, "right_start": self.right.start}
+        return {name: start for name, start in starts.items() if start is not None}
+
+    def multiply(self, tile: Tile) -> Multiply | IntegerMultiply:
+        left, right, dot = self
+        if right.panel == "encoded":
+            return IntegerMultiply(dot, tile, right.format)
+        stored = dot.right if right.pack else right.stored
+        return Multiply(dot, tile, left.order, left.unit_step, right.panel, stored, has_epilogue=True)
+
+
+def has_encoded_matrix(node: Node) -> bool:
+    return node.primitive.weights is WeightUse.ENCODED
+
+
+def matrix_operand(body: KernelBody, node: Node, position: int) -> tuple[Pointer, int, Length, Length]:
+    """An operand's buffer, the op that gives where the batch entry starts in it, and its innermost strides."""
+    base, (batch, rows, columns) = body.group.strided[node, position]
+    start = batch.at(lengths.index("outer", product(batch.shape))) - batch.offset
+    return Pointer(base, batch.offset), body.integer(start), rows.strides[-1], columns.strides[-1]
+
+
+def lower_product(body: KernelBody, node: Node, dot: Dot, tile: Tile) -> tuple[Product, Arguments]:
+    if has_encoded_matrix(node) and dot.right.itemsize == 1:
+        return _product_of_codes(body, node, dot)
+    _, view = body.group.strided[node, 0]
+    segments, run = Strided(view.columns.shape[:-1], view.columns.strides[:-1]), view.columns.shape[-1]
+    left, arguments = _left_side(body, node, segments)
+    right, pointer, depth_stride, column_stride = _right_side(body, node, tile, left)
+    depth_block = min(_PANEL_BLOCK_BYTES // (tile.width * tile.dtype.itemsize), MAX_DEPTH_BLOCK)
+    depth_block = _DECODED_DEPTH_BLOCK if has_encoded_matrix(node) else depth_block
+    arguments |= {"right": pointer, "depth_stride": depth_stride, "column_stride": column_stride}
+    arguments |= {"run": run, "segments": product(segments.shape), "run_block": even_blocks(run, depth_block, CHUNK)}
+    arguments["segment_block"] = even_blocks(product(segments.shape), maximum(depth_block // maximum(run, 1), 1), 1)
+    return Product(left, right, dot), arguments
+
+
+def _left_side(body: KernelBody, node: Node, segments: Strided) -> tuple[Left, Arguments]:
+    pointer, start, row_stride, step = matrix_operand(body, node, 0)
+    _, view = body.group.strided[node, 0]
+    left = Left("rows", pointer.node.dtype, start, step == 1)
+    if not view.is_even:
+        row, segment = lengths.index("inner", node.shape[-2]), lengths.index("segment", product(segments.shape))
+        tables = body.integer(view.rows.at(row)), body.integer(segments.at(segment))
+        left = left._replace(order="indirect", tables=tables)
+    elif left.stored in dtypes.HALVES or (row_stride == 1 and not lengths.at_most(step, _NARROWEST_STAGED)):
+        left = left._replace(order="rows" if left.unit_step else "tiles", is_staged=True)
+    return left, {"left": pointer, "row_stride": row_stride, "step": step}
+
+
+def _right_side(body: KernelBody, node: Node, tile: Tile, left: Left) -> tuple[Right, Pointer, Length, Length]:
+    """With it come its buffer, and its strides along the depth and the columns."""
+    matrix = node.operands[1]
+    if has_encoded_matrix(node):
+        right = Right("copied", matrix.dtype, body.integer(0), Decode(tile, node.attributes.format))
+        return right, Pointer(without_reshapes(matrix)), 0, _row_bytes(matrix)
+    *batch, depth, columns = matrix.shape
+    weight = packable(matrix)
+    if weight is not None and weight[0] is body.group.strided[node, 1][0]:
+        start = body.integer(lengths.index("outer", product(batch)) * depth * round_up(columns, tile.width))
+        pointer = Pointer(weight[0], 0, Panels(tile.width, transposed=weight[1]))
+        return Right("packed", matrix.dtype, start), pointer, tile.width, depth
+    pointer, start, depth_stride, column_stride = matrix_operand(body, node, 1)
+    if column_stride == 1 and left.order != "indirect" and _is_read_in_place(node, tile):
+        return Right("in_place", matrix.dtype, start), pointer, depth_stride, column_stride
+    pack = Pack.for_strides(tile, matrix.dtype, depth_stride, column_stride)
+    return Right("copied", matrix.dtype, start, pack), pointer, depth_stride, column_stride
+
+
+def _is_read_in_place(node: Node, tile: Tile) -> bool:
+    """Packing the right side pays if many tiles use the copy, if it comes from memory, or to widen or pad a panel."""
+    right, (rows, columns) = node.operands[1], node.shape[-2:]
+    # A panel that is one cache line wide falls into few sets of the cache, so a second tile would not find it there.
+    tiles = _IN_PLACE_TILES if tile.width * tile.dtype.itemsize > CACHE_LINE else 1
+    is_small = lengths.at_most(right.size * right.dtype.itemsize, _IN_PLACE_BYTES)
+    is_ready = right.dtype == node.dtype and columns % tile.width == 0
+    return is_small and is_ready and lengths.at_most(rows, tiles * tile.rows)
+
+
+def _product_of_codes(body: KernelBody, node: Node, dot: Dot) -> tuple[Product, Arguments]:
+    codes, matrix, *factors = node.operands
+    pointers = {"codes": codes, "sums": factors[0], "scales": factors[-1], "right": matrix}
+    arguments: Arguments = {name: Pointer(without_reshapes(each)) for name, each in pointers.items()}
+    arguments |= {"column_stride": _row_bytes(matrix), "groups": factors[0].shape[1]}
+    arguments |= {"panel_bytes": _row_bytes(matrix) * PANEL, "depth": codes.shape[1], "chunks": codes.shape[1] // CHUNK}
+    right = Right("encoded", matrix.dtype, format=node.attributes.format)
+    return Product(Left("rows", codes.dtype), right, dot), arguments
+
+
+def _row_bytes(matrix: Node) -> Length:
+    return product(matrix.shape[1:]) // PANEL
