@@ -32,11 +32,14 @@ _EXTRAS = {
 _UNUSED = {"x86-64-v4": ("avx512bf16",), "aarch64": ("fullfp16", "i8mm")}
 # Where Linux on AArch64 says that it has a feature: the entry of the auxiliary vector (AT_HWCAP), and bit.
 HWCAP_BITS = {"neon": (16, 1), "dotprod": (16, 20)}
+# How each system ends a triple. Its functions are in `runner/runner_<system>.ll.j2`.
+_SYSTEMS = {"linux": "unknown-linux-gnu", "darwin": "apple-darwin"}
+_HOST_SYSTEM = sys.platform if sys.platform in _SYSTEMS else "linux"
 
 
 @dataclass(frozen=True)
 class Target:
-    """An instruction set, and the shape of the register file that tiles are sized for.
+    """An instruction set, an operating system, and the shape of the register file that tiles are sized for.
 
     LLVM splits vectors that are too wide, so a test may replace `vector_bytes` and `registers` to run one CPU's tiles
     on another. Anything that needs a real instruction must therefore look at `features`.
@@ -47,6 +50,7 @@ class Target:
     features: frozenset[str]
     vector_bytes: int
     registers: int
+    system: str = _HOST_SYSTEM
 
     @property
     def cpu(self) -> str:
@@ -54,8 +58,7 @@ class Target:
 
     @property
     def triple(self) -> str:
-        system = "apple-darwin" if platform.system() == "Darwin" else "unknown-linux-gnu"
-        return f"{self.arch}-{system}"
+        return f"{self.arch}-{_SYSTEMS[self.system]}"
 
     @property
     def key(self) -> str:
@@ -72,7 +75,7 @@ class Target:
         return replace(self, name=narrow.name, features=narrow.features)
 
     def runs_here(self) -> bool:
-        return self.arch == _host_arch() and self.features <= _host_features()
+        return self.system == _HOST_SYSTEM and self.arch == _host_arch() and self.features <= _host_features()
 
 
 @functools.cache

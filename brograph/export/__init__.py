@@ -36,8 +36,9 @@ def export(artifact: Artifact, folder: Path, prefix: str, target: Target) -> lis
         with open(weights, "w+b") as file, reading(artifact.content):
             weight_file = write_weights(file, artifact, planned.plan)
         sources = [
-            entry_source(interface, planned.plan, weight_file, target),
+            # First, because linking drops what the others leave unused of the system's functions.
             render("runner", target=target),
+            entry_source(interface, planned.plan, weight_file, target),
             *(unit.source(target) for unit in planned.units.values()),
         ]
         code.write_bytes(linked_object(sources, {f"api.{name}": f"{prefix}_{name}" for name in FUNCTIONS}, target))

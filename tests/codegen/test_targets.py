@@ -3,6 +3,8 @@
 import platform
 import shutil
 import subprocess
+import sys
+from dataclasses import replace
 
 import jinja2
 import numpy as np
@@ -10,7 +12,7 @@ import pytest
 from kernel_kinds import INPUTS, compiled
 
 import brograph as bg
-from brograph.codegen import llvm, render
+from brograph.codegen import render
 from brograph.codegen import target as targets
 from brograph.codegen.target import parse_target
 from brograph.compiler import driver
@@ -128,12 +130,11 @@ def test_every_kernel_runs_under_qemu(name, artifact, expected, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["aarch64+dotprod", "x86-64-v3"])
-def test_the_runner_and_the_export_compile_for_macos(name, tmp_path, monkeypatch, request):
+def test_the_runner_and_the_export_compile_for_macos(name, tmp_path):
     bg.compile(lambda x: bg.softmax(x @ x), bg.Spec(("n", "n"), "float32")).save(tmp_path / "m.bgx")
-    monkeypatch.setattr(platform, "system", lambda: "Darwin")
-    llvm._machine.cache_clear()
-    request.addfinalizer(llvm._machine.cache_clear)
-    code = export(Artifact.open(tmp_path / "m.bgx"), tmp_path, "m", parse_target(name))[1].read_bytes()
+    target = replace(parse_target(name), system="darwin")
+    assert target.triple.endswith("apple-darwin") and (sys.platform == "darwin" or not target.runs_here())
+    code = export(Artifact.open(tmp_path / "m.bgx"), tmp_path, "m", target)[1].read_bytes()
     assert code.startswith(b"\xcf\xfa\xed\xfe") and b"_m_run" in code  # Mach-O.
     assert b"__errno_location" not in code and b"getauxval" not in code
 
