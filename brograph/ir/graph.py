@@ -1,10 +1,13 @@
 """A whole graph, and the walks over it. No walk recurses."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterable, Mapping
+import math
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
-from brograph.ir.node import Node, blaming, type_text
+from brograph.ir.buffer import Buffer
+from brograph.ir.node import Float, Node, blaming, type_text
 from brograph.ir.requirements import Requirement, collecting
 from brograph.system.errors import CompilerError
 
@@ -60,9 +63,39 @@ class Graph:
     @functools.cached_property
     def structure(self) -> Hashable:
         """Equal for graphs that compute the same in the same way, wherever they were written."""
-        number = {node: position for position, node in enumerate(self.nodes)}
-        nodes = tuple([(node.name, node.attributes, *[number[each] for each in node.operands]) for node in self.nodes])
-        return nodes, tuple(number[node] for node in self.outputs), self.requirements, tuple(self.updates.items())
+        form, _, buffers = outline(self.inputs + self.results)
+        return form, tuple(buffers), len(self.inputs), len(self.outputs), self.requirements, tuple(self.updates.items())
+
+
+def outline(roots: Sequence[Node], limit: float = math.inf) -> tuple[Hashable, list[Node], list[Buffer]]:
+    """In one quick walk, enough to know a graph again but for its constants' values. Then its nodes, and those values.
+
+    The walk stops short once it has more than `limit` nodes.
+    """
+    nodes = list(dict.fromkeys(roots))
+    numbers = {node: number for number, node in enumerate(nodes)}
+    form: list[Any] = [*map(numbers.get, roots)]
+    buffers: dict[Buffer, int] = {}
+    for node in nodes:
+        primitive = node.primitive
+        if node.operands:
+            form += primitive, node.attributes
+            for operand in node.operands:
+                number = numbers.get(operand)
+                if number is None:
+                    number = numbers[operand] = len(nodes)
+                    nodes.append(operand)
+                form.append(number)
+            if len(nodes) > limit:
+                break
+        elif primitive.name == "constant":
+            buffer = node.attributes.buffer
+            form += primitive, node.shape, node.dtype, buffer.reusable, buffers.setdefault(buffer, len(buffers))
+        elif primitive.name == "full" and type(value := node.attributes.value) is Float:
+            form += primitive, value.hex(), node.shape, node.dtype  # A `Float` hashes and compares in Python.
+        else:
+            form += primitive, node.attributes
+    return tuple(form), nodes, list(buffers)
 
 
 def in_order(roots: Iterable[Node]) -> list[Node]:

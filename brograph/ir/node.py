@@ -155,7 +155,7 @@ def _operator(name: str, swapped: bool = False) -> Callable[["Node", Operand], "
 
 
 class Node:
-    """One value in a graph. Nodes are immutable, and equal only to themselves.
+    """One value in a graph. Nodes are equal only to themselves, and immutable but for `settle`.
 
     The operators are for writing decompositions and ops. They take scalars and stretch axes of length 1, but neither
     promote dtypes nor add axes to anything but a 0-d node.
@@ -201,6 +201,12 @@ class Node:
         if operands == self.operands:
             return self
         return Node(self.primitive, operands, self.attributes, self.shape, self.dtype, self.source)
+
+    def settle(self, constant: Primitive, attributes: Any) -> None:
+        """Makes a tensor's node, for all its users, the constant that it came to. A `Graph` has only copies."""
+        # The primitive goes last, because other threads see that a node is constant without a lock.
+        self.attributes, self.operands = attributes, ()
+        self.primitive = constant
 
     def __repr__(self) -> str:
         return f"<{self.name} {type_text(self.shape, self.dtype)}>"

@@ -1,16 +1,16 @@
 """Computes pending nodes, and turns them into constants."""
 
 import weakref
-from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from brograph.compiler import driver
 from brograph.compiler.options import CACHE_DIR, EAGER, THREADS, code_options
 from brograph.ir.buffer import Buffer
-from brograph.ir.graph import Graph, in_order
+from brograph.ir.graph import Graph, in_order, outline
 from brograph.ir.lengths import estimate
-from brograph.ir.node import Float, Node, next_serial
-from brograph.ir.primitives.leaves import Constant, constant, full_
+from brograph.ir.node import Node, next_serial
+from brograph.ir.primitives.leaves import Constant, constant
 from brograph.runtime.compiled import Compiled
 from brograph.runtime.counters import counters
 from brograph.runtime.executable import Bound
@@ -57,16 +57,11 @@ class _Pace:
 pace = _Pace()
 
 
-class _Outline(NamedTuple):
-    form: Hashable
-    buffers: list[Buffer]
-
-
 class _Shortcut(NamedTuple):
     """A small graph that has been realized before. Capturing and binding it again would take longer than running it."""
 
     bound: Bound
-    # The places of its inputs among the outline's buffers.
+    # The places of its inputs among the values that `outline` finds.
     inputs: list[int]
     kernels: int
 
@@ -109,16 +104,14 @@ def settle(nodes: list[Node]) -> list[Node]:
     if nodes_lock._is_owned():  # type: ignore[attr-defined]
         nodes = _duplicates(nodes)
         roots = [node for node in nodes if node.primitive is not constant]
-    bound, buffers, targets = _prepared(roots)
+    bound, buffers, targets = _prepared(list(dict.fromkeys(roots)) if len(roots) > 1 else roots)
     results = bound.run([buffer.array for buffer in buffers], THREADS.get())
     with nodes_lock:
         for node, result in zip(targets, results, strict=True):
             # Another thread may have been first.
             if node.primitive is not constant:
                 note_realized(node)
-                # The primitive goes last, because a node is seen to be constant without the lock.
-                node.attributes, node.operands = Constant(Buffer(result)), ()
-                node.primitive = constant
+                node.settle(constant, Constant(Buffer(result)))
                 pace.count(result.nbytes)
                 if _kept:
                     _kept.pop(node, None)
@@ -134,49 +127,24 @@ def _duplicates(nodes: list[Node]) -> list[Node]:
 
 
 def _prepared(roots: list[Node]) -> tuple[Bound, list[Buffer], list[Node]]:
-    """What computes `roots`, the buffers that it reads, and the node for each of its outputs."""
+    """What computes the distinct `roots`, the buffers that it reads, and the node for each of its outputs."""
     with nodes_lock:
-        outline = None if EAGER.get() else _outline(roots)
-        key = outline and (outline.form, code_options(), CACHE_DIR.get())
-        if outline and (known := _shortcuts.get(key)):
+        limit = 0 if EAGER.get() else _MAX_SHORTCUT_NODES
+        form, nodes, constants = outline(roots, limit)
+        key = form, code_options(), CACHE_DIR.get()
+        # A shortcut settles nothing but the roots.
+        is_short = len(nodes) <= limit and not (_kept and any(node in _kept for node in nodes[len(roots) :]))
+        if is_short and (known := _shortcuts.get(key)):
             counters.cache_hits += known.kernels
-            return known.bound, [outline.buffers[number] for number in known.inputs], roots
+            return known.bound, [constants[number] for number in known.inputs], roots
         graph, buffers, targets = pending_graph(roots)
     pairs = list(zip(graph.inputs, buffers, strict=True))
     weights = [buffer for node, buffer in pairs if node.attributes.weight]
     executable = driver.build(graph, weights)
     bound = executable.bind({})
     # A shortcut must keep nothing large alive: neither weights nor an arena.
-    is_small = outline and all(estimate(node.size) <= _MAX_SHORTCUT_ELEMENTS for node in graph.nodes)
-    if outline and is_small and not weights and isinstance(executable, Compiled):
-        inputs = list(map(outline.buffers.index, buffers))
+    is_small = is_short and all(estimate(node.size) <= _MAX_SHORTCUT_ELEMENTS for node in graph.nodes)
+    if is_small and not weights and isinstance(executable, Compiled):
+        inputs = list(map(constants.index, buffers))
         _shortcuts.put(key, _Shortcut(bound, inputs, len(driver.launched(executable.code.plan))))
     return bound, [buffer for node, buffer in pairs if not node.attributes.weight], targets
-
-
-def _outline(roots: list[Node]) -> _Outline | None:
-    """In one quick walk, enough to know a graph again. None if it is large, or has more to settle than `roots`."""
-    nodes = list(dict.fromkeys(roots))
-    numbers = {node: number for number, node in enumerate(nodes)}
-    form: list[Any] = [len(nodes)]
-    buffers: dict[Buffer, int] = {}
-    for node in nodes:
-        if node.primitive is constant:
-            buffer = node.attributes.buffer
-            form += constant, node.shape, node.dtype, buffer.reusable, buffers.setdefault(buffer, len(buffers))
-            continue
-        if node.primitive is full_ and type(value := node.attributes.value) is Float:
-            form += full_, value.hex(), node.shape, node.dtype  # A `Float` hashes and compares in Python.
-            continue
-        form += node.primitive, node.attributes
-        for operand in node.operands:
-            number = numbers.get(operand)
-            if number is None:
-                number = numbers[operand] = len(nodes)
-                nodes.append(operand)
-            form.append(number)
-        if len(nodes) > _MAX_SHORTCUT_NODES:
-            return None
-    if form[0] != len(roots) or (_kept and any(node in _kept for node in nodes[len(roots) :])):
-        return None
-    return _Outline(tuple(form), list(buffers))
