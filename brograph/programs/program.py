@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from brograph.programs.loading import restore
 from brograph.programs.parts import Parts
 from brograph.programs.signature import Signature
 from brograph.system.interrupts import uninterrupted
+from brograph.system.recent import Recent
 from brograph.tensor import trees
 from brograph.tensor.capture import unique_name
 from brograph.tensor.dim import Dim
@@ -23,8 +24,9 @@ from brograph.tensor.stack import transforms
 from brograph.tensor.state import State, assign_together, read_together
 from brograph.tensor.tensor import Tensor, asarray, scalar_dtype
 from brograph.tensor.trees import Path, Tree
+from brograph.transforms.gradients import require_function
 from brograph.transforms.modes import Premises, noting_modes
-from brograph.transforms.runnable import Runnable, Symbols, borrow, dense_argument, prepare, remember
+from brograph.transforms.runnable import CACHE_ENTRIES, Runnable, Symbols, borrow, dense_argument, prepare
 from brograph.transforms.tracing import Traced, parameter_names, placeholder, trace
 
 
@@ -36,7 +38,7 @@ class Program:
         self.parts = parts
         self._signature, self._runnable, self._premises = parts.signature, parts.runnable, parts.premises
         # Keyed by the shapes and dtypes of arguments that have passed every check.
-        self._symbols: dict[Hashable, Symbols] = {}
+        self._symbols: Recent[Symbols] = Recent(CACHE_ENTRIES)
 
     @property
     def inputs(self) -> tuple[Spec, ...]:
@@ -78,7 +80,7 @@ class Program:
         )
         symbols = self._symbols.get(key)
         if symbols is None:
-            symbols = remember(self._symbols, key, tuple(self._signature.symbols(arrays).items()))
+            symbols = self._symbols.put(key, tuple(self._signature.symbols(arrays).items()))
         return self._runnable.run(arrays, symbols)
 
     def reset(self) -> None:
@@ -142,8 +144,7 @@ class Draft(NamedTuple):
 
 def compile(fn: Callable[..., Tree], *specs: Tree) -> Program:
     """Traces and compiles `fn` now. Each argument is described by a `Spec`, an example array, or a tree of them."""
-    if not callable(fn):
-        raise TypeError(f"compile: needs a function, but got {type(fn).__name__}")
+    require_function("compile", fn)
     return draft(fn, specs).build()
 
 

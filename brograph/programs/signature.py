@@ -64,32 +64,19 @@ class Signature:
         return found
 
 
-def _match(specs: Tree, value: Any, path: str, given: dict[str, Any]) -> None:
-    if isinstance(specs, Spec):
-        _give(str(specs.name), value, given)
-        return
-    if specs is None:
-        fits, wanted = value is None, "None"
-    elif isinstance(specs, dict):
-        fits, wanted = isinstance(value, Mapping) and value.keys() == specs.keys(), _described(specs)
-    else:
-        fits, wanted = isinstance(value, tuple | list) and len(value) == len(specs), _described(specs)
-    if not fits:
-        raise TypeError(f"program: input {path!r} must be {wanted}, but got {_described(value)}")
-    for position, (key, child) in enumerate(trees.children(specs or ())):
-        _match(child, value[key if isinstance(specs, dict) else position], f"{path}.{key}", given)
+def _match(specs: Tree, value: Any, name: str, given: dict[str, Any]) -> None:
+    for path, spec, part in trees.matched(specs, value, (name,)):
+        if isinstance(spec, Spec):
+            _give(str(spec.name), part, given)
+        elif spec is not None or part is not None:
+            label = f"program: input {trees.path_text(path)!r}"
+            raise TypeError(f"{label} must be {trees.described(spec)}, but got {trees.described(part)}")
 
 
 def _give(name: str, value: Any, given: dict[str, Any]) -> None:
     if name in given:
         raise TypeError(f"program: got two values for {name!r}")
     given[name] = value
-
-
-def _described(value: Any) -> str:
-    if isinstance(value, Mapping):
-        return f"a dict with the keys {list(value)}"
-    return f"a {type(value).__name__}" + (f" of {len(value)}" if isinstance(value, tuple | list) else "")
 
 
 def _listed(names: Any) -> str:

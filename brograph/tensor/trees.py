@@ -1,7 +1,7 @@
 """Trees: tuples, lists and dicts of trees, `None`, or a leaf, which is anything else."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 Tree: TypeAlias = Any
@@ -41,6 +41,28 @@ def filled(tree: Tree, take: Callable[[], Any]) -> Tree:
     if not isinstance(tree, BRANCHES):
         return None if tree is None else take()
     return _like(tree, [filled(child, take) for child in (tree.values() if isinstance(tree, dict) else tree)])
+
+
+def matched(like: Tree, given: Tree, path: Path = ()) -> Iterator[tuple[Path, Tree, Tree]]:
+    """Each leaf or `None` of `like`, with its path and what `given` has there. Tuples and lists match each other.
+
+    A branch that `given` does not match comes whole, for the caller to refuse.
+    """
+    if isinstance(like, dict) and isinstance(given, Mapping) and given.keys() == like.keys():
+        given = [given[key] for key in like]
+    elif not (isinstance(like, tuple | list) and isinstance(given, tuple | list) and len(given) == len(like)):
+        yield path, like, given
+        return
+    for (key, child), part in zip(children(like), given, strict=True):
+        yield from matched(child, part, (*path, key))
+
+
+def described(tree: Tree) -> str:
+    if isinstance(tree, Mapping):
+        return f"a dict with the keys {list(tree)}"
+    if isinstance(tree, tuple | list):
+        return f"a {type(tree).__name__} of {len(tree)}"
+    return "None" if tree is None else f"a {type(tree).__name__}"
 
 
 def _like(branch: Tree, items: list[Tree]) -> Tree:

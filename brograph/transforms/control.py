@@ -17,7 +17,7 @@ from brograph.tensor.stack import Transform, inside, transforms
 from brograph.tensor.state import State
 from brograph.tensor.tensor import Tensor, asarray, scalar_dtype
 from brograph.tensor.trees import Path, Tree
-from brograph.transforms.gradients import as_pair, as_tensors, described, located, require_function
+from brograph.transforms.gradients import as_pair, as_tensors, conformed, described, located, require_function
 
 
 class _BodyTrace(Transform):
@@ -52,18 +52,19 @@ class _Carry:
                 continue
 
     def following(self, returned: Tree) -> list[Node]:
-        label = f"{self._op}: the new carry"
-        leaves = _matched(label, returned, self.tree, "init")
+        pairs = _matched(self.tree, returned)
         adopted = False
-        for position, number in list(self._numbers.items()):
-            leaf = leaves[position][1]
-            if isinstance(leaf, Tensor) and leaf.dtype != self.nodes[position].dtype:
-                self.nodes[position] = asarray(number, dtype=scalar_dtype(number, leaf.dtype))._node
-                del self._numbers[position]
-                adopted = True
+        # Where the trees differ, positions mean nothing, and `_conformed` raises.
+        if all(isinstance(model, Tensor) for _, model, _ in pairs):
+            for position, number in list(self._numbers.items()):
+                leaf = pairs[position][2]
+                if isinstance(leaf, Tensor) and leaf.dtype != self.nodes[position].dtype:
+                    self.nodes[position] = asarray(number, dtype=scalar_dtype(number, leaf.dtype))._node
+                    del self._numbers[position]
+                    adopted = True
         if adopted:
             raise _RetraceError
-        return [_conformed(at, leaf, like, "init") for (at, leaf), like in zip(leaves, self.nodes, strict=True)]
+        return _conformed(f"{self._op}: the new carry", returned, _tree(self.tree, self.nodes), "init")
 
 
 def scan(
@@ -131,9 +132,7 @@ def cond(pred: Any, true_fn: Callable[..., Tree], false_fn: Callable[..., Tree],
         return _nodes(first)
 
     def otherwise() -> list[Node]:
-        model = "that of true_fn"
-        leaves = _matched("cond: the result of false_fn", false_fn(*operands), first, model)
-        return [_conformed(at, leaf, like, model) for (at, leaf), like in zip(leaves, _nodes(first), strict=True)]
+        return _conformed("cond: the result of false_fn", false_fn(*operands), first, "that of true_fn")
 
     with handlers_outside(), inside(_BodyTrace("cond"), *transforms()):
         results = make_cond(flag, chosen, otherwise)
@@ -178,32 +177,14 @@ def _equally_long(stacks: list[Node], length: Any) -> tuple[Length, list[Node]]:
     return count, [build.reshape(stack, (count, *stack.shape[1:])) for stack in stacks]
 
 
-def _matched(label: str, given: Tree, like: Tree, model: str, path: Path = ()) -> list[tuple[str, Any]]:
-    """For each leaf of `like`, the one in the same place of `given`, with its name in errors."""
-    if isinstance(like, dict):
-        fits = isinstance(given, dict) and given.keys() == like.keys()
-    elif isinstance(like, trees.BRANCHES):
-        fits = isinstance(given, tuple | list) and len(given) == len(like)
-    else:
-        fits = (given is None) == (like is None) and not isinstance(given, trees.BRANCHES)
-    if not fits:
-        raise TypeError(f"{located(label, path)} must be {described(like)} like {model}, but it is {described(given)}")
-    if not isinstance(like, trees.BRANCHES):
-        return [] if like is None else [(located(label, path), given)]
-    parts = [given[key] for key in like] if isinstance(like, dict) else given
-    pairs = zip(parts, trees.children(like), strict=True)
-    return [leaf for part, (key, child) in pairs for leaf in _matched(label, part, child, model, (*path, key))]
+def _matched(like: Tree, given: Tree) -> list[tuple[Path, Tree, Tree]]:
+    """As `trees.matched`, less the places where both have `None`."""
+    return [
+        (path, model, part) for path, model, part in trees.matched(like, given) if model is not None or part is not None
+    ]
 
 
-def _conformed(label: str, given: Any, like: Node, model: str) -> Node:
-    dtype = scalar_dtype(given, like.dtype)
-    node: Node = (as_tensors(label, given) if dtype is None else asarray(given, dtype=dtype))._node
-    wanted, got = type_text(like.shape, like.dtype), type_text(node.shape, node.dtype)
-    problem = f"{label} must be {wanted} like {model}, but it is {got}"
-    if node.dtype != like.dtype:
-        raise TypeError(problem)
-    if node.ndim != like.ndim:
-        raise ValueError(problem)
-    for first, second in zip(node.shape, like.shape, strict=True):
-        require_equal(first, second, problem)
-    return build.reshape(node, like.shape)
+def _conformed(label: str, given: Tree, like: Tree, whose: str) -> list[Node]:
+    return [
+        conformed(located(label, path), part, model, f" like {whose}") for path, model, part in _matched(like, given)
+    ]

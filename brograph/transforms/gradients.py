@@ -213,40 +213,32 @@ def as_tensors(label: str, tree: Tree) -> Tree:
     return trees.map_with_paths(as_tensor, tree)
 
 
-def cotangents_like(label: str, given: Tree, like: Tree, path: Path = ()) -> list[Node | None]:
+def cotangents_like(label: str, given: Tree, like: Tree) -> list[Node | None]:
     """A cotangent from `given` for each tensor in `like`, or None for zeros. `label` names `given` in errors."""
-    if given is None or like is None:
-        return [None] * len(trees.leaves(like))
-    if not isinstance(like, trees.BRANCHES):
-        return [_cotangent(located(label, path), given, like._node) if like.dtype in dtypes.INEXACT else None]
-    if isinstance(like, dict):
-        fits = isinstance(given, dict) and given.keys() == like.keys()
-    else:
-        fits = isinstance(given, tuple | list) and len(given) == len(like)
-    if not fits:
-        raise TypeError(f"{located(label, path)} must be {described(like)}, but it is {described(given)}")
-    parts = [given[key] for key in like] if isinstance(like, dict) else given
-    return [
-        node
-        for part, (key, child) in zip(parts, trees.children(like), strict=True)
-        for node in cotangents_like(label, part, child, (*path, key))
-    ]
+    nodes: list[Node | None] = []
+    for path, model, part in trees.matched(like, given):
+        if part is None or model is None or (isinstance(model, Tensor) and model.dtype not in dtypes.INEXACT):
+            nodes += [None] * len(trees.leaves(model))
+        else:
+            nodes.append(conformed(located(label, path), part, model))
+    return nodes
 
 
-def _cotangent(label: str, given: Any, like: Node) -> Node:
-    wanted = type_text(like.shape, like.dtype)
-    if isinstance(given, trees.BRANCHES):
-        raise TypeError(f"{label} must be {wanted}, but it is {described(given)}")
-    dtype = scalar_dtype(given, like.dtype)
-    node: Node = (as_tensors(label, given) if dtype is None else asarray(given, dtype=dtype))._node
-    problem = f"{label} must be {wanted}, but it is {type_text(node.shape, node.dtype)}"
-    if node.ndim != like.ndim:
-        raise ValueError(problem)
-    for first, second in zip(node.shape, like.shape, strict=True):
-        require_equal(first, second, problem)
-    if node.dtype != like.dtype:
+def conformed(label: str, given: Any, like: Tree, whose: str = "") -> Node:
+    """`given`, which must have the type of the tensor `like`. In errors, `whose` follows that type."""
+    rule = f"{label} must be {described(like)}{whose}, but it is"
+    if not isinstance(like, Tensor) or given is None or isinstance(given, trees.BRANCHES):
+        raise TypeError(f"{rule} {described(given)}")
+    dtype, shape = scalar_dtype(given, like.dtype), like._node.shape
+    tensor = as_tensors(label, given) if dtype is None else asarray(given, dtype=dtype)
+    problem = f"{rule} {described(tensor)}"
+    if tensor.dtype != like.dtype:
         raise TypeError(problem)
-    return build.reshape(node, like.shape)
+    if tensor.ndim != like.ndim:
+        raise ValueError(problem)
+    for first, second in zip(tensor._node.shape, shape, strict=True):
+        require_equal(first, second, problem)
+    return build.reshape(tensor._node, shape)
 
 
 def located(label: str, path: Path) -> str:
@@ -254,10 +246,4 @@ def located(label: str, path: Path) -> str:
 
 
 def described(value: Any) -> str:
-    if isinstance(value, Tensor):
-        return type_text(value.shape, value.dtype)
-    if isinstance(value, dict):
-        return f"a dict with the keys {list(value)}"
-    if isinstance(value, tuple | list):
-        return f"a {type(value).__name__} of {len(value)}"
-    return "None" if value is None else f"a {type(value).__name__}"
+    return type_text(value.shape, value.dtype) if isinstance(value, Tensor) else trees.described(value)

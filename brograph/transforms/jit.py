@@ -13,6 +13,7 @@ from brograph.compiler.options import code_options
 from brograph.ir import dtypes
 from brograph.ir.node import Array, Node
 from brograph.system.interrupts import uninterrupted
+from brograph.system.recent import Recent
 from brograph.tensor import trees
 from brograph.tensor.arrays import sharing_copies
 from brograph.tensor.stack import transforms
@@ -20,7 +21,8 @@ from brograph.tensor.tensor import Tensor, asarray
 from brograph.tensor.trees import Path, Tree
 from brograph.transforms.arguments import Copies, Edit, apply_edits, map_arrays
 from brograph.transforms.fingerprint import fingerprint, is_array
-from brograph.transforms.runnable import Runnable, borrow, dense_argument, prepare, remember
+from brograph.transforms.gradients import require_function
+from brograph.transforms.runnable import CACHE_ENTRIES, Runnable, borrow, dense_argument, prepare
 from brograph.transforms.tracing import as_results, function_name, parameter_names, placeholder, trace
 
 if TYPE_CHECKING:
@@ -53,7 +55,7 @@ class _Traces:
 
     def __init__(self) -> None:
         # For each kind of arguments, with the one that was used last first.
-        self._kept: dict[Hashable, list[_Variant]] = {}
+        self._kept: Recent[list[_Variant]] = Recent(CACHE_ENTRIES)
         self._count = 0
         self._last_arguments: dict[str, Hashable] = {}
         self._causes: Counter[str] = Counter()
@@ -68,7 +70,7 @@ class _Traces:
         if variants is None:
             structure, arrays, types = _flatten(function, args, kwargs)
             key = structure, types, options
-            variants = self._kept.get(key) or remember(self._kept, key, [])
+            variants = self._kept.get(key) or self._kept.put(key, [])
         for variant in variants:
             if variant.guards.hold(owner):
                 if variant is not variants[0]:
@@ -267,6 +269,5 @@ def jit(fn: Callable[..., Result]) -> Callable[..., Result]:
     of a closure, an attribute, a container, a NumPy array or a random generator that it read has changed. That is slow,
     so what changes at every call belongs in an argument or a `State`.
     """
-    if not callable(fn):
-        raise TypeError(f"jit: needs a function, but got {type(fn).__name__}")
+    require_function("jit", fn)
     return _Jitted(fn)

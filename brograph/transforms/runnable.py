@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from brograph.ir.buffer import Buffer
 from brograph.ir.node import Array, Node
 from brograph.ir.primitives.leaves import constant
 from brograph.runtime.executable import Bound, Executable
+from brograph.system.recent import Recent
 from brograph.tensor import trees
 from brograph.tensor.arrays import DENSE, to_array
 from brograph.tensor.spec import Spec
@@ -22,7 +23,6 @@ from brograph.tensor.trees import Tree
 from brograph.transforms.tracing import Traced
 
 Symbols: TypeAlias = tuple[tuple[str, int], ...]
-Value = TypeVar("Value")
 
 CACHE_ENTRIES = 512
 
@@ -31,15 +31,6 @@ _threads = THREADS.get
 _ndarray = np.ndarray
 _new = object.__new__
 _tensor_of = operator.attrgetter("_tensor")
-
-
-def remember(cache: dict[Hashable, Value], key: Hashable, value: Value) -> Value:
-    """Adds an entry, and drops the oldest if there are too many. Unlike an `OrderedDict`, a dict is safe in threads."""
-    cache[key] = value
-    if len(cache) > CACHE_ENTRIES:
-        for oldest in list(cache)[:-CACHE_ENTRIES]:
-            cache.pop(oldest, None)
-    return value
 
 
 def borrow(arguments: Sequence[Any]) -> tuple[list[Array], Hashable]:
@@ -90,7 +81,7 @@ class _Loaded:
 
     def __init__(self, executable: Executable, values: Sequence[Tensor]) -> None:
         self.executable, self.values = executable, values
-        self.bound: dict[Hashable, Bound] = {}
+        self.bound: Recent[Bound] = Recent(CACHE_ENTRIES)
 
 
 class Runnable:
@@ -131,7 +122,7 @@ class Runnable:
             loaded = self._reload()
         bound = loaded.bound.get(symbols)
         if bound is None:
-            bound = remember(loaded.bound, symbols, loaded.executable.bind(dict(symbols)))
+            bound = loaded.bound.put(symbols, loaded.executable.bind(dict(symbols)))
         outputs = self._run_writing(bound, arrays) if self._written else bound.run(arrays, _threads())
         if self._single:
             result = _new(Tensor)

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 import brograph as bg
-from brograph.transforms import runnable
 
 X = np.float32([1, 2, 3, 4])
 Pair = collections.namedtuple("Pair", "first second")
@@ -146,7 +145,7 @@ def test_options_that_change_the_code_retrace():
 
 
 def test_many_retraces_warn_once_and_the_cache_is_bounded(monkeypatch):
-    monkeypatch.setattr(runnable, "CACHE_ENTRIES", 8)
+    monkeypatch.setattr("brograph.transforms.jit.CACHE_ENTRIES", 8)
     function = bg.jit(lambda x, settings: x)
     with warnings.catch_warnings(record=True) as caught, bg.options(eager=True):
         warnings.simplefilter("always")
