@@ -32,6 +32,7 @@ DimsOption = Annotated[
     list[str] | None,
     typer.Option("--dim", metavar="NAME=LENGTH", help="Binds a symbolic length, as in seq=128. May be repeated."),
 ]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 
 _TYPE = re.compile(r"(\w+)\s*\[(.*)\]")
 _LENGTH = re.compile(r"[0-9]{1,18}")

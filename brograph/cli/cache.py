@@ -1,10 +1,10 @@
 """`brograph cache`: the folder of compiled kernels and plans."""
 
 import json
-from typing import Annotated
 
 import typer
 
+from brograph.cli.arguments import JsonOption
 from brograph.cli.output import UserError, size_text
 from brograph.compiler.disk_cache import DiskCache
 from brograph.compiler.options import CACHE_DIR
@@ -13,7 +13,7 @@ app = typer.Typer(help="Describe or empty the kernel cache.", no_args_is_help=Tr
 
 
 @app.command()
-def info(as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False) -> None:
+def info(as_json: JsonOption = False) -> None:
     """Print where the cache is and how much it holds."""
     cache = DiskCache(CACHE_DIR.get())
     entries, size = cache.usage()

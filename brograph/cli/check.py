@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from brograph.cli.arguments import DimsOption, InputsOption, SourceArgument
+from brograph.cli.arguments import DimsOption, InputsOption, JsonOption, SourceArgument
 from brograph.cli.overwriting import require_safe_outputs
 from brograph.cli.run import write_npz
 from brograph.cli.sources import load_call, users_code
@@ -21,7 +21,7 @@ def check(
         Path | None,
         typer.Option(metavar="FILE.npz", help="Write the inputs, and what each kernel stores, compiled and eager."),
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    as_json: JsonOption = False,
 ) -> None:
     """Compare compiled with eager, and name the first pass or kernel that differs or makes a NaN.
 

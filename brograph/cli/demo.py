@@ -4,7 +4,7 @@ import statistics
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -54,6 +54,7 @@ def _compile(encoder: model.Encoder) -> bg.Program:
 
 def _show_fusion(program: bg.Program) -> None:
     from brograph.compiler.listing import kernel_summaries
+    from brograph.debug.wording import counted
 
     _heading("What fused")
     kernels = kernel_summaries(program.graph)
@@ -61,14 +62,10 @@ def _show_fusion(program: bg.Program) -> None:
     table = _table(
         Column("Count", justify="right"), Column("Kind"), Column("Holds, besides views and constants", overflow="fold")
     )
-    for (kind, held), count in Counter((kernel.kind, _work_in(kernel.operations)) for kernel in kernels).items():
+    work = [(kernel.kind, [name for name in kernel.operations if PRIMITIVES[name].cost]) for kernel in kernels]
+    for (kind, held), count in Counter((kind, counted(names, len(names))) for kind, names in work).items():
         table.add_row(str(count), kind, held)
     _show(table)
-
-
-def _work_in(operations: Sequence[str]) -> str:
-    counts = Counter(name for name in operations if PRIMITIVES[name].cost)
-    return ", ".join(name if count == 1 else f"{count} {name}" for name, count in counts.items())
 
 
 def _check(program: bg.Program, encoder: model.Encoder, batches: Mapping[str, Array]) -> None:

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from brograph.cli.arguments import JsonOption
 from brograph.cli.onnx_files import is_onnx, load_model
 from brograph.cli.output import UserError, size_text
 from brograph.codegen.target import parse_target
@@ -30,7 +31,7 @@ def info(
     verify: Annotated[
         bool, typer.Option("--verify", help="Check an artifact's weights against their checksums.")
     ] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    as_json: JsonOption = False,
 ) -> None:
     """Describe an artifact, an ONNX model or a file of weights."""
     if is_artifact(file):
@@ -120,16 +121,9 @@ def _onnx_lines(report: Report) -> Iterator[str]:
 
 
 def _weights_report(file: str) -> Report:
-    if is_gguf(file):
-        return _gguf_report(file)
-    tensors = load_weights(file)
-    return {
-        "file": file,
-        "kind": "weights",
-        "bytes": os.path.getsize(file) if os.path.isfile(file) else None,
-        "elements": sum(tensor.size for tensor in tensors.values()),
-        "tensors": [_typed(name, tensor) for name, tensor in tensors.items()],
-    }
+    report: Report = {"file": file, "kind": "weights", "bytes": os.path.getsize(file) if os.path.isfile(file) else None}
+    held = _gguf_report(file) if is_gguf(file) else {"tensors": [_typed(*each) for each in load_weights(file).items()]}
+    return report | {"elements": sum(math.prod(each["shape"]) for each in held["tensors"])} | held
 
 
 def _gguf_report(file: str) -> Report:
@@ -139,10 +133,6 @@ def _gguf_report(file: str) -> Report:
     except ImportError as error:
         raise UserError(str(error)) from None
     return {
-        "file": file,
-        "kind": "weights",
-        "bytes": os.path.getsize(file),
-        "elements": sum(math.prod(entry.shape) for entry in opened.entries.values()),
         "metadata": {
             key: value if isinstance(value, str | int | float) else f"<{len(value)} items>"
             for key, value in opened.metadata.items()

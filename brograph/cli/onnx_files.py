@@ -3,10 +3,8 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from brograph.cli.arguments import listed, parse_arrays, parse_inputs
+from brograph.cli.arguments import listed, parse_inputs
 from brograph.cli.output import UserError
-from brograph.cli.values import array_for
-from brograph.ir.node import Array
 
 if TYPE_CHECKING:
     from brograph.onnx import Model
@@ -27,8 +25,3 @@ def load_model(source: str, inputs: Iterable[str] = ()) -> "Model":
     if unknown := [name for name in parse_inputs(inputs) if name not in known]:
         raise UserError(f"--input {unknown[0]}: {source} has no such input (it has {listed(known)})")
     return model
-
-
-def given_arrays(model: "Model", inputs: Iterable[str]) -> tuple[Array, ...]:
-    given = parse_arrays(inputs)
-    return tuple(array_for(spec, given, {}, make_up=False) for spec in model.inputs)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from brograph.cli.arguments import DimsOption, InputsOption, SourceArgument
+from brograph.cli.arguments import DimsOption, InputsOption, JsonOption, SourceArgument
 from brograph.cli.output import UserError
 from brograph.cli.overwriting import require_safe_outputs
 from brograph.cli.sources import load_call, users_code
@@ -24,7 +24,7 @@ def profile(
     ] = None,
     each: Annotated[bool, typer.Option("--each", help="A row for each launch, in the order that they run.")] = False,
     seconds: Annotated[float, typer.Option(help="How long to keep calling.")] = 0.5,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    as_json: JsonOption = False,
 ) -> None:
     """Time each kernel. Inputs that no file gives are random."""
     from brograph.debug import profile as profiler

@@ -7,11 +7,12 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from brograph.cli.arguments import DimsOption, InputsOption, SourceArgument
-from brograph.cli.onnx_files import given_arrays, is_onnx, load_model
+from brograph.cli.arguments import DimsOption, InputsOption, SourceArgument, parse_arrays
+from brograph.cli.onnx_files import is_onnx, load_model
 from brograph.cli.output import say
 from brograph.cli.overwriting import require_safe_outputs
 from brograph.cli.sources import load_call, users_code
+from brograph.cli.values import array_for
 from brograph.ir.node import Array, type_text
 from brograph.system.files import replacing
 from brograph.tensor import trees
@@ -32,8 +33,8 @@ def run(
     program: Any
     if is_onnx(source):
         # Called rather than compiled, a model may have shapes that depend on data.
-        program = load_model(source, inputs or ())
-        arrays = given_arrays(program, inputs or ())
+        program, given = load_model(source, inputs or ()), parse_arrays(inputs or ())
+        arrays = tuple(array_for(spec, given, {}, make_up=False) for spec in program.inputs)
     else:
         program, arrays = load_call(source, inputs or (), dims or ())
     require_safe_outputs((output, ".npz"))

@@ -4,12 +4,12 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Regex, Tokenizer, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, pre_tokenizers
 
 from brograph.llm import known_keys
 from brograph.llm.settings import Settings, blamed_on, read_file, read_json
 from brograph.llm.text import END_NAMES, Text
-from brograph.llm.vocabulary import SPACE, TEKKEN, piece_decoder
+from brograph.llm.vocabulary import SPACE, TEKKEN, byte_splitter, piece_decoder
 
 # For each `tokenizer_class`, the tokens that need not be named.
 _USUAL_TOKENS = {
@@ -59,10 +59,7 @@ def _apply_splitting(tokenizer: Tokenizer, settings: Settings, kind: str, archit
     """The settings that take the place of what `tokenizer.json` says of spaces and words."""
     if architecture == "mistral":
         if settings.get("fix_mistral_regex", bool, False) and not getattr(tokenizer.model, "byte_fallback", True):
-            to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-            tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-                [pre_tokenizers.Split(Regex(TEKKEN), "isolated"), to_bytes]
-            )
+            tokenizer.pre_tokenizer = byte_splitter(TEKKEN)
     elif kind == "LlamaTokenizer" and getattr(tokenizer.model, "byte_fallback", False):
         adds_space = settings.get("add_prefix_space", bool, True)
         where = "never" if not adds_space else "always" if settings.get("legacy", bool, False) else "first"

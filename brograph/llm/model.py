@@ -34,8 +34,8 @@ class Model:
     def __init__(self, source: os.PathLike[str], checkpoint: Checkpoint, context: int, int8_activations: bool) -> None:
         self._source, self._context, self._defaults = source, context, checkpoint.generation
         self._vocabulary = checkpoint.weights["token_embd.weight"].shape[0]
-        transformer = Transformer(checkpoint.config, checkpoint.weights, context, may_round=int8_activations)
-        self._programs = Programs(transformer, int8_activations)
+        self._transformer = Transformer(checkpoint.config, checkpoint.weights, context, may_round=int8_activations)
+        self._programs = Programs(self._transformer, int8_activations)
         self._read_text: Any = checkpoint.read_text
         self._known_text: Text | None = None
         self._text_has_ends = checkpoint.text_has_ends
@@ -210,7 +210,7 @@ class Model:
             self._lock.release()
             return
         self._lock, self._cached = threading.RLock(), None
-        self._programs.release_cache()
+        self._transformer.release_cache()
 
     def _prompt(self, caller: str, ids: Iterable[int]) -> list[int]:
         tokens = self._token_ids(caller, ids)

@@ -36,9 +36,6 @@ class Programs:
         self._transformer, self._int8_activations = transformer, int8_activations
         self._compiled: Recent[bg.Program] = Recent(_MAX_PROGRAMS)
 
-    def release_cache(self) -> None:
-        self._transformer.release_cache()
-
     def logits(self, ids: Sequence[int], position: int) -> np.ndarray:
         return self._call("logits", self._all_logits, ids, position, {}).numpy()
 

@@ -124,10 +124,13 @@ def _byte_level(settings: Settings, tokens: list[str]) -> tuple[Tokenizer, bool]
     tokenizer = _merging(tokens, merges, ignore_merges=splitting.whole_words)
     if settings.get("ggml.normalizer.nfc", bool, splitting.composes_accents):
         tokenizer.normalizer = normalizers.NFC()
-    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
-    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence([*splits, to_bytes]), decoders.ByteLevel()
+    tokenizer.pre_tokenizer, tokenizer.decoder = byte_splitter(*splitting.patterns), decoders.ByteLevel()
     return tokenizer, splitting.adds_start
+
+
+def byte_splitter(*patterns: str) -> pre_tokenizers.PreTokenizer:
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
+    return pre_tokenizers.Sequence([*splits, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
 
 
 def _pieces(settings: Settings, tokens: list[str], kinds: list[int]) -> tuple[Tokenizer, bool]:

@@ -31,14 +31,7 @@ class Unrounded:
     """A value that is `float16` in the model, and was computed in `float32`."""
 
     def __init__(self, wide: OnnxValue) -> None:
-        self.wide, self.rounded = wide, _converted(wide, bg.float16)
-
-
-def _converted(value: OnnxValue, dtype: np.dtype[np.generic]) -> OnnxValue:
-    if not isinstance(value, Known):
-        return value.astype(dtype)
-    with np.errstate(over="ignore"):
-        return Known(value.array.astype(dtype))
+        self.wide, self.rounded = wide, wide.astype(bg.float16)
 
 
 def _has_dtype(value: OnnxValue, dtype: np.dtype[np.generic]) -> bool:
@@ -62,7 +55,7 @@ def wide_inputs(node: Node, inputs: Sequence[OnnxValue]) -> list[OnnxValue] | No
         if isinstance(value, Unrounded):
             return value.wide
         is_weight = position in _WEIGHTS.get(node.op, ())
-        return _converted(value, bg.float32) if _has_dtype(value, bg.float16) and not is_weight else value
+        return value.astype(bg.float32) if _has_dtype(value, bg.float16) and not is_weight else value
 
     return [wide(*each) for each in enumerate(inputs)]
 

@@ -149,17 +149,12 @@ def load(path_or_proto: str | os.PathLike[str] | bytes | onnx.ModelProto) -> Mod
     if isinstance(source, bytes):
         refuse_lfs_pointer(name, source)
     try:
-        source = _parsed(source) if isinstance(source, bytes) else source
+        source = onnx.ModelProto.FromString(source) if isinstance(source, bytes) else source
         return _model(source, path)
+    except DecodeError as error:
+        raise bg.FormatError(f"{name}: cut short, damaged or not an ONNX file: {error}") from None
     except bg.FormatError as error:
         raise bg.FormatError(f"{name}: {error}") from None
-
-
-def _parsed(data: bytes) -> onnx.ModelProto:
-    try:
-        return onnx.ModelProto.FromString(data)
-    except DecodeError as error:
-        raise bg.FormatError(f"cut short, damaged or not an ONNX file: {error}") from None
 
 
 def _model(proto: onnx.ModelProto, path: Path | None) -> Model:

@@ -18,6 +18,8 @@ Numbers: TypeAlias = Annotated[Any, "numbers"]
 Number: TypeAlias = Annotated[Any, "number"]
 # An input as it is, for a converter that looks at whether it is known.
 Raw: TypeAlias = Annotated[Any, "raw"]
+# An attribute that is a list of integers, and may be left out.
+Ints: TypeAlias = list[int] | None
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -50,6 +52,7 @@ class Converter:
         self.function = function
         self._signature = inspect.signature(function)
         parameters = self._signature.parameters
+        self.parameters = list(parameters)
         self.takes_call = "call" in parameters
         self._inputs = [each for each in parameters.values() if each.kind is not each.KEYWORD_ONLY]
         self.attribute_types = {

@@ -83,10 +83,7 @@ def _is_symbolic(element: Any) -> bool:
 
 
 def objects(elements: Any, shape: tuple[int, ...]) -> Array:
-    array = np.empty(math.prod(shape), object)
-    for position, element in enumerate(elements):
-        array[position] = element
-    return array.reshape(shape)
+    return np.fromiter(elements, object).reshape(shape)
 
 
 class Known:
@@ -108,9 +105,10 @@ class Known:
         self.ndim: int = array.ndim
         self.size: int = array.size
 
-    @classmethod
-    def lengths(cls, lengths: Any) -> "Known":
-        return cls(objects(lengths, (len(lengths),)), np.int64)
+    def astype(self, dtype: Any) -> "Known":
+        """Of a value that is not symbolic."""
+        with np.errstate(all="ignore"):
+            return Known(self.array.astype(dtype))
 
     @cached_property
     def tensor(self) -> bg.Tensor:

@@ -13,10 +13,8 @@ import numpy as np
 import brograph as bg
 from brograph import Tensor
 from brograph.onnx.graph import Graph
-from brograph.onnx.registry import Call, Raw, ValueNeededError, converts
+from brograph.onnx.registry import Call, Ints, Raw, ValueNeededError, converts
 from brograph.onnx.values import Known, OnnxValue, as_tensor, same_shape, scalar_of
-
-Ints = list[int] | None
 
 # Exporters write a loop with no limit as one with the largest int32 or int64.
 _ENDLESS = 2**31 - 1

@@ -60,6 +60,8 @@ _BINARY: dict[str, Callable[..., Tensor]] = {
     "BitwiseOr": bg.bitwise_or,
     "BitwiseXor": bg.bitwise_xor,
 }
+# Those that recurrent and fused layers may name in an attribute.
+ACTIVATIONS = "Relu", "Tanh", "Sigmoid", "Softplus", "Softsign", "Elu", "LeakyRelu", "ThresholdedRelu", "HardSigmoid"
 
 
 def _unary(function: Callable[..., Tensor]) -> Callable[..., Tensor]:

@@ -161,8 +161,7 @@ folds("ReduceMin")(_reduction(np.minimum))
 
 def cast_known(x: Known, dtype: np.dtype[Any]) -> Known:
     if not x.is_symbolic:
-        with np.errstate(all="ignore"):
-            return Known(x.array.astype(dtype))
+        return x.astype(dtype)
     if dtype not in (np.int32, np.int64, np.float32, np.float64):
         raise TypeError(f"a length may not fit {dtype}")
 

@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 import brograph as bg
 from brograph import Tensor
 from brograph.onnx.registry import Call, Number, Numbers, Raw, converts, converts_and_folds
@@ -29,7 +31,7 @@ _BLOCK_ORDERS = {"DCR": "hwc", "CRD": "chw"}
 
 @converts("Shape")
 def shape_of(x: Raw, *, start: int = 0, end: int | None = None) -> Known:
-    return Known.lengths(x.shape[start:end])
+    return Known(np.fromiter(x.shape[start:end], object), "int64")
 
 
 @converts("Size")

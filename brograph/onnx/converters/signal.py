@@ -6,6 +6,7 @@ import brograph as bg
 from brograph import Tensor, limits
 from brograph.onnx.registry import Call, DeclinedError, Number, converts
 from brograph.onnx.tensors import dtype_of
+from brograph.onnx.values import along
 
 
 def _numbers(signal: Tensor) -> Tensor:
@@ -25,7 +26,7 @@ def _forward(x: Tensor, length: int, axis: int, onesided: int) -> Tensor:
     if onesided and x.dtype != bg.complex64:
         return bg.fft.rfft(x, n=length, axis=axis)
     spectrum = bg.fft.fft(x, n=length, axis=axis)
-    return spectrum[(slice(None),) * axis + (slice(length // 2 + 1),)] if onesided else spectrum
+    return spectrum[along(axis, slice(length // 2 + 1))] if onesided else spectrum
 
 
 @converts("DFT")

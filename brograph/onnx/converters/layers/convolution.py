@@ -8,10 +8,8 @@ from brograph import Tensor
 from brograph.onnx.converters.indexing import positions_along
 from brograph.onnx.converters.layers.windows import PADDINGS, shared_out, windows
 from brograph.onnx.converters.shapes import pad_last_axes
-from brograph.onnx.registry import DeclinedError, Numbers, converts
+from brograph.onnx.registry import DeclinedError, Ints, Numbers, converts
 from brograph.onnx.values import laid_along, require_choice
-
-Ints = list[int] | None
 
 
 def _kernel(weight: Tensor, declared: Ints) -> tuple[int, ...]:

@@ -4,23 +4,13 @@ from typing import Any
 
 import brograph as bg
 from brograph import Tensor
+from brograph.onnx.converters.elementwise import ACTIVATIONS
 from brograph.onnx.converters.layers.convolution import conv
 from brograph.onnx.converters.products import gemm
 from brograph.onnx.registry import CONVERTERS, converts
+from brograph.onnx.values import require_choice
 
-_ACTIVATION_PARAMETERS = {
-    "Relu": (),
-    "Tanh": (),
-    "Sigmoid": (),
-    "Softplus": (),
-    "Softsign": (),
-    "HardSwish": (),
-    "Elu": ("alpha",),
-    "LeakyRelu": ("alpha",),
-    "ThresholdedRelu": ("alpha",),
-    "HardSigmoid": ("alpha", "beta"),
-    "Clip": ("min", "max"),
-}
+_ACTIVATIONS = (*ACTIVATIONS, "HardSwish", "Clip")
 
 
 def _plus(x: Tensor, other: Tensor | None) -> Tensor:
@@ -114,9 +104,8 @@ def fused_matmul(
 def _activated(x: Tensor, activation: str, parameters: Any) -> Tensor:
     if not activation:
         return x
-    if activation not in _ACTIVATION_PARAMETERS:
-        raise ValueError(f"the activation must be one of {list(_ACTIVATION_PARAMETERS)}, but got {activation!r}")
-    named = zip(_ACTIVATION_PARAMETERS[activation], parameters, strict=False)
+    require_choice("the activation", activation, _ACTIVATIONS)
+    named = zip(CONVERTERS[activation].parameters[1:], parameters, strict=False)
     return CONVERTERS[activation].function(x, **{name: value for name, value in named if value is not None})
 
 

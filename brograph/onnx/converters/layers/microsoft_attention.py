@@ -58,9 +58,8 @@ def _self_attention(
     if past is not None:
         k, v = after_past(past[0], k), after_past(past[1], v)
     # The cache needs keys and values of one size. Where they differ, no model asks for it.
-    return _attend(q, k, v, k.shape[2] - q.shape[2], *options), bg.stack([k, v]) if is_int(
-        k.shape[-1], v.shape[-1]
-    ) else k
+    cache = bg.stack([k, v]) if is_int(k.shape[-1], v.shape[-1]) else k
+    return _attend(q, k, v, k.shape[2] - q.shape[2], *options), cache
 
 
 def _refuse(**features: Any) -> None:

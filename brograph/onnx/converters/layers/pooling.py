@@ -9,11 +9,10 @@ from typing import Any
 import brograph as bg
 from brograph import Tensor, limits
 from brograph.onnx.converters.indexing import positions_along
-from brograph.onnx.converters.layers.convolution import Ints
 from brograph.onnx.converters.layers.windows import Windows, windows
 from brograph.onnx.converters.reductions import extreme_value
 from brograph.onnx.converters.shapes import pad_last_axes
-from brograph.onnx.registry import Call, Numbers, converts
+from brograph.onnx.registry import Call, Ints, Numbers, converts
 from brograph.onnx.values import is_float, widened
 
 

@@ -13,7 +13,7 @@ from brograph import Tensor
 from brograph.onnx.converters.layers.convolution import conv
 from brograph.onnx.registry import Call, converts
 from brograph.onnx.tensors import dtype_of
-from brograph.onnx.values import along, checked_axis, is_int, laid_along
+from brograph.onnx.values import along, checked_axis, is_int, laid_along, require_choice
 
 # A float32 sum of this many products of centred 8-bit integers is still exact.
 _EXACT_DEPTH = 2**24 // 255**2
@@ -199,8 +199,7 @@ def matmul_n_bits(
     bits: int = 4,
     accuracy_level: int = 0,
 ) -> Tensor:
-    if bits not in (2, 4, 8):
-        raise ValueError(f"bits must be 2, 4 or 8, but got {bits}")
+    require_choice("bits", bits, (2, 4, 8))
 
     def for_each_column(parameter: Tensor) -> Tensor:
         if groups is not None:

@@ -1,18 +1,23 @@
 """Recurrent layers: one product for all the inputs, and then a `scan` over time."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import brograph as bg
 from brograph import Tensor
+from brograph.onnx.converters.elementwise import ACTIVATIONS
 from brograph.onnx.converters.indexing import checked_lengths
-from brograph.onnx.registry import CONVERTERS, converts
+from brograph.onnx.registry import CONVERTERS, Converter, converts
 from brograph.onnx.values import require_choice
 
 Activation = Callable[[Tensor], Tensor]
 
-_WITH_ALPHA = {"leakyrelu": "LeakyRelu", "thresholdedrelu": "ThresholdedRelu", "elu": "Elu"}
-_PLAIN = {name.lower(): name for name in ("Relu", "Tanh", "Sigmoid", "Softsign", "Softplus")}
+_OPS = {name.lower(): name for name in ACTIVATIONS}
+_WITHOUT_OP: dict[str, Callable[..., Tensor]] = {
+    "affine": lambda x, *, alpha=1.0, beta=0: x * alpha + beta,
+    "scaledtanh": lambda x, *, alpha=1.0, beta=1: alpha * bg.tanh(x * beta),
+}
 
 
 class _Direction(NamedTuple):
@@ -30,26 +35,14 @@ class _Direction(NamedTuple):
 
 def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]) -> list[Activation]:
     """Each function that has parameters takes the next of those given."""
-    alpha, beta = iter(alphas), iter(betas)
+    left = {"alpha": list(alphas), "beta": list(betas)}
 
     def activation(name: str) -> Activation:
-        if name in _PLAIN:
-            return CONVERTERS[_PLAIN[name]].function
-        if name in _WITH_ALPHA:
-            given = {} if (value := next(alpha, None)) is None else {"alpha": value}
-            return lambda x: CONVERTERS[_WITH_ALPHA[name]].function(x, **given)
-        a, b = (
-            next(alpha, 0.2 if name == "hardsigmoid" else 1.0),
-            next(beta, {"hardsigmoid": 0.5, "affine": 0}.get(name, 1)),
-        )
-        match name:
-            case "hardsigmoid":
-                return lambda x: bg.clip(x * a + b, 0, 1)
-            case "affine":
-                return lambda x: x * a + b
-            case "scaledtanh":
-                return lambda x: a * bg.tanh(x * b)
-        raise ValueError(f"the activation {name!r} is unknown")
+        if name not in _OPS and name not in _WITHOUT_OP:
+            raise ValueError(f"the activation {name!r} is unknown")
+        converter = CONVERTERS[_OPS[name]] if name in _OPS else Converter(_WITHOUT_OP[name])
+        given = {key: left[key].pop(0) for key in converter.parameters[1:] if left[key]}
+        return functools.partial(converter.function, **given)
 
     return [activation(name.lower()) for name in names]
 
@@ -168,12 +161,9 @@ def lstm(
         sums = bg.split(gates + way.project(h), size, axis=1)
 
         def gate(number: int, seen: Tensor) -> Tensor:
-            peeped = (
-                sums[number]
-                if peepholes is None
-                else sums[number] + peepholes[way.number].reshape((3, size))[number] * seen
-            )
-            return f(way.clipped(peeped))
+            if peepholes is None:
+                return f(way.clipped(sums[number]))
+            return f(way.clipped(sums[number] + peepholes[way.number].reshape((3, size))[number] * seen))
 
         admitted = gate(0, c)
         c = (1 - admitted if input_forget else gate(2, c)) * c + admitted * g(way.clipped(sums[3]))
