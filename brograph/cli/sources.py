@@ -179,7 +179,7 @@ def _replaying(source: str, text: _TextGraph) -> tuple[Callable[..., Any], dict[
 
     def call(*values: Tensor) -> Any:
         given = dict(zip(specs, values, strict=True)) | {name: asarray(each) for name, each in text.weights.items()}
-        results = inline(traced, [given[node.attributes.name]._node for node in graph.inputs], {})
+        results = inline(traced, [given[node.attributes.name] for node in graph.inputs], {})
         return results[0] if len(results) == 1 else results
 
     return call, specs

@@ -8,7 +8,7 @@ from brograph.ir.graph import Graph
 from brograph.ir.node import Array, Node
 from brograph.programs.program import Program
 from brograph.tensor.state import read_together
-from brograph.tensor.tensor import realize
+from brograph.tensor.tensor import buffers_of
 from brograph.transforms.runnable import dense_argument, prepare
 
 
@@ -41,6 +41,6 @@ def call_of(program: Program, inputs: tuple[Any, ...]) -> Call:
     symbols = signature.symbols(arguments)
     for requirement in traced.graph.requirements:
         requirement.check(symbols)
-    buffers = [each._node.attributes.buffer for each in realize(read_together(traced.written + traced.read))]
+    buffers = buffers_of(read_together(traced.written + traced.read))
     written, read = buffers[: len(traced.written)], buffers[len(traced.written) :]
     return Call(traced.graph, arguments, [each.borrow() for each in written], [*read, *traced.constants], symbols)

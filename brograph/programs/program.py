@@ -73,8 +73,8 @@ class Program:
             (spec, value, scalar_dtype(value, spec.dtype)) for spec, value in zip(self.inputs, values, strict=True)
         ]
         if transforms():
-            nodes = [asarray(value, dtype=dtype)._node for _, value, dtype in pairs]
-            return inline(self._runnable.traced, nodes, self._signature.symbols(nodes))
+            tensors = [asarray(value, dtype=dtype) for _, value, dtype in pairs]
+            return inline(self._runnable.traced, tensors, self._signature.symbols([each._node for each in tensors]))
         arrays, key = prepare(
             [dense_argument(value, f"program: input {spec.name!r}", dtype) for spec, value, dtype in pairs]
         )

@@ -24,7 +24,7 @@ from brograph.system.files import misnamed, replacing
 from brograph.system.interrupts import uninterrupted
 from brograph.system.mapping import reading
 from brograph.tensor.state import read_together
-from brograph.tensor.tensor import realize
+from brograph.tensor.tensor import buffers_of
 
 # A smaller weight may as well be stored twice.
 _LARGE_BYTES = 2**16
@@ -44,7 +44,7 @@ def write_program(file: IO[bytes], program: Parts, targets: Sequence[Target]) ->
     _require_no_custom_op(traced.graph)
     parameters, results = describe_tree(program.signature.parameters), describe_tree(traced.results)
     states = (*traced.written, *traced.read)
-    values = [tensor._node.attributes.buffer for tensor in realize(read_together(states))]
+    values = buffers_of(read_together(states))
     written, read = values[: len(traced.written)], values[len(traced.written) :]
     graph, constants = traced.graph, list(traced.constants)
     if targets:

@@ -311,3 +311,8 @@ def realize(*tensors: Tree) -> Tree:
     for leaf, node in zip(pending, settle([leaf._value for leaf in pending]), strict=True):
         leaf._value = node
     return tensors[0] if len(tensors) == 1 else tensors
+
+
+def buffers_of(tensors: Sequence[Tensor]) -> list[Buffer]:
+    """Where their values lie. Those that are pending are computed first."""
+    return [tensor._node.attributes.buffer for tensor in realize(tensors)]

@@ -18,7 +18,7 @@ from brograph.tensor import trees
 from brograph.tensor.arrays import DENSE, to_array
 from brograph.tensor.spec import Spec
 from brograph.tensor.state import State, read_together, update_in_place
-from brograph.tensor.tensor import Tensor, realize
+from brograph.tensor.tensor import Tensor, buffers_of, realize
 from brograph.tensor.trees import Tree
 from brograph.transforms.tracing import Traced
 
@@ -141,4 +141,4 @@ class Runnable:
 
 
 def _weights(traced: Traced, values: Sequence[Tensor]) -> list[Buffer]:
-    return [*(tensor._node.attributes.buffer for tensor in realize(values)), *traced.constants]
+    return [*buffers_of(values), *traced.constants]

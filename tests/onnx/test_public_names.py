@@ -40,8 +40,8 @@ def foreign_private_names(nodes):
     return {name for name in used - own if name.startswith("_") and not name.endswith("__")}
 
 
-@pytest.mark.parametrize("folder", ["onnx", "llm"])
-def test_no_private_name_of_the_core_is_used(folder):
+@pytest.mark.parametrize("folder", ["onnx", "llm", "cli", "debug"])
+def test_no_private_name_of_another_package_is_used(folder):
     assert not foreign_private_names(nodes_in(folder))
 
 

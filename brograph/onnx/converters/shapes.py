@@ -148,10 +148,9 @@ def expand(x: Tensor, shape: Numbers) -> Tensor:
 
 @converts("Tile")
 def tile(x: Tensor, repeats: Numbers) -> Tensor:
-    pairs = list(zip(repeats, x.shape, strict=True))
-    spaced = x.reshape([each for length in x.shape for each in (1, length)])
-    copies = bg.broadcast_to(spaced, [each for pair in pairs for each in pair])
-    return copies.reshape([count * length for count, length in pairs])
+    if len(repeats) != x.ndim:
+        raise ValueError(f"needs a count for each of {x.ndim} axes, but got {repeats}")
+    return bg.tile(x, repeats)
 
 
 def pad_last_axes(
