@@ -12,10 +12,11 @@ from brograph.formats.bgx.manifest import Native, Value, restore_tree
 from brograph.formats.bgx.native import best_fit, link_code, misfit
 from brograph.formats.bgx.pieces import Piece, put_together
 from brograph.ir.buffer import Buffer
-from brograph.programs.parts import Parts
+from brograph.programs.parts import Parts, Pickled
 from brograph.programs.signature import Signature
 from brograph.runtime.plan import Fold
 from brograph.system.errors import printable
+from brograph.system.mapping import aligned
 from brograph.tensor.state import State
 from brograph.tensor.tensor import Tensor, constant_node
 from brograph.transforms.runnable import Runnable
@@ -47,6 +48,15 @@ def restore(artifact: Artifact, may_compile: bool) -> Parts:
         native.target if native else options.TARGET.get(),
         artifact if native else None,
     )
+
+
+def unpickled(state: Pickled) -> Parts:
+    content, changed = state
+    program = restore(Artifact(aligned(content), "a pickled program"), may_compile=True)
+    initial = dict(zip(program.states, program.initial, strict=True))
+    for key, (first, present) in changed.items():
+        initial[key], program.states[key].value = first, present
+    return program._replace(initial=list(initial.values()))
 
 
 def mapped_weights(artifact: Artifact) -> list[Buffer]:

@@ -10,6 +10,9 @@ from brograph.tensor.tensor import Tensor
 from brograph.transforms.modes import Premises
 from brograph.transforms.runnable import Runnable
 
+# An artifact's bytes, and for the states where those differ, the value that `reset` restores and the present one.
+Pickled = tuple[bytes, dict[str, tuple[Tensor, Tensor]]]
+
 
 class Parts(NamedTuple):
     signature: Signature

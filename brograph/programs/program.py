@@ -11,8 +11,8 @@ from brograph.formats.bgx.container import Artifact
 from brograph.ir.graph import Graph
 from brograph.ir.node import type_text
 from brograph.programs.inlining import inline
-from brograph.programs.loading import restore
-from brograph.programs.parts import Parts
+from brograph.programs.loading import restore, unpickled
+from brograph.programs.parts import Parts, Pickled
 from brograph.programs.signature import Signature
 from brograph.system.interrupts import uninterrupted
 from brograph.system.recent import Recent
@@ -109,16 +109,13 @@ class Program:
 
         save(self.parts, path, [targets] if isinstance(targets, str) else targets or [self.parts.target])
 
-    def __getstate__(self) -> Any:
+    def __getstate__(self) -> Pickled:
         with uninterrupted():
-            from brograph.programs.pickling import pickled
+            from brograph.programs.saving import pickled
 
         return pickled(self.parts)
 
-    def __setstate__(self, state: Any) -> None:
-        with uninterrupted():
-            from brograph.programs.pickling import unpickled
-
+    def __setstate__(self, state: Pickled) -> None:
         Program.__init__(self, unpickled(state))
 
     def __repr__(self) -> str:

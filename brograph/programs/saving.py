@@ -1,6 +1,7 @@
 """Writes a program as an artifact."""
 
 import importlib.metadata
+import io
 import os
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -18,7 +19,8 @@ from brograph.ir.buffer import Buffer, Layout, bytes_of
 from brograph.ir.graph import Graph
 from brograph.ir.node import Node
 from brograph.ir.text import print_graph
-from brograph.programs.parts import Parts
+from brograph.programs.parts import Parts, Pickled
+from brograph.runtime.eager import Interpreted
 from brograph.runtime.plan import Fold, Plan
 from brograph.system.files import misnamed, replacing
 from brograph.system.interrupts import uninterrupted
@@ -35,10 +37,23 @@ def save(program: Parts, path: str | os.PathLike[str], target_names: Sequence[st
         raise ValueError(cause)
     targets = list(dict.fromkeys(map(parse_target, target_names)))
     with replacing(path) as draft, open(draft, "wb") as file:
-        write_program(file, program, targets)
+        _write_program(file, program, targets)
 
 
-def write_program(file: IO[bytes], program: Parts, targets: Sequence[Target]) -> None:
+def pickled(program: Parts) -> Pickled:
+    """A program pickles as an artifact, so the process that receives it has nothing to compile."""
+    values = zip(program.states, program.initial, read_together(list(program.states.values())), strict=True)
+    changed = {key: (initial, present) for key, initial, present in values if initial is not present}
+    if program.artifact is not None:
+        with reading(program.artifact.content):
+            return program.artifact.content[:], changed
+    is_eager = isinstance(program.runnable.executable, Interpreted)
+    file = io.BytesIO()
+    _write_program(file, program, [] if is_eager else [parse_target(program.target)])
+    return file.getvalue(), changed
+
+
+def _write_program(file: IO[bytes], program: Parts, targets: Sequence[Target]) -> None:
     """The states are saved with their present values. The weights are packed for the first target, if there is one."""
     traced = program.runnable.traced
     _require_no_custom_op(traced.graph)

@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import pickle
+import shutil
 import struct
 import subprocess
 import sys
@@ -24,6 +25,7 @@ from brograph.formats.bgx.container import VERSION, Artifact, Writer
 from brograph.formats.bgx.records import Codec
 from brograph.ir import lengths
 from brograph.ir.lengths import Length
+from brograph.system import sources
 
 RANDOM = np.random.default_rng(0)
 IDS, OPTIONS = np.array([[1, 9, 0], [4, 4, 2]]), {"bias": np.linspace(-1, 1, 20, dtype=np.float32)}
@@ -377,10 +379,10 @@ def test_nested_records_are_written_by_their_annotations():
 
 
 def test_the_abi_follows_the_schema_and_the_runner(monkeypatch, tmp_path):
-    (tmp_path / "codegen/templates").mkdir(parents=True)
-    monkeypatch.setattr(native, "_PACKAGE", tmp_path)
+    shutil.copytree(sources.PACKAGE, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("__pycache__"))
+    monkeypatch.setattr(sources, "PACKAGE", tmp_path)
     seen = {native.abi.__wrapped__()}
-    (tmp_path / "codegen/runner/runner_pool.ll.j2").write_text("changed")
+    next((tmp_path / "codegen/runner").glob("*pool.ll.j2")).write_text("changed")
     seen.add(native.abi.__wrapped__())
     monkeypatch.setattr(native, "plan_codec", lambda: Codec(Loop))
     assert len(seen | {native.abi.__wrapped__()}) == 3
