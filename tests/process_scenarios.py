@@ -337,14 +337,14 @@ def nothing_is_imported_where_a_fork_could_come():
 
 
 def an_error_of_llvm_can_be_collected():
-    from brograph.codegen import linking, llvm
+    from brograph.codegen import llvm
     from brograph.codegen.target import parse_target
 
     target, unverified = parse_target("host"), "define i64 @f() {\n %a = add i64 %a, 1\n ret i64 %a }"
     for fail in (
         lambda: llvm.object_code(unverified, target),
-        lambda: linking.linked_object([unverified], {}, target),
-        lambda: linking.linked_object(["", ""], {"missing": "f"}, target),
+        lambda: llvm.linked_object([unverified], {}, target),
+        lambda: llvm.linked_object(["", ""], {"missing": "f"}, target),
     ):
         try:
             fail()

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from brograph.codegen.target import Target
@@ -22,6 +22,19 @@ def object_code(source: str, target: Target) -> bytes:
 def assembly(source: str, target: Target) -> str:
     with parsed(source) as module:
         return _machine(target).emit_assembly(_optimised(module, target))
+
+
+@uninterrupted()
+def linked_object(sources: Sequence[str], exported: Mapping[str, str], target: Target) -> bytes:
+    """One object of all the sources. Only the keys of `exported` are visible, under the names that it gives them."""
+    with parsed(*sources) as module:
+        for function in module.functions:
+            if not function.is_declaration and function.name not in exported:
+                # No C name has a dot, so the exported ones are free.
+                function.linkage, function.name = "internal", f"{function.name}.local"
+        for name, public in exported.items():
+            module.get_function(name).name = public
+        return object_code(str(module), target)
 
 
 @functools.cache

@@ -88,9 +88,11 @@ def build_afresh(graph: Graph, weights: Sequence[Buffer]) -> tuple["Planned", Co
     with uninterrupted():
         from brograph.compiler.planner import make_plan
 
-    store = store_for(options.CACHE_DIR.get(), _runnable_target(options.TARGET.get()))
-    planned = make_plan(graph, store.target)
-    objects = list(object_codes(planned.units, store, counters).values())
+    target = parse_target(name := options.TARGET.get())
+    if not target.runs_here():
+        raise _cannot_run(name)
+    planned = make_plan(graph, target)
+    objects = object_codes(planned.units, store_for(options.CACHE_DIR.get(), target), counters)
     return planned, with_weights(link(planned.plan, objects), weights)
 
 
@@ -100,10 +102,8 @@ def folded(fold: Fold, sources: Sequence[Buffer]) -> Buffer:
     result = derived.get(key)
     if result is None:
         uncounted, target = Counters(), parse_target(options.TARGET.get())
-        code = _code_for(
-            parse_graph(fold.graph), target if target.runs_here() else parse_target("host"), False, uncounted
-        )
-        compiled = Compiled(code, [], folded, uncounted)
+        target = target if target.runs_here() else parse_target("host")
+        compiled = Compiled(_code_for(parse_graph(fold.graph), target, False, uncounted), [], folded, uncounted)
         arrays = [source.borrow() for source in sources]
         with reading(*arrays):
             (array,) = compiled.bind({}).run(arrays, options.THREADS.get())
@@ -117,13 +117,13 @@ def keep_folded(fold: Fold, sources: Sequence[Buffer], result: Buffer) -> None:
     sources[0].derived[fold.graph, *sources[1:]] = result
 
 
-def object_codes(units: Mapping[str, "Unit"], store: Store, counted: Counters) -> dict[str, bytes]:
+def object_codes(units: Mapping[str, "Unit"], store: Store, counted: Counters) -> list[bytes]:
     """The code of each unit, compiled if the store does not have it."""
     with uninterrupted():
         from brograph.codegen import llvm
         from brograph.codegen.units import Kernel
 
-    codes: dict[str, bytes] = {}
+    codes: list[bytes] = []
     for symbol, unit in units.items():
         code = store.object_code(symbol)
         if code is None:
@@ -133,7 +133,7 @@ def object_codes(units: Mapping[str, "Unit"], store: Store, counted: Counters) -
             counted.kernels_compiled += isinstance(unit, Kernel)
         else:
             counted.cache_hits += isinstance(unit, Kernel)
-        codes[symbol] = code
+        codes.append(code)
     return codes
 
 
@@ -163,14 +163,14 @@ def _plan_and_objects(graph: Graph, store: Store, specialise: bool, counted: Cou
     # A user's function cannot be told from another by its text.
     is_storable = all(node.name != "custom" for node in graph.nodes)
     plan = store.plan(graph, specialise) if is_storable else None
-    objects = [] if plan is None else [store.object_code(symbol) for symbol in plan.symbols]
+    objects: Sequence[bytes | None] = [] if plan is None else [store.object_code(symbol) for symbol in plan.symbols]
     if plan is None or None in objects:
         with uninterrupted():
             from brograph.compiler.planner import make_plan
 
         with progress.shown():
             planned = make_plan(graph, store.target, None if specialise else _steady)
-            plan, objects = planned.plan, list(object_codes(planned.units, store, counted).values())
+            plan, objects = planned.plan, object_codes(planned.units, store, counted)
         if is_storable:
             store.keep_plan(graph, specialise, plan)
     else:
@@ -180,13 +180,6 @@ def _plan_and_objects(graph: Graph, store: Store, specialise: bool, counted: Cou
 
 def launched(plan: Plan) -> list[str]:
     return list({step.symbol for step in plan.steps if isinstance(step, KernelStep)})
-
-
-def _runnable_target(name: str) -> Target:
-    target = parse_target(name)
-    if not target.runs_here():
-        raise _cannot_run(name)
-    return target
 
 
 def _cannot_run(target: str) -> ValueError:

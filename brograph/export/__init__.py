@@ -3,7 +3,7 @@
 import contextlib
 from pathlib import Path
 
-from brograph.codegen.linking import linked_object
+from brograph.codegen.llvm import linked_object
 from brograph.codegen.render import render
 from brograph.codegen.target import Target
 from brograph.compiler.planner import make_plan

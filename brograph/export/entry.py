@@ -17,25 +17,16 @@ from brograph.runtime.plan import Plan
 from brograph.runtime.runner import MAX_THREADS
 
 
-class Instruction(NamedTuple):
-    """`%<result> = operation(left, right)`, where the operation is `+`, `*` or the kind of an atom."""
-
-    result: str
-    operation: str
-    left: str
-    right: str
-
-
 class Values:
     """Numbers the lengths that a call needs, and lists the instructions that compute them from its symbols."""
 
     def __init__(self, symbols: Sequence[str]) -> None:
-        self.instructions: list[Instruction] = []
+        # The register of each `(operation, left, right)`, in order. The operation is `+`, `*` or the kind of an atom.
+        self.instructions: dict[tuple[str, str, str], str] = {}
         # For each length, in order: the constant or register that holds it.
         self.operands: list[str] = []
         self._numbers: dict[Length, int] = {}
         self._atoms = {Atom("symbol", name=name): f"%symbol{number}" for number, name in enumerate(symbols)}
-        self._results: dict[tuple[str, str, str], str] = {}
 
     def number(self, length: Length) -> int:
         if length not in self._numbers:
@@ -58,15 +49,11 @@ class Values:
         return self._atoms[atom]
 
     def _apply(self, operation: str, left: str, right: str) -> str:
-        key = (operation, left, right)
-        if key not in self._results:
-            self.instructions.append(Instruction(f"value{len(self.instructions)}", *key))
-            self._results[key] = f"%{self.instructions[-1].result}"
-        return self._results[key]
+        return self.instructions.setdefault((operation, left, right), f"%value{len(self.instructions)}")
 
 
 class Strings:
-    """The module's C strings. A user's text reaches LLVM IR only through here, where any byte is escaped."""
+    """The module's C strings. A user's text reaches LLVM IR only through here, as the numbers of its bytes."""
 
     def __init__(self) -> None:
         self._names: dict[bytes, str] = {}
@@ -77,7 +64,7 @@ class Strings:
 
     def definitions(self) -> str:
         return "\n".join(
-            f'{name} = private constant [{len(data)} x i8] c"{"".join(map(_escaped, data))}"'
+            f"{name} = private constant [{len(data)} x i8] [i8 {', i8 '.join(map(str, data))}]"
             for data, name in self._names.items()
         )
 
@@ -126,7 +113,3 @@ def _check_message(check: Check) -> Message:
 
 def _literal(text: str) -> str:
     return text.replace("%", "%%")
-
-
-def _escaped(byte: int) -> str:
-    return chr(byte) if 32 <= byte < 127 and byte not in b'"\\' else f"\\{byte:02X}"

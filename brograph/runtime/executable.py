@@ -8,10 +8,6 @@ from brograph.ir.buffer import Buffer
 from brograph.ir.node import Array
 
 
-class PartialUpdate(Exception):
-    """A run failed after it may have begun to write its updated inputs. The failure is this one's `__cause__`."""
-
-
 class Outcome(enum.Enum):
     """What a run has done to its updated inputs."""
 

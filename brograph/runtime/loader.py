@@ -4,8 +4,8 @@ import ctypes
 import functools
 import itertools
 import weakref
-from collections.abc import Mapping, Sequence
-from types import MappingProxyType
+from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 from brograph.system.interrupts import uninterrupted
@@ -27,9 +27,7 @@ class Library:
     def __init__(self, jit: Any, tracker: Any) -> None:
         self._tracker = tracker
         # The finalizer holds both, so that a garbage cycle cannot free the JIT before the code that is in it.
-        self._finalizer = weakref.finalize(self, _unload, jit, tracker)
-        self._finalizer.atexit = False  # Daemon threads may still be running the code.
-        self._jit = jit
+        weakref.finalize(self, _unload, jit, tracker).atexit = False  # Daemon threads may still be running the code.
 
     def __getitem__(self, symbol: str) -> int:
         return self._tracker[symbol]
@@ -40,20 +38,18 @@ class Library:
 
 
 @uninterrupted()
-def load(
-    objects: Sequence[bytes], symbols: Sequence[str], imports: Mapping[str, int] = MappingProxyType({})
-) -> Library:
-    """Links `objects`, which may refer to each other, to `imports`, to libc and to libm, and looks up `symbols`."""
-    builder = _llvm().JITLibraryBuilder()
+def load(objects: Sequence[bytes], symbols: Sequence[str]) -> Library:
+    """Links `objects`, which may refer to each other, to libc and to libm, and looks up `symbols`."""
+    from brograph.system.llvm import llvm  # It is slow to import, and eager mode does without.
+
+    builder = llvm.JITLibraryBuilder()
     for code in objects:
         builder.add_object_img(code)
-    for name, address in imports.items():
-        builder.import_symbol(name, address)
     for name in symbols:
         builder.export_symbol(name)
     builder.add_current_process()
     number = next(_numbers)
-    jit = _jit(number // _LIBRARIES_PER_JIT)
+    jit = _jit(llvm, number // _LIBRARIES_PER_JIT)
     try:
         return Library(jit, builder.link(jit, f"library{number}"))
     except RuntimeError as error:
@@ -65,15 +61,7 @@ def _unload(jit: Any, tracker: Any) -> None:
 
 
 @functools.lru_cache(maxsize=1)
-def _jit(generation: int) -> Any:
-    return _llvm().create_lljit_compiler(use_jit_link=True)
-
-
-@functools.cache
-def _llvm() -> Any:
-    """llvmlite, which is slow to import and which eager mode does without."""
-    from brograph.system.llvm import llvm
-
+def _jit(llvm: ModuleType, generation: int) -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm
+    return llvm.create_lljit_compiler(use_jit_link=True)

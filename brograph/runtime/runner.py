@@ -42,9 +42,6 @@ class KernelFault(Exception):
         super().__init__(step, check, value)
         self.step, self.check, self.value = step, check, value
 
-    def __str__(self) -> str:
-        return f"check {self.check} of step {self.step} failed on the value {self.value}"
-
 
 class Step(NamedTuple):
     """Calls `i64 kernel(ptr words, i64 task, ptr scratch)` at `address` for each task, in any order, on any thread.
@@ -58,8 +55,7 @@ class Step(NamedTuple):
     arguments: Sequence[tuple[int, int]]
 
     def words(self) -> list[int]:
-        address, tasks, flush_subnormals, arguments = self
-        return [address, tasks, int(flush_subnormals), len(arguments), *chain.from_iterable(arguments)]
+        return [self.address, self.tasks, int(self.flush_subnormals), len(self.arguments), *chain(*self.arguments)]
 
 
 class Table:
@@ -157,9 +153,6 @@ class Workspace:
     def stop(self) -> tuple[int, int]:
         """Why the last run left off (0 at its end, a check, `PAUSED` or `NOT_STARTED`), and at which step."""
         return self._record.fault_check, self._record.fault_step
-
-    def fault(self) -> KernelFault:
-        return KernelFault(self._record.fault_step, self._record.fault_check, self._record.fault_value)
 
 
 # The last one used is the next one lent, so it is still in the CPU's caches. Popping and appending are atomic: there is
@@ -265,7 +258,7 @@ class Runner:
             if record.fault_check != PAUSED or not self._resume(request, may_pause):
                 break
         if record.fault_check:
-            raise workspace.fault()
+            raise KernelFault(record.fault_step, record.fault_check, record.fault_value)
 
     def profile(
         self,

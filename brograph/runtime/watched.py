@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from brograph.ir.node import Array
-from brograph.runtime.executable import Bound, PartialUpdate
+from brograph.runtime.executable import Bound, Outcome, followed
 from brograph.system.errors import FormatError
 from brograph.system.mapping import MappedFile
 
@@ -18,9 +18,9 @@ class Watched:
         outputs = self._bound.run(arrays, threads)
         try:
             self._check()
-        except FormatError as error:
-            if self._writes_states:
-                raise PartialUpdate from error
+        except FormatError:
+            if self._writes_states and (progress := followed.get(id(arrays[-1]))):
+                progress.outcome = Outcome.DAMAGED
             raise
         return outputs
 

@@ -12,7 +12,7 @@ from brograph.ir.buffer import aligned_empty
 from brograph.ir.dtypes import DType
 from brograph.ir.node import Array, Node, type_text
 from brograph.ir.primitives.leaves import constant
-from brograph.runtime.executable import Outcome, PartialUpdate, Progress, followed
+from brograph.runtime.executable import Outcome, Progress, followed
 from brograph.system.forks import repair_in_child
 from brograph.system.interrupts import handlers_delayed
 from brograph.tensor.arrays import aligned_copy
@@ -156,7 +156,7 @@ class _Update(Progress):
         _complete_updates(self.states)
         if any(map(_is_shared, self.states)):
             realize([state._current() for state in itertools.compress(self.states, self.keep_contents)])
-        key, failure = 0, None
+        key = 0
         try:
             for state in self.states:
                 state._update = self
@@ -168,9 +168,6 @@ class _Update(Progress):
                 self.end(Outcome.WRITTEN)
                 return results
             self.end(Outcome.UNTOUCHED)
-        except PartialUpdate as stop:
-            failure = stop.__cause__ or stop
-            self.end(Outcome.DAMAGED, _failed(failure))
         except BaseException as error:
             outcome = Outcome.DAMAGED
             try:
@@ -181,8 +178,6 @@ class _Update(Progress):
         finally:
             self.finish = None  # It holds every array of the call, in a cycle.
             followed.pop(key, None)
-        if failure is not None:
-            raise failure
         return update_in_place(self.states, self.keep_contents, self.run)
 
     def end(self, outcome: Outcome, absence: str = "") -> None:

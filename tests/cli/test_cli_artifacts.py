@@ -80,7 +80,7 @@ def test_an_artifact_is_a_source(run):
 
 
 def test_info_describes_an_artifact_without_linking_it(run, monkeypatch):
-    monkeypatch.setattr("brograph.runtime.loader._llvm", lambda: pytest.fail("linked"))
+    monkeypatch.setattr("brograph.runtime.loader._jit", lambda *_: pytest.fail("linked"))
     status, out, _ = run("info", "model.bgx", "--verify")
     assert status == 0
     assert all(text in out for text in ("ids: int64[n]", "file: float32[n, 8]", "runs here", "Every checksum matches"))

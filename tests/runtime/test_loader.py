@@ -30,11 +30,9 @@ def call(library, x, name="f"):
     return FUNCTION(library[name])(x)
 
 
-def test_objects_call_each_other_libm_and_imports():
-    double = FUNCTION(lambda x: 2 * x)
-    objects = [adding(1, "f", to="g"), adding(10, "g", to="cbrt"), adding(100, "h", to="twice")]
-    library = load(objects, ["f", "h"], {"twice": ctypes.cast(double, ctypes.c_void_p).value})
-    assert (call(library, 8), call(library, 8, "h")) == (13, 116)
+def test_objects_call_each_other_and_libm():
+    library = load([adding(1, "f", to="g"), adding(10, "g", to="cbrt")], ["f"])
+    assert call(library, 8) == 13
 
 
 def test_libraries_keep_their_symbols_apart_and_outlive_each_other():

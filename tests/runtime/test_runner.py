@@ -180,7 +180,7 @@ def test_a_fault_names_the_lowest_task_and_ends_the_run(runner, threads, failing
 
 
 def test_a_fault_survives_pickling():
-    assert str(pickle.loads(pickle.dumps(KernelFault(1, 2, -3)))) == "check 2 of step 1 failed on the value -3"
+    assert vars(pickle.loads(pickle.dumps(KernelFault(1, 2, -3)))) == {"step": 1, "check": 2, "value": -3}
 
 
 @pytest.mark.parametrize("threads", [1, 3])

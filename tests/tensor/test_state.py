@@ -6,7 +6,7 @@ from numpy.testing import assert_array_equal
 
 import brograph as bg
 from brograph.compiler import driver
-from brograph.runtime.executable import PartialUpdate
+from brograph.runtime.executable import Outcome, followed
 
 X = np.float32([1, 2, 3, 4])
 
@@ -138,7 +138,8 @@ def test_a_failure_part_way_poisons_the_written_states_until_they_are_assigned(m
 
         def run(self, arrays, threads):
             arrays[-1][0] = -1
-            raise PartialUpdate from MemoryError("no room")
+            followed[id(arrays[-1])].outcome = Outcome.DAMAGED
+            raise MemoryError("no room")
 
     state, only_read = bg.State(X, name="cache"), bg.State(X)
     with monkeypatch.context() as patch:
