@@ -1,6 +1,5 @@
 """Takes a graph through the passes and the lowering, and writes down the result as a plan."""
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -131,10 +130,13 @@ class _Scope:
             take_turns = len({launch.tasks for launch in launches}) == 1
             unit = Joined(kernels, tuple(len(launch.checks) for launch in launches), take_turns)
             arguments[:0] = [launch.tasks for launch in launches]
+        scratch_bytes: Length = 0
+        for launch in launches:
+            scratch_bytes = lengths.maximum(scratch_bytes, launch.scratch_bytes)
         return KernelStep(
             self.planner.symbol(unit),
             lengths.total(launch.tasks for launch in launches),
-            functools.reduce(lengths.maximum, (launch.scratch_bytes for launch in launches)),
+            scratch_bytes,
             launches[0].flush_subnormals,
             tuple(self.place(each) if isinstance(each, Pointer) else each for each in arguments),
             tuple(check for launch in launches for check in launch.checks),
