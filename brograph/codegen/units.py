@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from brograph.codegen.target import Target
 from brograph.ir.buffer import Layout
@@ -71,12 +71,14 @@ class Unit:
         return ()
 
 
-class KernelSpec(Protocol):
+class KernelSpec:
     """A kernel, whatever its sizes are."""
 
-    def source(self, kernel: "Kernel", target: Target) -> str: ...
+    def source(self, kernel: "Kernel", target: Target) -> str:
+        raise NotImplementedError
 
-    def callees(self) -> tuple[Unit, ...]: ...
+    def callees(self) -> tuple[Unit, ...]:
+        return ()
 
 
 @dataclass(frozen=True)

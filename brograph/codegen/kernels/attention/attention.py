@@ -13,7 +13,7 @@ from brograph.codegen.kernels.products.sides import matrix_operand
 from brograph.codegen.kernels.products.tiles import MAX_ROWS, Multiply, Pack, RowDots, Tile, choose_tile
 from brograph.codegen.lower import lowers
 from brograph.codegen.target import Target
-from brograph.codegen.units import Kernel, Launch, Op, Pointer, Unit
+from brograph.codegen.units import Kernel, KernelSpec, Launch, Op, Pointer, Unit
 from brograph.ir import dtypes, lengths
 from brograph.ir.lengths import Length, ceil_div, maximum, product, round_up
 from brograph.ir.primitives.attention import HIDING_BIAS, AttentionOperands
@@ -61,7 +61,7 @@ class Scoring(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Attention:
+class Attention(KernelSpec):
     ops: tuple[Op, ...]
     scoring: Scoring
     pack_keys: Pack
@@ -89,7 +89,7 @@ class Attention:
 
 
 @dataclass(frozen=True)
-class AttentionGradient:
+class AttentionGradient(KernelSpec):
     ops: tuple[Op, ...]
     scoring: Scoring
     pack_keys: Pack

@@ -9,7 +9,7 @@ from brograph.codegen.kernels.epilogue import epilogue, lower_epilogue
 from brograph.codegen.lower import lowers
 from brograph.codegen.target import Target
 from brograph.codegen.types import Type
-from brograph.codegen.units import Kernel, Launch, Op, Pointer, Unit
+from brograph.codegen.units import Kernel, KernelSpec, Launch, Op, Pointer
 from brograph.ir.indexing import without_reshapes
 from brograph.ir.lengths import Length, ceil_div, estimate, maximum, minimum, product
 from brograph.ir.schedule.groups import Group
@@ -23,7 +23,7 @@ _POINTER_BYTES = 8
 
 
 @dataclass(frozen=True)
-class Depthwise:
+class Depthwise(KernelSpec):
     ops: tuple[Op, ...]
     vector: Type
     # The neighbouring outputs that are summed together, in a register each, and so share their loads.
@@ -38,9 +38,6 @@ class Depthwise:
     def reads(self) -> list[int]:
         """The columns of the image that the pixels read, counted from the first."""
         return sorted({at * self.stride + tap * self.dilation for at in range(self.pixels) for tap in range(self.taps)})
-
-    def callees(self) -> tuple[Unit, ...]:
-        return ()
 
     def source(self, kernel: Kernel, target: Target) -> str:
         emitter = Emitter(kernel, self.ops, self.vector.lanes, target)

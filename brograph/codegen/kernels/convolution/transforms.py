@@ -9,7 +9,7 @@ from brograph.codegen.kernels.epilogue import epilogue, lower_epilogue
 from brograph.codegen.lower import lowers
 from brograph.codegen.target import Target
 from brograph.codegen.types import Type
-from brograph.codegen.units import Kernel, Launch, Op, Pointer, Unit
+from brograph.codegen.units import Kernel, KernelSpec, Launch, Op, Pointer
 from brograph.ir.indexing import without_reshapes
 from brograph.ir.lengths import Length, ceil_div, maximum, minimum
 from brograph.ir.primitives.convolutions.tiles import Matrix
@@ -21,14 +21,11 @@ _TASK_ELEMENTS = 2**14
 
 
 @dataclass(frozen=True)
-class Transform:
+class Transform(KernelSpec):
     vector: Type
     matrix: Matrix
     # None if it goes from an image to tiles.
     epilogue: tuple[Op, ...] | None
-
-    def callees(self) -> tuple[Unit, ...]:
-        return ()
 
     def source(self, kernel: Kernel, target: Target) -> str:
         emitter = Emitter(kernel, self.epilogue or (), self.vector.lanes, target)

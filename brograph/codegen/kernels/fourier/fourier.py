@@ -16,7 +16,7 @@ from brograph.codegen.kernels.fourier.butterflies import Arithmetic, Pair
 from brograph.codegen.lower import lowers
 from brograph.codegen.target import Target
 from brograph.codegen.types import Type
-from brograph.codegen.units import Kernel, Launch, Op, Pointer, Unit
+from brograph.codegen.units import Kernel, KernelSpec, Launch, Op, Pointer
 from brograph.ir import dtypes, lengths
 from brograph.ir.lengths import ceil_div
 from brograph.ir.node import Array
@@ -88,15 +88,12 @@ def _tables(transform: Fourier, passes: list[Pass]) -> dict[str, Array]:
 
 
 @dataclass(frozen=True)
-class Transforms:
+class Transforms(KernelSpec):
     ops: tuple[Op, ...]
     # The op that gives an element of the operand.
     element: int
     vector: Type
     transform: Fourier
-
-    def callees(self) -> tuple[Unit, ...]:
-        return ()
 
     def source(self, kernel: Kernel, target: Target) -> str:
         emitter = Emitter(kernel, self.ops, self.vector.lanes, target)

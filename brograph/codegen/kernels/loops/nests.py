@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from brograph.codegen.emit.emitter import Emitter, Lanes, Register, Scope, effects, needed_for
 from brograph.codegen.target import Target
 from brograph.codegen.types import Type
-from brograph.codegen.units import SCRATCH_HEADER, Kernel, Op, Unit
+from brograph.codegen.units import SCRATCH_HEADER, Kernel, KernelSpec, Op
 from brograph.ir import dtypes
 from brograph.ir.dtypes import DType
 from brograph.ir.node import PRIMITIVES
@@ -37,14 +37,11 @@ class StageCode:
 
 
 @dataclass(frozen=True)
-class _Nest:
+class _Nest(KernelSpec):
     ops: tuple[Op, ...]
     lanes: int
     # The stores inside the inner loops. The others come after them.
     inner_stores: tuple[int, ...]
-
-    def callees(self) -> tuple[Unit, ...]:
-        return ()
 
     def _depending_on(self, *indices: str) -> set[int]:
         """The ops that change with `indices`."""

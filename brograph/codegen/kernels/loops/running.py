@@ -8,7 +8,7 @@ from brograph.codegen.kernels.loops.nests import StageCode
 from brograph.codegen.lower import lowers
 from brograph.codegen.target import Target
 from brograph.codegen.types import Type
-from brograph.codegen.units import Kernel, Launch, Op, Unit
+from brograph.codegen.units import Kernel, KernelSpec, Launch, Op
 from brograph.ir import dtypes, lengths
 from brograph.ir.lengths import ceil_div, estimate, maximum, product
 from brograph.ir.primitives.running import carried_in
@@ -26,15 +26,12 @@ _STEPS = {
 
 
 @dataclass(frozen=True)
-class Running:
+class Running(KernelSpec):
     ops: tuple[Op, ...]
     lanes: int
     initial: float
     # The op whose value is given to the next step as "carried".
     carried: int
-
-    def callees(self) -> tuple[Unit, ...]:
-        return ()
 
     def source(self, kernel: Kernel, target: Target) -> str:
         emitter = Emitter(kernel, self.ops, self.lanes, target)

@@ -6,7 +6,7 @@ from brograph.codegen.lower import lowers
 from brograph.codegen.render import render
 from brograph.codegen.target import Target
 from brograph.codegen.types import Type
-from brograph.codegen.units import SCRATCH_HEADER, Kernel, Launch, Pointer, Unit
+from brograph.codegen.units import SCRATCH_HEADER, Kernel, KernelSpec, Launch, Pointer
 from brograph.ir import dtypes
 from brograph.ir.dtypes import DType
 from brograph.ir.lengths import Length, ceil_div, maximum, minimum, product
@@ -23,12 +23,9 @@ _COUNTER_BYTES = 256 * 8
 
 
 @dataclass(frozen=True)
-class Top:
+class Top(KernelSpec):
     dtype: DType
     largest: bool
-
-    def callees(self) -> tuple[Unit, ...]:
-        return ()
 
     def source(self, kernel: Kernel, target: Target) -> str:
         kind = "float" if self.dtype in dtypes.FLOATS else "signed" if self.dtype in dtypes.SIGNED else "unsigned"

@@ -12,7 +12,7 @@ from brograph.codegen.kernels.products.sides import MAX_DEPTH_BLOCK, Product, ha
 from brograph.codegen.kernels.products.tiles import MAX_ROWS, Tile, choose_tile
 from brograph.codegen.lower import lowers
 from brograph.codegen.target import Target
-from brograph.codegen.units import Kernel, Launch, Op, Pointer, Unit
+from brograph.codegen.units import Kernel, KernelSpec, Launch, Op, Pointer, Unit
 from brograph.ir import lengths
 from brograph.ir.lengths import Length, ceil_div, maximum, product, round_up
 from brograph.ir.schedule.groups import Group
@@ -32,7 +32,7 @@ _MAX_WANTED = 4
 
 
 @dataclass(frozen=True)
-class Matmul:
+class Matmul(KernelSpec):
     ops: tuple[Op, ...]
     tile: Tile
     products: tuple[Product, ...]

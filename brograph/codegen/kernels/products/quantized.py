@@ -8,7 +8,7 @@ from brograph.codegen.kernels.products.dots import Dot
 from brograph.codegen.kernels.products.tiles import DotRoutine, Routine, Tile, tallest_tile
 from brograph.codegen.lower import lowers
 from brograph.codegen.target import Target
-from brograph.codegen.units import Kernel, Launch, Pointer, Unit
+from brograph.codegen.units import Kernel, KernelSpec, Launch, Pointer
 from brograph.ir import dtypes
 from brograph.ir.dtypes import DType
 from brograph.ir.indexing import without_reshapes
@@ -103,11 +103,8 @@ class IntegerMultiply(DotRoutine):
 
 
 @dataclass(frozen=True)
-class DecodedRows:
+class DecodedRows(KernelSpec):
     format: str
-
-    def callees(self) -> tuple[Unit, ...]:
-        return ()
 
     def source(self, kernel: Kernel, target: Target) -> str:
         return Emitter(kernel, (), 1, target).render("decoded_rows", **_layout(SCHEMES[self.format], target))
