@@ -3,226 +3,310 @@
 import importlib as _importlib
 import sys as _sys
 import typing as _typing
-from math import e, inf, nan, pi
+from math import e as e, inf as inf, nan as nan, pi as pi
 
-from brograph import system  # noqa: F401
-from brograph.compiler.options import get_options, options
+from brograph import system
+from brograph.compiler.options import get_options as get_options, options as options
 from brograph.formats.bgx.manifest import NotSavable as _NotSavable
-from brograph.formats.weights import load_weights, save_weights
+from brograph.formats.weights import load_weights as load_weights, save_weights as save_weights
 from brograph.ir.dtypes import (
-    bfloat16,
-    complex64,
-    float16,
-    float32,
-    float64,
-    int8,
-    int16,
-    int32,
-    int64,
-    uint8,
-    uint16,
-    uint32,
-    uint64,
+    bfloat16 as bfloat16,
+    bool_,
+    complex64 as complex64,
+    float16 as float16,
+    float32 as float32,
+    float64 as float64,
+    int8 as int8,
+    int16 as int16,
+    int32 as int32,
+    int64 as int64,
+    uint8 as uint8,
+    uint16 as uint16,
+    uint32 as uint32,
+    uint64 as uint64,
 )
-from brograph.ir.dtypes import bool_ as bool
-from brograph.ops.array import methods as _methods
-from brograph.ops.array import namespace as _namespace
-from brograph.ops.array import sorting as _sorting
-from brograph.ops.array.arranging import broadcast_arrays, meshgrid, moveaxis, roll, tile, unstack
-from brograph.ops.array.complex import angle, complex, conj, imag, polar, real
-from brograph.ops.array.contractions import einsum, tensordot, vecdot
+from brograph.ops.array import methods as _methods, namespace as _namespace, sorting as _sorting
+from brograph.ops.array.arranging import (
+    broadcast_arrays as broadcast_arrays,
+    meshgrid as meshgrid,
+    moveaxis as moveaxis,
+    roll as roll,
+    tile as tile,
+    unstack as unstack,
+)
+from brograph.ops.array.complex import (
+    angle as angle,
+    complex as complex,
+    conj as conj,
+    imag as imag,
+    polar as polar,
+    real as real,
+)
+from brograph.ops.array.contractions import einsum as einsum, tensordot as tensordot, vecdot as vecdot
 from brograph.ops.array.creation import (
-    arange,
-    empty,
-    empty_like,
-    eye,
-    from_dlpack,
-    full,
-    full_like,
-    linspace,
-    ones,
-    ones_like,
-    zeros,
-    zeros_like,
+    arange as arange,
+    empty as empty,
+    empty_like as empty_like,
+    eye as eye,
+    from_dlpack as from_dlpack,
+    full as full,
+    full_like as full_like,
+    linspace as linspace,
+    ones as ones,
+    ones_like as ones_like,
+    zeros as zeros,
+    zeros_like as zeros_like,
 )
-from brograph.ops.array.cumulative import cumulative_prod, cumulative_sum, diff
+from brograph.ops.array.cumulative import (
+    cumulative_prod as cumulative_prod,
+    cumulative_sum as cumulative_sum,
+    diff as diff,
+)
 from brograph.ops.array.elementwise import (
-    abs,
-    add,
-    astype,
-    atan2,
-    bitwise_and,
-    bitwise_invert,
-    bitwise_left_shift,
-    bitwise_or,
-    bitwise_right_shift,
-    bitwise_xor,
-    ceil,
-    clip,
-    cos,
-    divide,
-    equal,
-    erf,
-    exp,
-    expm1,
-    floor,
-    floor_divide,
-    greater,
-    greater_equal,
-    isfinite,
-    isinf,
-    isnan,
-    less,
-    less_equal,
-    log,
-    log1p,
-    logical_and,
-    logical_not,
-    logical_or,
-    logical_xor,
-    maximum,
-    minimum,
-    multiply,
-    negative,
-    not_equal,
-    positive,
-    pow,
-    remainder,
-    round,
-    rsqrt,
-    sin,
-    sqrt,
-    square,
-    stop_gradient,
-    subtract,
-    tan,
-    tanh,
-    trunc,
-    where,
+    abs as abs,
+    add as add,
+    astype as astype,
+    atan2 as atan2,
+    bitwise_and as bitwise_and,
+    bitwise_invert as bitwise_invert,
+    bitwise_left_shift as bitwise_left_shift,
+    bitwise_or as bitwise_or,
+    bitwise_right_shift as bitwise_right_shift,
+    bitwise_xor as bitwise_xor,
+    ceil as ceil,
+    clip as clip,
+    cos as cos,
+    divide as divide,
+    equal as equal,
+    erf as erf,
+    exp as exp,
+    expm1 as expm1,
+    floor as floor,
+    floor_divide as floor_divide,
+    greater as greater,
+    greater_equal as greater_equal,
+    isfinite as isfinite,
+    isinf as isinf,
+    isnan as isnan,
+    less as less,
+    less_equal as less_equal,
+    log as log,
+    log1p as log1p,
+    logical_and as logical_and,
+    logical_not as logical_not,
+    logical_or as logical_or,
+    logical_xor as logical_xor,
+    maximum as maximum,
+    minimum as minimum,
+    multiply as multiply,
+    negative as negative,
+    not_equal as not_equal,
+    positive as positive,
+    pow as pow,
+    remainder as remainder,
+    round as round,
+    rsqrt as rsqrt,
+    sin as sin,
+    sqrt as sqrt,
+    square as square,
+    stop_gradient as stop_gradient,
+    subtract as subtract,
+    tan as tan,
+    tanh as tanh,
+    trunc as trunc,
+    where as where,
 )
 from brograph.ops.array.functions import (
-    acos,
-    acosh,
-    asin,
-    asinh,
-    atan,
-    atanh,
-    copysign,
-    cosh,
-    hypot,
-    log2,
-    log10,
-    logaddexp,
-    nextafter,
-    reciprocal,
-    sign,
-    signbit,
-    sinh,
+    acos as acos,
+    acosh as acosh,
+    asin as asin,
+    asinh as asinh,
+    atan as atan,
+    atanh as atanh,
+    copysign as copysign,
+    cosh as cosh,
+    hypot as hypot,
+    log2 as log2,
+    log10 as log10,
+    logaddexp as logaddexp,
+    nextafter as nextafter,
+    reciprocal as reciprocal,
+    sign as sign,
+    signbit as signbit,
+    sinh as sinh,
 )
-from brograph.ops.array.gather import embedding, index_add, index_copy, nonzero, slice_scatter, take, take_along_axis
-from brograph.ops.array.namespace import can_cast, finfo, iinfo, isdtype, result_type
-from brograph.ops.array.products import linear, matmul
-from brograph.ops.array.quantized import dequantize, from_blocks, from_codes, quantize, to_blocks, to_codes
+from brograph.ops.array.gather import (
+    embedding as embedding,
+    index_add as index_add,
+    index_copy as index_copy,
+    nonzero as nonzero,
+    slice_scatter as slice_scatter,
+    take as take,
+    take_along_axis as take_along_axis,
+)
+from brograph.ops.array.namespace import (
+    can_cast as can_cast,
+    finfo as finfo,
+    iinfo as iinfo,
+    isdtype as isdtype,
+    result_type as result_type,
+)
+from brograph.ops.array.products import linear as linear, matmul as matmul
+from brograph.ops.array.quantized import (
+    dequantize as dequantize,
+    from_blocks as from_blocks,
+    from_codes as from_codes,
+    quantize as quantize,
+    to_blocks as to_blocks,
+    to_codes as to_codes,
+)
 from brograph.ops.array.reductions import (
-    all,
-    any,
-    argmax,
-    argmin,
-    count_nonzero,
-    masked_mean,
-    max,
-    mean,
-    min,
-    prod,
-    std,
-    sum,
-    topk,
-    var,
+    all as all,
+    any as any,
+    argmax as argmax,
+    argmin as argmin,
+    count_nonzero as count_nonzero,
+    masked_mean as masked_mean,
+    max as max,
+    mean as mean,
+    min as min,
+    prod as prod,
+    std as std,
+    sum as sum,
+    topk as topk,
+    var as var,
 )
 from brograph.ops.array.shapes import (
-    broadcast_to,
-    concat,
-    expand_dims,
-    flatten,
-    flip,
-    matrix_transpose,
-    permute_dims,
-    repeat,
-    reshape,
-    split,
-    squeeze,
-    stack,
-    tril,
-    triu,
+    broadcast_to as broadcast_to,
+    concat as concat,
+    expand_dims as expand_dims,
+    flatten as flatten,
+    flip as flip,
+    matrix_transpose as matrix_transpose,
+    permute_dims as permute_dims,
+    repeat as repeat,
+    reshape as reshape,
+    split as split,
+    squeeze as squeeze,
+    stack as stack,
+    tril as tril,
+    triu as triu,
 )
 from brograph.ops.array.sorting import (
-    argsort,
-    searchsorted,
-    sort,
-    unique_all,
-    unique_counts,
-    unique_inverse,
-    unique_values,
+    argsort as argsort,
+    searchsorted as searchsorted,
+    sort as sort,
+    unique_all as unique_all,
+    unique_counts as unique_counts,
+    unique_inverse as unique_inverse,
+    unique_values as unique_values,
 )
-from brograph.ops.layers.activations import elu, geglu, gelu, leaky_relu, relu, sigmoid, silu, snake, softplus, swiglu
-from brograph.ops.layers.attention import attention_weights, scaled_dot_product_attention
-from brograph.ops.layers.attention_maps import attention_moments, rel_pos_bias_1d, rel_pos_bias_2d
+from brograph.ops.layers.activations import (
+    elu as elu,
+    geglu as geglu,
+    gelu as gelu,
+    leaky_relu as leaky_relu,
+    relu as relu,
+    sigmoid as sigmoid,
+    silu as silu,
+    snake as snake,
+    softplus as softplus,
+    swiglu as swiglu,
+)
+from brograph.ops.layers.attention import (
+    attention_weights as attention_weights,
+    scaled_dot_product_attention as scaled_dot_product_attention,
+)
+from brograph.ops.layers.attention_maps import (
+    attention_moments as attention_moments,
+    rel_pos_bias_1d as rel_pos_bias_1d,
+    rel_pos_bias_2d as rel_pos_bias_2d,
+)
 from brograph.ops.layers.convolutions import (
-    causal_conv1d,
-    conv1d,
-    conv2d,
-    conv3d,
-    conv_transpose1d,
-    conv_transpose2d,
-    deform_conv2d,
+    causal_conv1d as causal_conv1d,
+    conv1d as conv1d,
+    conv2d as conv2d,
+    conv3d as conv3d,
+    conv_transpose1d as conv_transpose1d,
+    conv_transpose2d as conv_transpose2d,
+    deform_conv2d as deform_conv2d,
 )
-from brograph.ops.layers.interpolation import interpolate
-from brograph.ops.layers.kv_cache import kv_cache_update
+from brograph.ops.layers.interpolation import interpolate as interpolate
+from brograph.ops.layers.kv_cache import kv_cache_update as kv_cache_update
 from brograph.ops.layers.losses import (
-    binary_cross_entropy_with_logits,
-    cross_entropy,
-    log_softmax,
-    mse_loss,
-    segment_softmax_stats,
-    softmax,
+    binary_cross_entropy_with_logits as binary_cross_entropy_with_logits,
+    cross_entropy as cross_entropy,
+    log_softmax as log_softmax,
+    mse_loss as mse_loss,
+    segment_softmax_stats as segment_softmax_stats,
+    softmax as softmax,
 )
-from brograph.ops.layers.multi_head import multi_head_attention
-from brograph.ops.layers.norms import batch_norm, batch_norm_train, group_norm, layer_norm, normalize, rms_norm
-from brograph.ops.layers.optim import adam_step, sgd_step, xavier_uniform
-from brograph.ops.layers.pooling import adaptive_avg_pool2d, avg_pool2d, max_pool2d
-from brograph.ops.layers.recurrent import gated_delta_rule, lstm
-from brograph.ops.layers.rope import apply_rope, rope
-from brograph.ops.layers.spatial import convex_upsample, pad, pixel_shuffle, pixel_unshuffle, unfold
-from brograph.ops.models.codebooks import finite_scalar_quantize, vector_quantize
-from brograph.ops.models.diffusion import ddim_step, dpmpp_2m_step, euler_step, resblock, timestep_embedding
-from brograph.ops.models.masked_diffusion import masked_diffusion_commit, masked_diffusion_scores
-from brograph.ops.models.sampling import sample_logits
-from brograph.ops.models.spectrograms import istft, stft
-from brograph.ops.models.stylegan import bias_act, modulated_conv2d, upfirdn2d
-from brograph.programs.inspection import dump, stats
-from brograph.programs.program import Program, compile, load
+from brograph.ops.layers.multi_head import multi_head_attention as multi_head_attention
+from brograph.ops.layers.norms import (
+    batch_norm as batch_norm,
+    batch_norm_train as batch_norm_train,
+    group_norm as group_norm,
+    layer_norm as layer_norm,
+    normalize as normalize,
+    rms_norm as rms_norm,
+)
+from brograph.ops.layers.optim import adam_step as adam_step, sgd_step as sgd_step, xavier_uniform as xavier_uniform
+from brograph.ops.layers.pooling import (
+    adaptive_avg_pool2d as adaptive_avg_pool2d,
+    avg_pool2d as avg_pool2d,
+    max_pool2d as max_pool2d,
+)
+from brograph.ops.layers.recurrent import gated_delta_rule as gated_delta_rule, lstm as lstm
+from brograph.ops.layers.rope import apply_rope as apply_rope, rope as rope
+from brograph.ops.layers.spatial import (
+    convex_upsample as convex_upsample,
+    pad as pad,
+    pixel_shuffle as pixel_shuffle,
+    pixel_unshuffle as pixel_unshuffle,
+    unfold as unfold,
+)
+from brograph.ops.models.codebooks import (
+    finite_scalar_quantize as finite_scalar_quantize,
+    vector_quantize as vector_quantize,
+)
+from brograph.ops.models.diffusion import (
+    ddim_step as ddim_step,
+    dpmpp_2m_step as dpmpp_2m_step,
+    euler_step as euler_step,
+    resblock as resblock,
+    timestep_embedding as timestep_embedding,
+)
+from brograph.ops.models.masked_diffusion import (
+    masked_diffusion_commit as masked_diffusion_commit,
+    masked_diffusion_scores as masked_diffusion_scores,
+)
+from brograph.ops.models.sampling import sample_logits as sample_logits
+from brograph.ops.models.spectrograms import istft as istft, stft as stft
+from brograph.ops.models.stylegan import (
+    bias_act as bias_act,
+    modulated_conv2d as modulated_conv2d,
+    upfirdn2d as upfirdn2d,
+)
+from brograph.programs.inspection import dump as dump, stats as stats
+from brograph.programs.program import Program as Program, compile as compile, load as load
 from brograph.runtime.counters import Counters as _Counters
-from brograph.system.errors import CompilerError as _CompilerError
-from brograph.system.errors import FormatError
+from brograph.system.errors import CompilerError as _CompilerError, FormatError as FormatError
 from brograph.system.interrupts import uninterrupted as _uninterrupted
 from brograph.system.names import publish as _publish
-from brograph.tensor.capture import TracerError
-from brograph.tensor.dim import Dim
-from brograph.tensor.quantized import QuantizedTensor
-from brograph.tensor.spec import Spec
-from brograph.tensor.state import State
-from brograph.tensor.tensor import Tensor, asarray, realize
-from brograph.transforms.control import cond, scan, while_loop
-from brograph.transforms.custom import custom_op
-from brograph.transforms.custom_vjp import custom_vjp
-from brograph.transforms.gradients import grad, value_and_grad, vjp
-from brograph.transforms.jit import jit
+from brograph.tensor.capture import TracerError as TracerError
+from brograph.tensor.dim import Dim as Dim
+from brograph.tensor.quantized import QuantizedTensor as QuantizedTensor
+from brograph.tensor.spec import Spec as Spec
+from brograph.tensor.state import State as State
+from brograph.tensor.tensor import Tensor as Tensor, asarray as asarray, realize as realize
+from brograph.transforms.control import cond as cond, scan as scan, while_loop as while_loop
+from brograph.transforms.custom import custom_op as custom_op
+from brograph.transforms.custom_vjp import custom_vjp as custom_vjp
+from brograph.transforms.gradients import grad as grad, value_and_grad as value_and_grad, vjp as vjp
+from brograph.transforms.jit import jit as jit
 
 if _typing.TYPE_CHECKING:
-    from brograph import fft as fft
-    from brograph import nn as nn
-    from brograph import optim as optim
-    from brograph import random as random
+    from brograph import fft as fft, nn as nn, optim as optim, random as random
 
 _methods.attach()
 
@@ -261,277 +345,13 @@ def __getattr__(name: str) -> _typing.Any:
         return _importlib.import_module(f"{__name__}.{name}")
 
 
+bool = bool_
+del bool_
 newaxis = None
 __array_api_version__ = _namespace.API_VERSION
 __array_namespace_info__ = _namespace.NamespaceInfo
 
-__all__ = [
-    "Dim",
-    "FormatError",
-    "Program",
-    "QuantizedTensor",
-    "Spec",
-    "State",
-    "Tensor",
-    "TracerError",
-    "abs",
-    "acos",
-    "acosh",
-    "adam_step",
-    "adaptive_avg_pool2d",
-    "add",
-    "all",
-    "angle",
-    "any",
-    "apply_rope",
-    "arange",
-    "argmax",
-    "argmin",
-    "argsort",
-    "asarray",
-    "asin",
-    "asinh",
-    "astype",
-    "atan",
-    "atan2",
-    "atanh",
-    "attention_moments",
-    "attention_weights",
-    "avg_pool2d",
-    "batch_norm",
-    "batch_norm_train",
-    "bfloat16",
-    "bias_act",
-    "binary_cross_entropy_with_logits",
-    "bitwise_and",
-    "bitwise_invert",
-    "bitwise_left_shift",
-    "bitwise_or",
-    "bitwise_right_shift",
-    "bitwise_xor",
-    "bool",
-    "broadcast_arrays",
-    "broadcast_to",
-    "can_cast",
-    "causal_conv1d",
-    "ceil",
-    "clip",
-    "compile",
-    "complex",
-    "complex64",
-    "concat",
-    "cond",
-    "conj",
-    "conv1d",
-    "conv2d",
-    "conv3d",
-    "conv_transpose1d",
-    "conv_transpose2d",
-    "convex_upsample",
-    "copysign",
-    "cos",
-    "cosh",
-    "count_nonzero",
-    "cross_entropy",
-    "cumulative_prod",
-    "cumulative_sum",
-    "custom_op",
-    "custom_vjp",
-    "ddim_step",
-    "deform_conv2d",
-    "dequantize",
-    "diff",
-    "divide",
-    "dpmpp_2m_step",
-    "dump",
-    "e",
-    "einsum",
-    "elu",
-    "embedding",
-    "empty",
-    "empty_like",
-    "equal",
-    "erf",
-    "euler_step",
-    "exp",
-    "expand_dims",
-    "expm1",
-    "eye",
-    "finfo",
-    "finite_scalar_quantize",
-    "flatten",
-    "flip",
-    "float16",
-    "float32",
-    "float64",
-    "floor",
-    "floor_divide",
-    "from_blocks",
-    "from_codes",
-    "from_dlpack",
-    "full",
-    "full_like",
-    "gated_delta_rule",
-    "geglu",
-    "gelu",
-    "get_options",
-    "grad",
-    "greater",
-    "greater_equal",
-    "group_norm",
-    "hypot",
-    "iinfo",
-    "imag",
-    "index_add",
-    "index_copy",
-    "inf",
-    "int8",
-    "int16",
-    "int32",
-    "int64",
-    "interpolate",
-    "isdtype",
-    "isfinite",
-    "isinf",
-    "isnan",
-    "istft",
-    "jit",
-    "kv_cache_update",
-    "layer_norm",
-    "leaky_relu",
-    "less",
-    "less_equal",
-    "linear",
-    "linspace",
-    "load",
-    "load_weights",
-    "log",
-    "log1p",
-    "log2",
-    "log10",
-    "log_softmax",
-    "logaddexp",
-    "logical_and",
-    "logical_not",
-    "logical_or",
-    "logical_xor",
-    "lstm",
-    "masked_diffusion_commit",
-    "masked_diffusion_scores",
-    "masked_mean",
-    "matmul",
-    "matrix_transpose",
-    "max",
-    "max_pool2d",
-    "maximum",
-    "mean",
-    "meshgrid",
-    "min",
-    "minimum",
-    "modulated_conv2d",
-    "moveaxis",
-    "mse_loss",
-    "multi_head_attention",
-    "multiply",
-    "nan",
-    "negative",
-    "newaxis",
-    "nextafter",
-    "nonzero",
-    "normalize",
-    "not_equal",
-    "ones",
-    "ones_like",
-    "options",
-    "pad",
-    "permute_dims",
-    "pi",
-    "pixel_shuffle",
-    "pixel_unshuffle",
-    "polar",
-    "positive",
-    "pow",
-    "prod",
-    "quantize",
-    "real",
-    "realize",
-    "reciprocal",
-    "rel_pos_bias_1d",
-    "rel_pos_bias_2d",
-    "relu",
-    "remainder",
-    "repeat",
-    "resblock",
-    "reshape",
-    "result_type",
-    "rms_norm",
-    "roll",
-    "rope",
-    "round",
-    "rsqrt",
-    "sample_logits",
-    "save_weights",
-    "scaled_dot_product_attention",
-    "scan",
-    "searchsorted",
-    "segment_softmax_stats",
-    "sgd_step",
-    "sigmoid",
-    "sign",
-    "signbit",
-    "silu",
-    "sin",
-    "sinh",
-    "slice_scatter",
-    "snake",
-    "softmax",
-    "softplus",
-    "sort",
-    "split",
-    "sqrt",
-    "square",
-    "squeeze",
-    "stack",
-    "stats",
-    "std",
-    "stft",
-    "stop_gradient",
-    "subtract",
-    "sum",
-    "swiglu",
-    "take",
-    "take_along_axis",
-    "tan",
-    "tanh",
-    "tensordot",
-    "tile",
-    "timestep_embedding",
-    "to_blocks",
-    "to_codes",
-    "topk",
-    "tril",
-    "triu",
-    "trunc",
-    "uint8",
-    "uint16",
-    "uint32",
-    "uint64",
-    "unfold",
-    "unique_all",
-    "unique_counts",
-    "unique_inverse",
-    "unique_values",
-    "unstack",
-    "upfirdn2d",
-    "value_and_grad",
-    "var",
-    "vecdot",
-    "vector_quantize",
-    "vjp",
-    "where",
-    "while_loop",
-    "xavier_uniform",
-    "zeros",
-    "zeros_like",
-]
-_publish(__name__, [*map(globals().get, __all__), *_UNLISTED.values()])
+# Type checkers cannot read this, and go by the imports that repeat their names.
+if not _typing.TYPE_CHECKING:
+    __all__ = sorted(name for name, value in globals().items() if name[0] != "_" and type(value) is not type(system))
+    _publish(__name__, [*map(globals().get, __all__), *_UNLISTED.values()])

@@ -78,6 +78,12 @@ def test_every_public_op_has_a_docstring():
     assert [name for name, op in ops.items() if not op.__doc__] == []
 
 
+def test_every_public_name_is_in_the_manual():
+    words = {word for page in DOCS.glob("*.md") for word in re.findall(r"\w+", page.read_text("utf-8"))}
+    assert {"Tensor", "add", "bool", "pi"} <= set(bg.__all__)
+    assert set(bg.__all__) - words == set()
+
+
 def test_the_op_reference_is_current():
     is_current = (DOCS / "ops.md").read_text("utf-8") == OP_REFERENCE["page"]()
     assert is_current, "run: python tools/op_reference.py"

@@ -30,7 +30,7 @@ def demo() -> None:
     """Compile a small transformer, check it, time it, save it and load it again."""
     random = np.random.default_rng(0)
     _heading("Build")
-    encoder = model.Encoder(random)
+    encoder = model.Encoder()
     _say(f"A transformer encoder with random weights: {model.LAYERS} layers, {model.HEADS} heads, {model.WIDTH} wide.")
     program = _compile(encoder)
     _show_fusion(program)

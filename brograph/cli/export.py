@@ -26,8 +26,7 @@ def export(
     ] = None,
 ) -> None:
     """Write a C header, an object file and the weights, for use without Python."""
-    from brograph.export import export as write_files
-    from brograph.export import exported_paths
+    from brograph.export import export as write_files, exported_paths
     from brograph.export.interface import identifier
 
     if name is not None and not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII):

@@ -1,7 +1,7 @@
 """A graph at each stage of compiling, as text."""
 
 import textwrap
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from brograph.codegen import llvm
@@ -9,7 +9,7 @@ from brograph.codegen.target import Target, parse_target
 from brograph.codegen.units import Unit
 from brograph.compiler import options
 from brograph.compiler.planner import make_plan
-from brograph.ir.graph import Graph
+from brograph.ir.graph import Graph, in_order
 from brograph.ir.node import Kind, Node, Source
 from brograph.ir.passes.pipeline import PASSES, Schedule, after_each_pass, schedule
 from brograph.ir.schedule.groups import Group
@@ -68,21 +68,7 @@ def summarise(step: list[Group]) -> KernelSummary:
 
 def nodes_of(group: Group) -> list[Node]:
     """The roots, the inlined nodes, and the views that the kernel reads through strides."""
-    return nodes_between(group.reads, group.roots)
-
-
-def nodes_between(known: Container[Node], wanted: Sequence[Node]) -> list[Node]:
-    """What has to be computed to get from `known` to `wanted`, each after its operands."""
-    order: dict[Node, None] = {}
-    stack = [node for node in reversed(wanted) if node not in known]
-    while stack:
-        node = stack[-1]
-        waiting = [operand for operand in node.operands if operand not in order and operand not in known]
-        if waiting:
-            stack += waiting[::-1]
-        else:
-            order[stack.pop()] = None
-    return list(order)
+    return in_order(group.roots, group.reads)
 
 
 def names_in(decided: Schedule) -> dict[Node, str]:

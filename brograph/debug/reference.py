@@ -15,8 +15,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from brograph.compiler.listing import nodes_between
 from brograph.ir import dtypes
+from brograph.ir.graph import in_order
 from brograph.ir.interpret import prepared, run_reference
 from brograph.ir.node import Array, Kind, Node
 
@@ -52,7 +52,7 @@ class Reference:
     """The values of `wanted`, computed from those that are `known`. There are no composites between the two."""
 
     def __init__(self, known: Mapping[Node, Array], wanted: Sequence[Node], symbols: Mapping[str, int]) -> None:
-        self._nodes, self._wanted, self._symbols = nodes_between(known, wanted), wanted, symbols
+        self._nodes, self._wanted, self._symbols = in_order(wanted, known), wanted, symbols
         used = {*wanted, *(operand for node in self._nodes for operand in node.operands)}
         self._known = {node: known[node] for node in used if node in known}
         self.values = self._run(lambda node, operands, value: value)

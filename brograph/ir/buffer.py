@@ -14,13 +14,13 @@ from brograph.system.mapping import evict_if_mapped, file_of, reading
 ALIGNMENT = 64
 
 
-def aligned_empty(shape: tuple[int, ...], dtype: DType) -> Array:
+def aligned_empty(shape: tuple[int, ...], dtype: DType, alignment: int = ALIGNMENT) -> Array:
     """An uninitialised array whose vectors do not straddle cache lines."""
     size = dtype.itemsize
     for length in shape:
         size *= length
-    memory = np.empty(size + ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, memory, -memory.__array_interface__["data"][0] % ALIGNMENT)
+    memory = np.empty(size + alignment, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.__array_interface__["data"][0] % alignment)
 
 
 def bytes_of(array: Array) -> memoryview:

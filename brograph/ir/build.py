@@ -6,8 +6,7 @@ from brograph.ir import dtypes
 from brograph.ir.dtypes import DType
 from brograph.ir.lengths import Length, Shape
 from brograph.ir.node import Node, Operand, elementwise, full, stretch
-from brograph.ir.primitives import elementwise as pointwise
-from brograph.ir.primitives import leaves, reductions, views
+from brograph.ir.primitives import elementwise as pointwise, leaves, reductions, views
 from brograph.ir.primitives.complex import from_real, parts
 from brograph.ir.primitives.views import replace_axis
 

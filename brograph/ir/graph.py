@@ -98,10 +98,10 @@ def outline(roots: Sequence[Node], limit: float = math.inf) -> tuple[Hashable, l
     return tuple(form), nodes, list(buffers)
 
 
-def in_order(roots: Iterable[Node]) -> list[Node]:
-    """`roots` and all that they depend on, each after its operands."""
+def in_order(roots: Iterable[Node], known: Iterable[Node] = ()) -> list[Node]:
+    """`roots` and all that they depend on, each after its operands, as far back as the nodes that are `known`."""
     order: list[Node] = []
-    placed: dict[Node, bool] = {}
+    placed = dict.fromkeys(known, True)
     stack = list(roots)[::-1]
     while stack:
         node = stack[-1]

@@ -166,7 +166,7 @@ def ceil_div(dividend: Length, divisor: Length) -> Length:
     return (dividend + divisor - 1) // divisor
 
 
-def round_up(value: Length, multiple: int) -> Length:
+def round_up(value: Length, multiple: int) -> Any:
     return ceil_div(value, multiple) * multiple
 
 

@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from brograph.ir.buffer import ALIGNMENT
+from brograph.ir.buffer import ALIGNMENT, aligned_empty
+from brograph.ir.lengths import round_up
 from brograph.runtime.loader import load
 from brograph.system.forks import repair_in_child
 
@@ -64,7 +65,7 @@ class Table:
     __slots__ = ("address", "arena_bytes", "array_count", "scratch_bytes", "step_count", "words")
 
     def __init__(self, steps: Iterable[Step], arena_bytes: int, scratch_bytes: int) -> None:
-        kernel_bytes = _round_up(max(scratch_bytes, MIN_SCRATCH_BYTES), ALIGNMENT)
+        kernel_bytes = round_up(max(scratch_bytes, MIN_SCRATCH_BYTES), ALIGNMENT)
         records = []
         most_arguments, highest_base = 0, ARENA
         # Packed a step at a time: as Python objects, a large model's words take megabytes that the process then keeps.
@@ -83,7 +84,7 @@ class Table:
         self.array_count = highest_base + 1 - FIRST_ARRAY
         self.arena_bytes = arena_bytes
         # Each thread resolves a step's arguments behind the kernel's part of its scratch, where any number fit.
-        self.scratch_bytes = kernel_bytes + _round_up(most_arguments * WORD_BYTES, ALIGNMENT)
+        self.scratch_bytes = kernel_bytes + round_up(most_arguments * WORD_BYTES, ALIGNMENT)
 
     def __reduce__(self) -> tuple[object, ...]:
         raise TypeError("a Table holds addresses, so it cannot be copied or pickled")
@@ -141,7 +142,7 @@ class Workspace:
         threads = min(max(threads, self.threads, 1), MAX_THREADS)
         if scratch_bytes > self.scratch_bytes or threads > self.threads:
             # Whole pages, because prefetchers run on to the end of one and would take a neighbour's lines.
-            stride = _round_up(max(scratch_bytes, self.scratch_bytes, MIN_SCRATCH_BYTES), PAGE_BYTES)
+            stride = round_up(max(scratch_bytes, self.scratch_bytes, MIN_SCRATCH_BYTES), PAGE_BYTES)
             self.threads = self.scratch_bytes = 0
             self._scratch = _aligned(threads * stride)
             self._record.scratch, self._record.scratch_stride = self._scratch.ctypes.data, stride
@@ -286,10 +287,4 @@ class Runner:
 
 def _aligned(size: int) -> np.ndarray:
     """Bytes that start on a page. NumPy asks for huge pages when there are many."""
-    block = np.empty(size + PAGE_BYTES, np.uint8)
-    start = -block.ctypes.data % PAGE_BYTES
-    return block[start:][:size]
-
-
-def _round_up(size: int, unit: int) -> int:
-    return -(-size // unit) * unit
+    return aligned_empty((size,), np.dtype(np.uint8), PAGE_BYTES)

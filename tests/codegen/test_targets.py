@@ -12,8 +12,7 @@ import pytest
 from kernel_kinds import INPUTS, compiled
 
 import brograph as bg
-from brograph.codegen import render
-from brograph.codegen import target as targets
+from brograph.codegen import render, target as targets
 from brograph.codegen.target import parse_target
 from brograph.compiler import driver
 from brograph.compiler.planner import make_plan

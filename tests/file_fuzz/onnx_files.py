@@ -3,8 +3,7 @@
 import numpy as np
 import onnx
 from google.protobuf.descriptor import FieldDescriptor
-from onnx_models import one_node, parse
-from onnx_models import random as normal
+from onnx_models import one_node, parse, random as normal
 
 import brograph as bg
 import brograph.onnx

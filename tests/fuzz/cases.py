@@ -3,8 +3,7 @@
 import contextlib
 from dataclasses import dataclass
 
-from hypothesis import assume
-from hypothesis import strategies as st
+from hypothesis import assume, strategies as st
 
 from brograph.codegen.target import parse_target
 from brograph.ir.requirements import collecting

@@ -6,8 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from brograph.ir import build, dtypes, lengths
 from brograph.ir.buffer import Buffer, Panels

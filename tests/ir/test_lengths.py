@@ -7,8 +7,7 @@ import operator
 import pickle
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from brograph.ir import lengths
 from brograph.ir.lengths import Sym, at_most, evaluate, index, maximum, minimum, recombine, substitute, symbol

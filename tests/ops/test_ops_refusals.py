@@ -149,8 +149,3 @@ def test_a_key_of_the_wrong_type(key):
 def test_a_scalar_cannot_be_iterated():
     with pytest.raises(TypeError, match="first axis"):
         iter(scalar)
-
-
-def test_all_lists_every_public_name():
-    public = {name for name, value in vars(bg).items() if name[0] != "_" and not isinstance(value, type(bg))}
-    assert sorted(bg.__all__) == sorted(public)

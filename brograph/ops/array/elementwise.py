@@ -9,8 +9,7 @@ from brograph.ir import build, dtypes, lengths
 from brograph.ir.dtypes import DType
 from brograph.ir.lengths import Length, Sym
 from brograph.ir.node import Float, Node, Operand
-from brograph.ir.primitives import composites
-from brograph.ir.primitives import elementwise as pointwise
+from brograph.ir.primitives import composites, elementwise as pointwise
 from brograph.ir.primitives.leaves import Full, full_
 from brograph.ops.support import complex_arithmetic
 from brograph.ops.support.arguments import DTypeLike, as_dtype, as_scalar

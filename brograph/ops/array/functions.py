@@ -2,8 +2,7 @@
 
 from brograph.ir import build, dtypes
 from brograph.ir.node import Node, elementwise
-from brograph.ir.primitives import composites, functions
-from brograph.ir.primitives import elementwise as pointwise
+from brograph.ir.primitives import composites, elementwise as pointwise, functions
 from brograph.ops.array.elementwise import NUMBERS, REALS, apply
 from brograph.ops.support.broadcasting import common_shape, expand
 from brograph.ops.support.operands import TensorLike, as_operand, common_dtype, computable, float_dtype

@@ -8,8 +8,7 @@ import numpy as np
 from brograph.ir import build, dtypes, lengths
 from brograph.ir.lengths import Length
 from brograph.ir.node import Node, elementwise, full
-from brograph.ir.primitives import elementwise as pointwise
-from brograph.ir.primitives import leaves
+from brograph.ir.primitives import elementwise as pointwise, leaves
 from brograph.ops.support.arguments import ShapeLike, as_float, as_int, as_scalar, as_shape
 from brograph.ops.support.broadcasting import aligned_to
 from brograph.ops.support.operands import TensorLike, as_node, float_node

@@ -8,8 +8,7 @@ from brograph.ir import build, dtypes, lengths
 from brograph.ir.dtypes import DType
 from brograph.ir.lengths import product
 from brograph.ir.node import Node, elementwise, full
-from brograph.ir.primitives import composites, reductions, views
-from brograph.ir.primitives import elementwise as pointwise
+from brograph.ir.primitives import composites, elementwise as pointwise, reductions, views
 from brograph.ir.primitives.complex import by_parts
 from brograph.ir.requirements import require_at_most
 from brograph.ops.support.arguments import Axes, DTypeLike, LengthLike, as_axes, as_axis, as_count, as_dtype, as_float

@@ -6,8 +6,7 @@ import numpy as np
 
 from brograph.ir import build, dtypes
 from brograph.ir.node import Node, elementwise, full
-from brograph.ir.primitives import elementwise as pointwise
-from brograph.ir.primitives import reductions, views
+from brograph.ir.primitives import elementwise as pointwise, reductions, views
 from brograph.ir.requirements import require_at_most
 from brograph.ops.array.elementwise import comparison_dtype
 from brograph.ops.support.arguments import as_axis, require_choice

@@ -5,8 +5,7 @@ from collections.abc import Callable
 
 from brograph.ir import build
 from brograph.ir.node import Node
-from brograph.ir.primitives import composites
-from brograph.ir.primitives import elementwise as pointwise
+from brograph.ir.primitives import composites, elementwise as pointwise
 from brograph.ir.requirements import require_equal
 from brograph.ops.layers.norms import per_channel
 from brograph.ops.support.arguments import as_axis, as_float, require_choice

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from fractions import Fraction
 from typing import Any, NamedTuple
 
 from brograph.ir import build, dtypes, lengths
@@ -19,6 +18,7 @@ from brograph.ops.support.arguments import LengthLike, as_float, as_length, requ
 from brograph.ops.support.images import each_axis
 from brograph.ops.support.operands import TensorLike, as_node, float_node, rounded
 from brograph.ops.support.positions import select
+from brograph.system.interrupts import uninterrupted
 from brograph.tensor.tensor import Tensor, asarray
 
 # The numbers of spatial axes that each mode takes.
@@ -58,6 +58,9 @@ def _scaled(length: Length, factor: float) -> Length:
         raise ValueError(f"interpolate: scale_factor must be positive and finite, but got {factor}")
     if isinstance(length, int):
         return math.floor(length * factor)
+    with uninterrupted():
+        from fractions import Fraction  # It takes 3 ms to import.
+
     # A ratio stands for the factor only if every product that should be whole is not rounded below that.
     ratio = Fraction(factor).limit_denominator(_LARGEST_DENOMINATOR)
     if not -ratio / 2**54 <= Fraction(factor) - ratio <= ratio / 2**53:

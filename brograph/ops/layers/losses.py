@@ -6,8 +6,7 @@ from brograph.ir import build, dtypes
 from brograph.ir.dtypes import DType
 from brograph.ir.lengths import Shape
 from brograph.ir.node import Node, Operand, Primitive, elementwise, full
-from brograph.ir.primitives import composites, updates, views
-from brograph.ir.primitives import elementwise as pointwise
+from brograph.ir.primitives import composites, elementwise as pointwise, updates, views
 from brograph.ops.support.arguments import as_axis, as_float, as_int, as_scalar, require_choice
 from brograph.ops.support.broadcasting import aligned_to, shaped_as
 from brograph.ops.support.operands import TensorLike, as_node, bool_node, float_node, parameter, require_fits, rounded

@@ -6,8 +6,7 @@ from collections.abc import Callable
 from brograph.ir import build, lengths
 from brograph.ir.lengths import product
 from brograph.ir.node import Node, elementwise
-from brograph.ir.primitives import composites
-from brograph.ir.primitives import elementwise as pointwise
+from brograph.ir.primitives import composites, elementwise as pointwise
 from brograph.ir.primitives.views import replace_axis
 from brograph.ir.requirements import require_at_most, require_equal
 from brograph.ops.support.arguments import ShapeLike, as_axis, as_float, as_int, as_shape

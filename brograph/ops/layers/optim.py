@@ -8,8 +8,7 @@ from brograph.ir import build, dtypes
 from brograph.ir.dtypes import DType
 from brograph.ir.lengths import product
 from brograph.ir.node import Node, full
-from brograph.ir.primitives import elementwise as pointwise
-from brograph.ir.primitives import leaves
+from brograph.ir.primitives import elementwise as pointwise, leaves
 from brograph.ops.support.arguments import ShapeLike, as_float, as_int, as_scalar, as_sequence, as_shape
 from brograph.ops.support.broadcasting import shaped_as
 from brograph.ops.support.operands import TensorLike, common_dtype, float_node, integer_node, parameter, rounded

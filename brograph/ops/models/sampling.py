@@ -5,8 +5,7 @@ import numpy as np
 from brograph.ir import build, dtypes, lengths
 from brograph.ir.lengths import Length
 from brograph.ir.node import Node, elementwise
-from brograph.ir.primitives import composites
-from brograph.ir.primitives import elementwise as pointwise
+from brograph.ir.primitives import composites, elementwise as pointwise
 from brograph.ir.requirements import require_at_most
 from brograph.ops.array.random import key_and_blocks
 from brograph.ops.array.reductions import argmax

@@ -9,8 +9,7 @@ import numpy as np
 from brograph.ir import build, dtypes
 from brograph.ir.lengths import Length
 from brograph.ir.node import Node, elementwise, full
-from brograph.ir.primitives import elementwise as pointwise
-from brograph.ir.primitives import reductions, running, views
+from brograph.ir.primitives import elementwise as pointwise, reductions, running, views
 
 _BLOCK = 64
 # A pass over the row is limited by its loads, so it may as well try three bounds as one.
