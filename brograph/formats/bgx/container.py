@@ -1,12 +1,10 @@
 """The bytes of an artifact: a header, then checksummed sections, and last the manifest that says what they are."""
 
-import contextlib
 import hashlib
 import itertools
 import math
 import os
 import struct
-import threading
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
@@ -14,7 +12,6 @@ import numpy as np
 import xxhash
 
 from brograph import limits
-from brograph.compiler.options import THREADS
 from brograph.formats.bgx.checks import check_graph, check_manifest
 from brograph.formats.bgx.manifest import Form, Manifest, Section, Value, manifest_codec
 from brograph.ir.buffer import ALIGNMENT, bytes_of
@@ -30,8 +27,6 @@ VERSION = 2
 # The magic, the version, the length of the file, and the offset and SHA-256 of the manifest, which runs to the end.
 _HEADER = struct.Struct("<8sQQQ32s")
 _VERSION_END = 16
-# Less is checked too quickly for a second thread to help.
-_LARGE_BYTES = 2**24
 
 
 def is_artifact(path: str) -> bool:
@@ -117,32 +112,13 @@ class Artifact:
         """Checks every byte, or all but those of the weights."""
         labels = {section: label for label, section in self._sections(weights)}
         with reading(self.content):
-            intact = self._intact(labels) if sum(each.size for each in labels) >= _LARGE_BYTES else set()
             for section, label in labels.items():
-                if section not in intact and not self._matches(section):
+                if not self._matches(section):
                     raise self.error(f"{label} is damaged: its checksum does not match")
             for before, after in itertools.pairwise(sorted(labels)):
                 end = before.offset + before.size
                 if 0 < after.offset - end < ALIGNMENT and any(b"".join(self._chunks(end, after.offset))):
                     raise self.error(f"the padding after {labels[before]} is damaged: it is not zeros")
-
-    def _intact(self, sections: Iterable[Section]) -> set[Section]:
-        """Those that two threads find to be so. The caller checks the rest, and so meets any error itself."""
-        pending, intact = iter(sorted(sections, key=lambda section: -section.size)), set[Section]()
-
-        def check() -> None:
-            with contextlib.suppress(OSError, MemoryError):
-                intact.update(filter(self._matches, pending))
-
-        if THREADS.get() > 1:
-            with contextlib.suppress(RuntimeError):  # The system has refused a thread.
-                (helper := threading.Thread(target=check)).start()
-                try:
-                    check()
-                finally:
-                    list(pending)  # Leaves the helper nothing more to take, as after Ctrl-C.
-                    helper.join()
-        return intact
 
     def _matches(self, section: Section) -> bool:
         digest = hashlib.sha256() if section.sha256 else xxhash.xxh3_128()
