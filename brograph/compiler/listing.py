@@ -11,8 +11,9 @@ from brograph.compiler import options
 from brograph.compiler.planner import make_plan
 from brograph.ir.graph import Graph, in_order
 from brograph.ir.node import Kind, Node, Source
-from brograph.ir.passes.pipeline import PASSES, Schedule, after_each_pass, schedule
+from brograph.ir.passes.pipeline import PASSES, after_each_pass
 from brograph.ir.schedule.groups import Group
+from brograph.ir.schedule.scheduler import Schedule, schedule
 from brograph.ir.text import name_nodes, print_graph, print_node
 
 STAGES = ("graph", *PASSES, "kernels", "llvm", "asm")

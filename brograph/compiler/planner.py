@@ -13,8 +13,8 @@ from brograph.ir.indexing import without_reshapes
 from brograph.ir.lengths import Length
 from brograph.ir.node import Node
 from brograph.ir.passes.fold import Folded, composed
-from brograph.ir.passes.pipeline import Schedule, schedule
 from brograph.ir.schedule.groups import Group
+from brograph.ir.schedule.scheduler import Schedule, schedule
 from brograph.ir.text import print_graph
 from brograph.runtime.plan import EagerStep, Fold, Jump, KernelStep, Output, Place, Plan, Weight, looped
 

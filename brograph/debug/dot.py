@@ -6,7 +6,8 @@ from brograph.compiler.listing import graph_after, names_in, nodes_of, step_titl
 from brograph.debug.wording import operation_text, own_source, source_text
 from brograph.ir.graph import Graph
 from brograph.ir.node import Node, type_text
-from brograph.ir.passes.pipeline import PASSES, Schedule, schedule
+from brograph.ir.passes.pipeline import PASSES
+from brograph.ir.schedule.scheduler import Schedule, schedule
 from brograph.ir.text import name_nodes
 from brograph.system.errors import printable
 

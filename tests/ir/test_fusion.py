@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import brograph as bg
-from brograph.ir.passes.pipeline import schedule
+from brograph.ir.schedule.scheduler import schedule
 from brograph.tensor.lazy import pending_graph
 
 ACTIVATIONS = {

@@ -1,12 +1,8 @@
 """The order of the passes."""
 
-from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
 
-from brograph.ir.bodies import with_inputs
 from brograph.ir.graph import Graph
-from brograph.ir.node import Node
 from brograph.ir.passes.buffers import own_buffers
 from brograph.ir.passes.carries import drop_dead_carries
 from brograph.ir.passes.common import merge_common
@@ -20,9 +16,6 @@ from brograph.ir.passes.reductions import split_reductions
 from brograph.ir.passes.short_runs import separate_short_runs
 from brograph.ir.passes.simplify import simplify
 from brograph.ir.passes.winograd import use_winograd
-from brograph.ir.schedule.fuse import Fusion, fuse
-from brograph.ir.schedule.memory import Arena, plan_memory
-from brograph.ir.schedule.order import Order, put_in_order
 
 # The passes from graph to graph. Each gives a new graph, and `fold` also the weights that it took out.
 PASSES: dict[str, Callable[[Graph], Graph | tuple[Graph, list[Folded]]]] = {
@@ -51,18 +44,6 @@ PASSES: dict[str, Callable[[Graph], Graph | tuple[Graph, list[Folded]]]] = {
 }
 
 
-@dataclass
-class Schedule:
-    """All that the passes decide."""
-
-    folded: list[Folded]
-    fusion: Fusion
-    order: Order
-    arena: Arena
-    # That of each loop's body.
-    bodies: dict[Node, "Schedule"]
-
-
 def after_each_pass(graph: Graph) -> Iterator[tuple[str, Graph, list[Folded]]]:
     """Each pass's name and result, with the weights that have been folded so far."""
     folded: list[Folded] = []
@@ -70,22 +51,3 @@ def after_each_pass(graph: Graph) -> Iterator[tuple[str, Graph, list[Folded]]]:
         result = apply(graph)
         graph, folded = (result, folded) if isinstance(result, Graph) else result
         yield name, graph, folded
-
-
-def schedule(graph: Graph) -> Schedule:
-    # A copy, since a program keeps its graph, and with it whatever the passes have cached there.
-    ((_, graph, folded),) = deque(after_each_pass(replace(graph)), maxlen=1)
-    fusion = fuse(graph)
-    order = put_in_order(fusion)
-    bodies = {node: schedule(_body_graph(node)) for node in graph.nodes if node.name == "loop"}
-    return Schedule(folded, fusion, order, plan_memory(order), bodies)
-
-
-def _body_graph(loop: Node) -> Graph:
-    """In a body the carries are states, which are updated in place, and the weights that it captures stay weights."""
-    body = loop.attributes.body.graph
-    inputs = [
-        node.primitive.make((), node.attributes._replace(weight=operand.name == "input" and operand.attributes.weight))
-        for node, operand in zip(body.inputs, loop.operands, strict=True)
-    ]
-    return replace(with_inputs(body, inputs), updates={position: position for position in range(len(body.outputs))})
