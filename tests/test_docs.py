@@ -56,7 +56,8 @@ def test_the_example_for_onnx_runs(tmp_path, monkeypatch):
 
 def test_the_examples_for_contributors_run():
     page, environment = DOCS.parent / "CONTRIBUTING.md", render._environment()
-    (template,) = re.findall(r"^```jinja\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
+    # The other is a dot instruction's macro, which `test_dots.py` runs.
+    template, _ = re.findall(r"^```jinja\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
     loader = jinja2.ChoiceLoader([jinja2.DictLoader({"count_positive.ll.j2": template}), environment.loader])
     with mock.patch.object(environment, "loader", loader), mock.patch.dict(PRIMITIVES), mock.patch.dict(_registered):
         run_examples(page)
