@@ -12,6 +12,7 @@ from brograph.compiler import planner
 from brograph.debug.check import check
 from brograph.ir.node import PRIMITIVES, Node
 from brograph.ir.passes import pipeline
+from brograph.ir.schedule import scheduler
 
 BLOCK = ("model.py:block", "--input", "x=float32[8,16]")
 RANDOM = np.random.default_rng(0)
@@ -85,7 +86,7 @@ def test_a_small_error_is_found(scratch_cache, monkeypatch):
 
 
 def test_a_slot_that_is_used_again_too_soon_is_blamed_on_the_memory_plan(scratch_cache, monkeypatch):
-    right, weight = pipeline.plan_memory, bg.asarray(RANDOM.standard_normal((16, 16), "float32"))
+    right, weight = scheduler.plan_memory, bg.asarray(RANDOM.standard_normal((16, 16), "float32"))
 
     def wrong(order):
         arena = right(order)
@@ -96,7 +97,7 @@ def test_a_slot_that_is_used_again_too_soon_is_blamed_on_the_memory_plan(scratch
         early = x @ weight
         return early @ weight @ weight @ weight + early
 
-    monkeypatch.setattr(pipeline, "plan_memory", wrong)
+    monkeypatch.setattr(scheduler, "plan_memory", wrong)
     found = check(bg.compile(skipping, X), X).first_difference
     assert (found.place, found.name) == ("pass", "memory")
     assert "when kernel 3 reads it" in found.detail

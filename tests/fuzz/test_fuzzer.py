@@ -10,7 +10,7 @@ import pytest
 import brograph as bg
 from brograph.codegen import render
 from brograph.ir.passes import pipeline
-from brograph.ir.schedule import memory
+from brograph.ir.schedule import memory, scheduler
 from brograph.ir.text import parse_graph
 from fuzz.campaign import campaign
 from fuzz.checking import _wrong_elements
@@ -99,7 +99,7 @@ class TestPlantedFaults:
             sizes = {size: None for slot in arena.slots for size in slot}
             return memory.Arena([sizes] if sizes else [], dict.fromkeys(arena.slot_of, 0))
 
-        with mock.patch.object(pipeline, "plan_memory", one_slot_for_all):
+        with mock.patch.object(scheduler, "plan_memory", one_slot_for_all):
             (failure,) = search(100, seed=0, shrink=False).failures
         assert "is wrong in" in failure
 

@@ -15,6 +15,7 @@ import operator
 import os
 import pickle
 import random
+import subprocess
 import sys
 import types
 import weakref
@@ -729,3 +730,14 @@ def test_threads_trace_at_once():
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(call, range(12))) == [[2] * length for length in range(12)]
+
+
+def test_threads_trace_at_once_under_an_audit_hook():
+    script = """
+import sys, time, numpy as np, brograph as bg
+from concurrent.futures import ThreadPoolExecutor
+sys.addaudithook(lambda event, _: event == "sys.settrace" and time.sleep(0.002))
+with ThreadPoolExecutor(4) as pool:
+    assert list(pool.map(lambda n: bg.jit(lambda x: x + n)(np.ones(1)).item(), range(20))) == list(range(1, 21))
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120, env=os.environ | {"BROGRAPH_EAGER": "1"})

@@ -25,17 +25,27 @@ def following(*roots: Any) -> Iterator[Reads]:
     follower = _Follower(reads, sys.gettrace())
     token = current_reads.set(reads)
     sys._getframe().f_trace_opcodes = True  # Python 3.12 reports no instruction unless one frame asks beforehand.
-    sys.settrace(follower.enter)
+    _set_trace(follower.enter)
     try:
         yield reads
     finally:
         present = sys.gettrace()
-        sys.settrace(follower.earlier if present in (follower.enter, None) else present)
+        _set_trace(follower.earlier if present in (follower.enter, None) else present)
         current_reads.reset(token)
         if present != follower.enter:
             reads.unrepeatable = "a debugger interrupts it"
         elif any(function.cache_info().misses != misses for function, misses in follower.caches.items()):
             reads.unrepeatable = "it adds to a function's cache"
+
+
+def _set_trace(function: Any) -> None:
+    """Python 3.11 refuses while another thread is in the middle of the same, as it can be in an audit hook."""
+    while True:
+        try:
+            return sys.settrace(function)
+        except RuntimeError as error:
+            if "being installed" not in str(error):
+                raise
 
 
 class _Follower:
@@ -53,7 +63,7 @@ class _Follower:
         other = None
         if self.earlier is not None:
             other = self.earlier(frame, event, argument)
-            sys.settrace(self.enter)  # A native one puts itself back.
+            _set_trace(self.enter)  # A native one puts itself back.
         code = frame.f_code
         known = self._followed.get(id(code)) or self._followed.setdefault(id(code), (code, is_followed(code)))
         if not known[1] or not self._is_called_for_the_function(frame):
@@ -68,7 +78,7 @@ class _Follower:
 
     def _make_way_for_a_debugger(self, frame: FrameType) -> None:
         """As at `breakpoint()`. A debugger expects to be told of lines, and not of instructions."""
-        sys.settrace(self.earlier)
+        _set_trace(self.earlier)
         for each, _ in traceback.walk_stack(frame):
             if type(each.f_trace) is Shadow:
                 each.f_trace, each.f_trace_opcodes, each.f_trace_lines = each.f_trace.earlier, False, True
