@@ -39,6 +39,7 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
         auto_reload=False,
+        optimized=False,  # Folding constants takes longer than the few renders that it would speed up.
         cache_size=-1,  # A plain dict, with no lock for a signal's handler or a child to find held.
     )
     environment.filters["constant"] = lambda value, type: type.constant(value)

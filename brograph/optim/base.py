@@ -66,7 +66,13 @@ class Optimiser(abc.ABC):
 
     def step(self, grads: Mapping[str, TensorLike]) -> None:
         """Updates each parameter that `grads` names. The others stay as they are, and so do their moments."""
-        gradients = self._checked_gradients(grads)
+        # `jit` sees these reads. To follow the rest, for each parameter, would take longer than tracing it.
+        for name in self._options:
+            vars(self).get(name)
+        self._step(self._checked_gradients(dict(grads) if isinstance(grads, Mapping) else grads))
+
+    @unfollowed
+    def _step(self, gradients: dict[str, Node]) -> None:
         note_trained([self._parameters[name] for name in gradients])
         lr = self._lr.value._node
         steps = (self._steps.value + np.array([name in gradients for name in self._positions], np.int64))._node
@@ -102,10 +108,12 @@ class Optimiser(abc.ABC):
             for name, state in self._parameters.items()
         }
 
+    @unfollowed
     def _own(self, name: str, for_all: Node) -> Node:
         """One parameter's element of a vector that is laid out like the counts of steps."""
         return build.reshape(build.narrow(for_all, 0, self._positions[name], 1), ())
 
+    @unfollowed
     def _checked_gradients(self, grads: Mapping[str, TensorLike]) -> dict[str, Node]:
         op = f"{self._name}.step"
         if not isinstance(grads, Mapping):

@@ -14,7 +14,7 @@ _PACKAGE = __file__[: __file__.rindex(os.sep + "brograph" + os.sep)] + os.sep + 
 # The parts of brograph whose objects have attributes that users change. The rest depends on its arguments alone.
 _CHANGEABLE_CLASSES = ("brograph.nn.", "brograph.optim.", "brograph.custom_vjp", "brograph.transforms.modes.")
 _CHANGEABLE_FILES = tuple(
-    _PACKAGE + os.path.normpath(part) for part in ("nn", "optim", "transforms/custom_vjp", "transforms/modes")
+    _PACKAGE + os.path.normpath(part) for part in ("nn", "optim/base", "transforms/custom_vjp", "transforms/modes")
 )
 # These keep state of their own, which no result depends on.
 _UNFOLLOWED_FILES = (
@@ -47,7 +47,7 @@ def is_sealed(cls: type) -> bool:
 
 def unfollowed(function: Function) -> Function:
     """Marks a function whose reads make no difference to any result."""
-    _unfollowed.add(function.__code__)
+    _unfollowed.update([function.__code__, *(each for each in function.__code__.co_consts if type(each) is CodeType)])
     return function
 
 

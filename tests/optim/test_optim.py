@@ -131,6 +131,30 @@ def test_other_options_take_effect_in_a_jitted_step():
     assert params["w"].value.item() == 6
 
 
+@pytest.mark.parametrize(
+    ("kind", "option", "value"),
+    [
+        *[(optim.Adam, *each) for each in (("betas", (0.5, 0.5)), ("eps", 1.0), ("maximize", True))],
+        *[(optim.SGD, *each) for each in (("momentum", 0.5), ("dampening", 0.5), ("nesterov", True))],
+    ],
+)
+def test_a_jitted_step_follows_each_option_and_a_captured_gradient(kind, option, value):
+    def trained(wrap, changes):
+        params, grads = {"w": bg.State(1.0)}, {"w": np.array(1, np.float32)}
+        optimiser = kind(params, 0.5, **({"momentum": 0.9} if kind is optim.SGD else {}))
+        step = wrap(lambda: optimiser.step(grads))
+        step(), step()
+        grads["w"][...] = 3
+        step()
+        for name in changes:
+            setattr(optimiser, name, value)
+        step()
+        return params["w"].value.item()
+
+    with bg.options(eager=True):
+        assert trained(bg.jit, [option]) == trained(lambda step: step, [option]) != trained(bg.jit, [])
+
+
 def test_sgd_with_momentum_and_dampening():
     params = {"w": bg.State(0.0)}
     optimiser = optim.SGD(params, lr=1, momentum=0.5, dampening=0.75)
