@@ -27,6 +27,8 @@ class Node:
     function: "Graph | None" = None
     # The serialised NodeProto, for ONNX's function bodies and reference evaluator.
     proto: bytes = b""
+    # The inputs that the file stores in a narrower type than they are held in.
+    widened: frozenset[str] = frozenset()
 
     @property
     def op(self) -> str:

@@ -119,6 +119,7 @@ class Reader:
     def _node(self, proto: NodeProto, opsets: Mapping[str, int]) -> Node:
         domain = _domain(proto.domain)
         node = Node(domain, proto.op_type, proto.name, opsets.get(domain, 0), list(proto.input), list(proto.output), {})
+        node.widened = frozenset(name for name in node.inputs if name in self.foreign)
         key = domain, proto.op_type, proto.overload
         if key in self._functions:
             node.function = self.function(self._functions[key], proto.attribute, opsets)
