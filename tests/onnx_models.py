@@ -34,7 +34,11 @@ def one_node(op, inputs, outputs=1, opset=21, symbolic=(), **attributes):
         [onnx.ValueInfoProto(name=name) for name in results if name],
         [numpy_helper.from_array(np.asarray(a), name) for name, a in zip(names[1:], inputs[1:], strict=True) if name],
     )
-    imports = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
+    imports = [
+        helper.make_opsetid("", opset),
+        helper.make_opsetid("com.microsoft", 1),
+        helper.make_opsetid("ai.onnx.ml", 3),
+    ]
     return helper.make_model(graph, opset_imports=imports, ir_version=10), first
 
 

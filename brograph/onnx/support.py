@@ -66,7 +66,7 @@ def all_graphs(graph: Graph) -> Iterator[Graph]:
 
 def _type_problem(node: Node, foreign: Mapping[str, int]) -> str | None:
     codes = [foreign[name] for name in node.inputs if name in foreign]
-    if node.op_type == "DequantizeLinear":
+    if node.op_type in ("DequantizeLinear", "GatherBlockQuantized"):
         codes = [code for code in codes if wider_dtype(code) is None]
     if not node.domain:
         codes += [code for name in _TYPE_ATTRIBUTES if isinstance(code := node.attributes.get(name), int) and code]

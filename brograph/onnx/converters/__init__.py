@@ -19,6 +19,7 @@ from brograph.onnx.converters.layers import (
     convolution,
     microsoft,
     microsoft_attention,
+    microsoft_quantized,
     norms,
     pooling,
     quantization,

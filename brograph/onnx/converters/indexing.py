@@ -1,12 +1,15 @@
 """Ops that read or write elements by index."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import brograph as bg
 from brograph import Tensor
-from brograph.onnx.registry import DeclinedError, Number, Raw, converts
+from brograph.onnx.registry import Number, Raw, converts
 from brograph.onnx.values import Known, along, as_tensor, checked_axis, laid_along, require_choice
+
+_REDUCTIONS = {"add": bg.add, "mul": bg.multiply, "max": bg.maximum, "min": bg.minimum}
+_LOGICAL_REDUCTIONS = {"add": bg.logical_or, "mul": bg.logical_and, "max": bg.logical_or, "min": bg.logical_and}
 
 
 def positions_along(shape: Sequence[int], axis: int) -> Tensor:
@@ -50,17 +53,44 @@ def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     return x[(*batch, *_coordinates(indices, x))]
 
 
+def _accumulated(combine: Callable[..., Tensor], targets: Tensor, updates: Tensor) -> tuple[Tensor, Tensor]:
+    """Both sorted by target, with the last update of each target combined with all its others.
+
+    Each round doubles how far back an update has been combined, so `n` repeats of a target take `log2(n)` rounds.
+    """
+    order, position = bg.argsort(targets), bg.arange(targets.size)
+    targets = bg.take(targets, order)
+
+    def partners(reach: Tensor) -> tuple[Tensor, Tensor]:
+        earlier = bg.maximum(position - reach, 0)
+        return earlier, (position >= reach) & (bg.take(targets, earlier) == targets)
+
+    def doubled(carry: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        reach, rows = carry
+        earlier, is_repeat = partners(reach)
+        combined = combine(bg.take(rows, earlier, axis=0), rows)
+        return reach * 2, bg.where(laid_along(is_repeat, 0, rows.ndim), combined, rows)
+
+    first = bg.ones((), dtype=bg.int64), bg.take(updates, order, axis=0)
+    return targets, bg.while_loop(lambda carry: bg.any(partners(carry[0])[1]), doubled, first)[1]
+
+
 def _scatter(x: Tensor, positions: Sequence[Tensor], shape: Sequence[int], updates: Tensor, reduction: str) -> Tensor:
     """Writes `updates` where `positions`, which broadcast to `shape`, point on the leading axes of `x`."""
-    if reduction not in ("none", "add") or (reduction == "add" and x.dtype == bg.bool):
-        raise DeclinedError(f"the reduction {reduction!r}")
+    require_choice("the reduction", reduction, ("none", *_REDUCTIONS))
     flat = bg.zeros(shape, dtype=bg.int64)
     for length, position in zip(x.shape, positions, strict=False):
         flat = flat * length + position
     count, rest = math.prod(shape), x.shape[len(positions) :]
     rows = x.reshape((math.prod(x.shape[: len(positions)]), *rest))
-    write = bg.index_add if reduction == "add" else bg.index_copy
-    return write(rows, 0, flat.reshape((count,)), updates.reshape((count, *rest))).reshape(x.shape)
+    flat, updates = flat.reshape((count,)), updates.reshape((count, *rest))
+    if reduction == "add" and x.dtype != bg.bool:
+        return bg.index_add(rows, 0, flat, updates).reshape(x.shape)
+    if reduction != "none":
+        combine = (_LOGICAL_REDUCTIONS if x.dtype == bg.bool else _REDUCTIONS)[reduction]
+        flat, updates = _accumulated(combine, flat, updates)
+        updates = combine(bg.take(rows, flat, axis=0), updates)
+    return bg.index_copy(rows, 0, flat, updates).reshape(x.shape)
 
 
 @converts("ScatterElements", "Scatter")

@@ -53,7 +53,8 @@ def dft(
 def stft(
     signal: Tensor, step: Number, window: Tensor | None = None, length: Number = None, *, onesided: int = 1
 ) -> Tensor:
-    x = _numbers(signal)
+    # ONNX Runtime also takes a batch of real signals with no axis for the parts.
+    x = _numbers(signal[..., None] if signal.ndim == 2 else signal)
     length = length or (x.shape[1] if window is None else window.size)
     if isinstance(length, bg.Dim) or isinstance(step, bg.Dim):
         raise DeclinedError("frames of a symbolic length or step")

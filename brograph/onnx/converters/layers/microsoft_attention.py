@@ -187,6 +187,7 @@ def group_query_attention(
     sin: Any = None,
     positions: Tensor | None = None,
     attention_bias: Tensor | None = None,
+    head_sink: Tensor | None = None,
     *,
     num_heads: int,
     kv_num_heads: int,
@@ -197,7 +198,6 @@ def group_query_attention(
     smooth_softmax: int = 0,
     softcap: float = 0.0,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    _refuse(smooth_softmax=smooth_softmax == 1)
     if local_window_size == 0:
         raise ValueError("local_window_size must be positive, or -1 for no window")
     if key is None:
@@ -222,17 +222,28 @@ def group_query_attention(
         angles = bg.embedding(positions, cos), bg.embedding(positions, sin)
         q, k = rotated(q, *angles, rotary_interleaved), rotated(k, *angles, rotary_interleaved)
     k, v = _appended(past_key, k, start, total), _appended(past_value, v, start, total)
+    keys, values, window = k, v, local_window_size
+    if head_sink is not None or smooth_softmax == 1:
+        # A sink is one more key, before the others, with a score of its own and a value of zeros. No window hides it.
+        keys, values = (bg.pad(each, (0, 0, 1, 0)) for each in (k, v))
+        scores = bg.zeros((1, total), dtype=q.dtype) if attention_bias is None else attention_bias
+        if window > 0:
+            behind = start[:, None, None, None] + bg.arange(count)[:, None] - bg.arange(total)
+            scores = bg.where(behind < window, scores, -bg.inf)
+        sinks = 0 if head_sink is None else head_sink[:, None, None]
+        attention_bias = bg.where(bg.arange(total + 1) == 0, sinks, bg.pad(scores, (1, 0)))
+        lengths, start, window = lengths + 1, start + 1, -1
     y = bg.scaled_dot_product_attention(
         q,
-        k,
-        v,
+        keys,
+        values,
         attention_bias,
         is_causal=True,
         scale=scale or None,
         enable_gqa=True,
         kv_len=lengths,
         q_offset=start,
-        window_size=(local_window_size - 1 if local_window_size > 0 else -1, -1),
+        window_size=(window - 1 if window > 0 else -1, -1),
         softcap=softcap or None,
     )
     return join_heads(y), k, v

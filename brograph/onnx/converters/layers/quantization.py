@@ -11,7 +11,7 @@ import numpy as np
 import brograph as bg
 from brograph import Tensor
 from brograph.onnx.converters.layers.convolution import conv
-from brograph.onnx.registry import Call, converts
+from brograph.onnx.registry import converts
 from brograph.onnx.tensors import dtype_of
 from brograph.onnx.values import along, checked_axis, is_int, laid_along, require_choice
 
@@ -141,36 +141,10 @@ def dynamic_quantize_matmul(
     return matmul_integer_to_float(steps, b, a_scale, b_scale, a_zero, b_zero, bias)
 
 
-@converts("com.microsoft.QLinearAdd", "com.microsoft.QLinearMul")
-def quantized_arithmetic(
-    a: Tensor,
-    a_scale: Tensor,
-    a_zero: Any = None,
-    b: Any = None,
-    b_scale: Any = None,
-    b_zero: Any = None,
-    scale: Any = None,
-    zero: Any = None,
-    *,
-    call: Call,
-) -> Tensor:
-    combine = bg.add if call.node.op_type == "QLinearAdd" else bg.multiply
-    y = combine(dequantize(a, a_scale, a_zero), dequantize(b, b_scale, b_zero))
-    return rounded(y / scale, 0 if zero is None else zero, a.dtype)
-
-
-@converts("com.microsoft.QLinearGlobalAveragePool")
-def quantized_average(
-    x: Tensor, x_scale: Tensor, x_zero: Tensor, scale: Tensor, zero: Tensor, *, channels_last: int = 0
-) -> Tensor:
-    axes = tuple(range(1, x.ndim - 1) if channels_last else range(2, x.ndim))
-    return quantize(bg.mean(dequantize(x, x_scale, x_zero), axis=axes, keepdims=True), scale, zero)
-
-
-def _unpacked(packed: Tensor, rows: int, bits: int) -> Tensor:
-    """Each row's bytes as integers of `bits` bits, the lowest first."""
+def unpacked(packed: Tensor, bits: int) -> Tensor:
+    """The bytes of the last axis as integers of `bits` bits, the lowest first."""
     shifts = bg.arange(0, 8, bits, dtype=bg.uint8)
-    return ((packed.reshape((rows, -1, 1)) >> shifts) & (2**bits - 1)).reshape((rows, -1))
+    return bg.flatten((packed[..., None] >> shifts) & (2**bits - 1), -2)
 
 
 @bg.custom_vjp
@@ -208,8 +182,10 @@ def matmul_n_bits(
 
     zero: Any = 2 ** (bits - 1)
     if zeros is not None:
-        zero = for_each_column(_unpacked(zeros, N, bits) if zeros.dtype == bg.uint8 else zeros.reshape((N, -1)))
-    weight = (_unpacked(b, N, bits)[:, :K].astype(bg.float32) - zero) * for_each_column(scales.reshape((N, -1)))
+        zeros = zeros.reshape((N, -1))
+        zero = for_each_column(unpacked(zeros, bits) if zeros.dtype == bg.uint8 else zeros)
+    codes = unpacked(b.reshape((N, -1)), bits)[:, :K]
+    weight = (codes.astype(bg.float32) - zero) * for_each_column(scales.reshape((N, -1)))
     if accuracy_level == _INT8_ACCURACY and K % _ROUNDED_TOGETHER == block_size % _ROUNDED_TOGETHER == 0:
         return bg.linear(_rounded_to_bytes(a.astype(bg.float32)), weight, bias).astype(a.dtype)
     return bg.linear(a, weight, bias)

@@ -12,6 +12,8 @@ from brograph.onnx.registry import CONVERTERS, Converter, converts
 from brograph.onnx.values import require_choice
 
 Activation = Callable[[Tensor], Tensor]
+# Takes the number of a direction, rows and a bias, and gives the rows times that direction's weight, plus the bias.
+Product = Callable[[int, Tensor, Tensor | None], Tensor]
 
 _OPS = {name.lower(): name for name in ACTIVATIONS}
 _WITHOUT_OP: dict[str, Callable[..., Tensor]] = {
@@ -56,6 +58,8 @@ def _layer(
     biases: Tensor | None,
     lengths: Tensor | None,
     initial: Sequence[Tensor | None],
+    from_input: Product | None = None,
+    /,
     *,
     activations: Sequence[str] = (),
     activation_alpha: Sequence[float] = (),
@@ -93,7 +97,8 @@ def _layer(
             return [bg.where(is_active, a, b) for a, b in zip(new, state, strict=True)], bg.where(is_active, new[0], 0)
 
         state = [zeros if each is None else time_first(each)[number] for each in initial]
-        state, outputs = bg.scan(step, state, (ordered(bg.linear(x, weights[number], input_bias)), ordered(active)))
+        gates = from_input(number, x, input_bias) if from_input else bg.linear(x, weights[number], input_bias)
+        state, outputs = bg.scan(step, state, (ordered(gates), ordered(active)))
         if lengths is not None or not isinstance(x.shape[0], int) or not x.shape[0]:
             # An empty sequence ends in zeros, not in its initial state, as in ONNX Runtime.
             steps = bg.asarray(x.shape[0]) if lengths is None else lengths[:, None]
@@ -153,12 +158,31 @@ def lstm(
     input_forget: int = 0,
     **attributes: Any,
 ) -> tuple[Tensor, ...]:
+    return long_short_term(x, w, r, b, lengths, [hidden, memory], peepholes, input_forget=input_forget, **attributes)
+
+
+def long_short_term(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    b: Tensor | None,
+    lengths: Tensor | None,
+    initial: Sequence[Tensor | None],
+    peepholes: Tensor | None,
+    from_input: Product | None = None,
+    from_state: Product | None = None,
+    /,
+    *,
+    input_forget: int = 0,
+    **attributes: Any,
+) -> tuple[Tensor, ...]:
+    """The two products, where they are given, take the place of those with `w` and `r`."""
     size = r.shape[-1]
 
     def cell(way: _Direction, gates: Tensor, state: list[Tensor]) -> list[Tensor]:
         (h, c), (f, g, squash, *_) = state, way.activations
         # The order is ONNX's: input, output, forget, cell.
-        sums = bg.split(gates + way.project(h), size, axis=1)
+        sums = bg.split(gates + (from_state(way.number, h, way.bias) if from_state else way.project(h)), size, axis=1)
 
         def gate(number: int, seen: Tensor) -> Tensor:
             if peepholes is None:
@@ -169,4 +193,4 @@ def lstm(
         c = (1 - admitted if input_forget else gate(2, c)) * c + admitted * g(way.clipped(sums[3]))
         return [gate(1, c) * squash(c), c]
 
-    return _layer(cell, ["Sigmoid", "Tanh", "Tanh"], x, w, r, b, lengths, [hidden, memory], **attributes)
+    return _layer(cell, ["Sigmoid", "Tanh", "Tanh"], x, w, r, b, lengths, initial, from_input, **attributes)
