@@ -176,6 +176,10 @@ def _model(proto: onnx.ModelProto, path: Path | None) -> Model:
     inputs = [each for each in proto.graph.input if each.name in graph.inputs]
     outputs = [each for each in proto.graph.output if each.type.WhichOneof("value") not in (None, "tensor_type")]
     outputs += [each for each in proto.graph.output if each.type.tensor_type.elem_type]
+    # The dicts of a `ZipMap` come as the tensor of their values.
+    outputs = [
+        each for each in outputs if each.type.sequence_type.elem_type.map_type.key_type != onnx.TensorProto.INT64
+    ]
     problems = unsupported_ops(graph, reader.foreign)
     problems += [_type_problem("input", each) for each in inputs if _spec(each) is None]
     problems += [_type_problem("output", each) for each in outputs if _spec(each) is None]
