@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from onnx_models import one_node, random
 
-MS = "com.microsoft."
+MS, ML = "com.microsoft.", "ai.onnx.ml."
 F32 = np.float32
 
 
@@ -60,6 +60,9 @@ def linear_cases(dtype):
     yield case(MS + "QLinearConcat", [np.asarray(out[0]), out[1], x, *a, other, *b], joined, axis=-1)
     means, window = encoded(u.reshape(2, 3, 2, 2, 2, 3).mean((3, 5)), *out), {"kernel_shape": [2, 3], "strides": [2, 3]}
     yield case(MS + "QLinearAveragePool", [x, *a, *out], means, **window)
+    sums = np.pad(u, [(0, 0), (0, 0), (1, 1), (0, 0)]).reshape(2, 3, 2, 3, 2, 3)
+    beyond = {"kernel_shape": [3, 3], "strides": [3, 3], "pads": [1, 0, 0, 0], "ceil_mode": 1, "count_include_pad": 1}
+    yield case(MS + "QLinearAveragePool", [x, *a, *out], encoded(sums.mean((3, 5)), *out), **beyond)
     last = [np.moveaxis(x, 1, -1), *a, *out]
     yield case(MS + "QLinearAveragePool", last, np.moveaxis(means, 1, -1), channels_last=1, **window)
 
@@ -155,7 +158,77 @@ def scatter_cases():
     yield case("ScatterElements", flags, np.array([False, False, False]), reduction="mul")
 
 
+def forest(kind, targets, weights, mode="BRANCH_LEQ", **attributes):
+    """Two trees. The first asks `x[0]` about 1 and, if that is false, `x[1]` about 0. The second is one leaf."""
+    return attributes | {
+        "nodes_treeids": [0, 0, 0, 0, 0, 7],
+        "nodes_nodeids": [0, 1, 2, 3, 4, 0],
+        "nodes_modes": [mode, "LEAF", "BRANCH_LEQ", "LEAF", "LEAF", "LEAF"],
+        "nodes_featureids": [0, 0, 1, 0, 0, 0],
+        "nodes_values": [1.0, 0.0, 0.0, 0.0, 0.0, 0.0],
+        "nodes_truenodeids": [1, 0, 3, 0, 0, 0],
+        "nodes_falsenodeids": [2, 0, 4, 0, 0, 0],
+        f"{kind}_treeids": [0, 0, 0, 7],
+        f"{kind}_nodeids": [1, 3, 4, 0],
+        f"{kind}_ids": targets,
+        f"{kind}_weights": [float(each) for each in weights],
+    }
+
+
+def tree_cases():
+    x = F32([[0, 0], [1, 0], [2, -1], [np.nan, 1]])
+
+    def regression(expected, targets=(0, 0, 0, 0), **attributes):
+        attributes = forest("target", targets, [1, 2, 4, 3], n_targets=max(targets) + 1, **attributes)
+        return case(ML + "TreeEnsembleRegressor", [x], F32(expected).reshape(4, -1), **attributes)
+
+    def classes(labels, scores, *leaves, **attributes):
+        attributes = forest("class", *leaves, classlabels_int64s=[5, 7, 9][: len(scores[0])], **attributes)
+        return case(ML + "TreeEnsembleClassifier", [x], [np.int64(labels), F32(scores)], **attributes)
+
+    modes = {"LEQ": [4, 4, 5, 7], "LT": [4, 5, 5, 7], "GTE": [5, 4, 4, 7], "GT": [5, 5, 4, 7], "EQ": [5, 4, 5, 7]}
+    for mode, expected in (modes | {"NEQ": [4, 5, 4, 4]}).items():
+        yield regression(expected, mode=f"BRANCH_{mode}")
+    yield regression([4, 4, 5, 4], nodes_missing_value_tracks_true=[1, 0, 0, 0, 0, 0])
+    yield regression([12, 12, 12.5, 13.5], aggregate_function="AVERAGE", base_values=[10.0])
+    yield regression([3, 3, 3, 4], aggregate_function="MAX")
+    yield regression([[1, 0], [1, 0], [3, 2], [3, 0]], (0, 1, 0, 0), aggregate_function="MIN")
+    scores = F32([[4, 0, 1], [4, 0, 1], [0, 3, 1], [0, 0, 3]])
+    for name, expected in {"NONE": scores, "SOFTMAX": softmax(scores), "LOGISTIC": sigmoid(scores)}.items():
+        yield classes([5, 5, 7, 9], expected, [0, 1, 2, 2], [4, 3, 2, 1], post_transform=name)
+    expected = softmax(np.where(scores, scores, -np.inf))
+    yield classes([5, 5, 7, 9], expected, [0, 1, 2, 2], [4, 3, 2, 1], post_transform="SOFTMAX_ZERO")
+    chance = F32([0.25, 0.25, 0.5, 0.75])
+    yield classes([5, 5, 5, 7], np.stack([1 - chance, chance], 1), [0] * 4, [0, 0.25, 0.5, 0.25])
+    both = sigmoid(np.stack([-chance, chance], 1))
+    yield classes([5, 5, 5, 7], both, [0] * 4, [0, 0.25, 0.5, 0.25], post_transform="LOGISTIC")
+    margins = F32([[1, -1], [1, -1], [-2, 2], [-3, 3]])
+    leaves = [0] * 4, [-3, 0, 1, 1]
+    yield classes([5, 5, 7, 7], sigmoid(margins), *leaves, base_values=[1.0], post_transform="LOGISTIC")
+
+
+def feature_cases():
+    x, weight, bias = F32([[3, -4], [0, 0], [-1, 2]]), random(3, 2), random(3)
+    scores, linear = x @ weight.T + bias, {"coefficients": weight.ravel().tolist(), "intercepts": bias.tolist()}
+    yield case(ML + "LinearRegressor", [x], scores, targets=3, **linear)
+    yield case(ML + "LinearRegressor", [x[0]], F32([[-5]]), (), coefficients=[1.0, 2.0])
+    expected = [np.int64([5, 7, 9])[scores.argmax(1)], softmax(scores)]
+    yield case(ML + "LinearClassifier", [x], expected, classlabels_ints=[5, 7, 9], post_transform="SOFTMAX", **linear)
+    expected = [np.int64([7, 5, 5]), F32([[-2, 3], [1, 0], [2, -1]])]
+    yield case(ML + "LinearClassifier", [x], expected, classlabels_ints=[5, 7], coefficients=[1.0, 0], intercepts=[0.0])
+    yield case(ML + "Scaler", [np.int64(x)], (x - F32([1, 2])) * F32([2, 3]), offset=[1.0, 2.0], scale=[2.0, 3.0])
+    for norm, sizes in {"MAX": [3, 1, 2], "L1": [7, 1, 3], "L2": [5, 1, 5**0.5]}.items():
+        yield case(ML + "Normalizer", [x], x / F32(sizes)[:, None], norm=norm)
+    yield case(ML + "Binarizer", [x], F32(x > 2), threshold=2.0)
+    missing = {"imputed_value_floats": [8.0, 9.0], "replaced_value_float": np.nan}
+    yield case(ML + "Imputer", [F32([[np.nan, 1], [2, np.nan]])], F32([[8, 1], [2, 9]]), **missing)
+    yield case(ML + "ArrayFeatureExtractor", [x, [1, 1, 0]], x[:, [1, 1, 0]])
+    yield case(ML + "ArrayFeatureExtractor", [x[0], [[1], [0]]], F32([[-4, 3]]))
+
+
 CASES = [
+    *tree_cases(),
+    *feature_cases(),
     *linear_cases(np.uint8),
     *linear_cases(np.int8),
     lstm_case(()),

@@ -10,7 +10,6 @@ from brograph.onnx.registry import CONVERTERS
 
 PAGE = Path(__file__).parents[1] / "docs" / "onnx.md"
 MARK = "<!-- Written by tools/onnx_ops.py -->"
-MICROSOFT = "com.microsoft."
 
 
 def row(title: str, ops: list[str]) -> str:
@@ -21,8 +20,8 @@ def converter_rows() -> list[str]:
     families = defaultdict(list)
     for op, converter in CONVERTERS.items():
         family = converter.function.__module__.rpartition(".")[2]
-        title = "`com.microsoft`" if op.startswith(MICROSOFT) else f"`{family}.py`"
-        families[title].append(op.removeprefix(MICROSOFT))
+        domain, _, name = op.rpartition(".")
+        families[f"`{domain}`" if domain else f"`{family}.py`"].append(name)
     return [row(f"Converter: {title}", ops) for title, ops in sorted(families.items())]
 
 

@@ -70,6 +70,8 @@ def _type_problem(node: Node, foreign: Mapping[str, int]) -> str | None:
         codes = [code for code in codes if wider_dtype(code) is None]
     if not node.domain:
         codes += [code for name in _TYPE_ATTRIBUTES if isinstance(code := node.attributes.get(name), int) and code]
+    if "classlabels_strings" in node.attributes:
+        return f"{node.op} with labels of type STRING"
     names = [type_name(code) for code in codes if code not in DTYPES]
     if node.op == "ConstantOfShape" and not isinstance(node.attributes.get("value", np.empty(0)), np.ndarray):
         names.append(node.attributes["value"])

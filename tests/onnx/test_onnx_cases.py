@@ -1,8 +1,9 @@
 """Ops that are composed from others: each compiles, saves, loads and gives the right values with no eager op."""
 
 import pytest
-from onnx_cases import CASES
-from onnx_models import assert_close
+from onnx import TensorProto, helper
+from onnx_cases import CASES, ML, forest
+from onnx_models import assert_close, one_node, random
 
 import brograph as bg
 from brograph.onnx import load
@@ -14,3 +15,40 @@ def test_a_saved_program_gives_the_right_values(proto, x, expected, tmp_path):
     load(proto).compile().save(tmp_path / "model.bgx")
     assert_close(bg.load(tmp_path / "model.bgx")(x), expected)
     assert bg.stats().eager_ops == eager_ops
+
+
+def zipped(key, **labels):
+    proto, x = one_node(ML + "ZipMap", [random(3, 2)], symbolic=[0], **labels)
+    row = helper.make_map_type_proto(key, helper.make_tensor_type_proto(TensorProto.FLOAT, []))
+    proto.graph.output[0].type.CopyFrom(helper.make_sequence_type_proto(row))
+    return proto, x
+
+
+def test_a_zip_map_gives_the_probabilities():
+    proto, x = zipped(TensorProto.INT64, classlabels_int64s=[4, 2])
+    model = load(proto)
+    assert_close(model.compile()(x), [x])
+    assert model.outputs[0].shape == ("n0", 2)
+
+
+def test_labels_that_are_strings_are_refused():
+    with pytest.raises(bg.FormatError, match="ZipMap with labels of type STRING"):
+        load(zipped(TensorProto.STRING, classlabels_strings=["no", "yes"])[0])
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        ({"nodes_truenodeids": [1, 0, 0, 0, 0, 0]}, "a tree has a cycle"),
+        ({"nodes_truenodeids": [9, 0, 3, 0, 0, 0]}, "tree 0 has no node 9"),
+        ({"nodes_featureids": [0]}, "nodes_featureids must have 6 entries"),
+        ({"nodes_featureids": [2, 0, 0, 0, 0, 0]}, "2 is out of range"),
+        ({"nodes_nodeids": [0] * 6}, "an id of its own"),
+        ({"target_ids": [0, 0, 0, 1]}, "not for 1 targets"),
+    ],
+)
+def test_a_damaged_tree_is_refused(damage, message):
+    attributes = forest("target", [0] * 4, [1, 2, 3, 4], n_targets=1) | damage
+    proto, x = one_node(ML + "TreeEnsembleRegressor", [random(3, 2)], **attributes)
+    with pytest.raises((ValueError, IndexError), match=message):
+        load(proto)(x)[0].numpy()

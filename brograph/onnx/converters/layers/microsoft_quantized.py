@@ -14,8 +14,10 @@ from brograph.onnx.converters.layers.quantization import (
     unpacked,
 )
 from brograph.onnx.converters.layers.recurrent import long_short_term
+from brograph.onnx.converters.layers.windows import windows
 from brograph.onnx.converters.products import gemm
-from brograph.onnx.registry import Call, converts
+from brograph.onnx.converters.shapes import pad_last_axes
+from brograph.onnx.registry import Call, Ints, converts
 from brograph.onnx.values import along, checked_axis, require_choice
 
 
@@ -102,11 +104,21 @@ def average(
     scale: Any = None,
     zero: Any = None,
     *,
+    kernel_shape: list[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
     channels_last: int = 0,
-    **attributes: Any,
+    count_include_pad: int = 0,
+    pads: Ints = None,
+    strides: Ints = None,
 ) -> Tensor:
-    values = dequantize(x, x_scale, x_zero)
-    y = average_pool(bg.moveaxis(values, -1, 1) if channels_last else values, **attributes)
+    y = dequantize(bg.moveaxis(x, -1, 1) if channels_last else x, x_scale, x_zero)
+    if count_include_pad:
+        # Unlike in `AveragePool`, the cells that `ceil_mode` puts beyond the padding count too.
+        found = windows(y.shape[2:], kernel_shape, strides, None, pads, auto_pad)
+        y = pad_last_axes(y, found.before, found.reach(found.counts(ceil_mode)))
+        auto_pad, ceil_mode, pads = "NOTSET", 0, None
+    y = average_pool(y, kernel_shape=kernel_shape, auto_pad=auto_pad, ceil_mode=ceil_mode, pads=pads, strides=strides)
     return _encoded(bg.moveaxis(y, 1, -1) if channels_last else y, scale, zero, x)
 
 

@@ -1,0 +1,1 @@
+"""The ops of `ai.onnx.ml`, in which scikit-learn's models are written."""
