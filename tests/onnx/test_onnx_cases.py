@@ -1,5 +1,6 @@
 """Ops that are composed from others: each compiles, saves, loads and gives the right values with no eager op."""
 
+import numpy as np
 import pytest
 from onnx import TensorProto, helper
 from onnx_cases import CASES, ML, forest
@@ -15,6 +16,20 @@ def test_a_saved_program_gives_the_right_values(proto, x, expected, tmp_path):
     load(proto).compile().save(tmp_path / "model.bgx")
     assert_close(bg.load(tmp_path / "model.bgx")(x), expected)
     assert bg.stats().eager_ops == eager_ops
+
+
+@pytest.mark.parametrize(
+    ("x", "updates", "expected"),
+    [
+        (np.float32([1, 5, 3e38]), [2, 6, 3e38], [3, 5, 3e38]),
+        (np.int8([-1, 5, 127]), [-1, -2, 127], [-2, 5, 127]),
+        (np.int64([1, 5, 2**63 - 1]), [1, 2, 2**63 - 2], [1, 5, 2**63 - 2]),
+    ],
+)
+def test_a_scattered_mean_does_not_overflow(x, updates, expected):
+    inputs = [x, [0, 0, 2], np.array(updates, x.dtype)]
+    proto, _ = one_node("ScatterElements", inputs, opset=29, symbolic=[0], reduction="mean")
+    np.testing.assert_array_equal(load(proto).compile()(x)[0].numpy(), np.array(expected, x.dtype), strict=True)
 
 
 def zipped(key, **labels):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import brograph as bg
 from brograph import Tensor
 from brograph.onnx.registry import Number, Raw, converts
-from brograph.onnx.values import Known, along, as_tensor, checked_axis, laid_along, require_choice
+from brograph.onnx.values import Known, along, as_tensor, checked_axis, is_float, laid_along, require_choice
 
 _REDUCTIONS = {"add": bg.add, "mul": bg.multiply, "max": bg.maximum, "min": bg.minimum}
 _LOGICAL_REDUCTIONS = {"add": bg.logical_or, "mul": bg.logical_and, "max": bg.logical_or, "min": bg.logical_and}
@@ -75,9 +75,25 @@ def _accumulated(combine: Callable[..., Tensor], targets: Tensor, updates: Tenso
     return targets, bg.while_loop(lambda carry: bg.any(partners(carry[0])[1]), doubled, first)[1]
 
 
+def _means(rows: Tensor, targets: Tensor, updates: Tensor) -> Tensor:
+    """Each row averaged with its updates. They are divided first, so that no sum overflows. Integers round down."""
+    if rows.dtype == bg.bool:
+        raise TypeError("bools have no mean")
+    wide = bg.float64 if is_float(rows.dtype) else bg.uint64 if rows.dtype == bg.uint64 else bg.int64
+    counts = bg.index_add(bg.ones(rows.shape[:1], dtype=wide), 0, targets, bg.ones(targets.shape, dtype=wide))
+    counts = laid_along(counts, 0, rows.ndim)
+
+    def total(part: Callable[..., Tensor]) -> Tensor:
+        parts = part(updates.astype(wide), bg.take(counts, targets, axis=0))
+        return bg.index_add(part(rows.astype(wide), counts), 0, targets, parts)
+
+    means = total(bg.divide) if is_float(wide) else total(bg.floor_divide) + total(bg.remainder) // counts
+    return means.astype(rows.dtype)
+
+
 def _scatter(x: Tensor, positions: Sequence[Tensor], shape: Sequence[int], updates: Tensor, reduction: str) -> Tensor:
     """Writes `updates` where `positions`, which broadcast to `shape`, point on the leading axes of `x`."""
-    require_choice("the reduction", reduction, ("none", *_REDUCTIONS))
+    require_choice("the reduction", reduction, ("none", "mean", *_REDUCTIONS))
     flat = bg.zeros(shape, dtype=bg.int64)
     for length, position in zip(x.shape, positions, strict=False):
         flat = flat * length + position
@@ -86,6 +102,8 @@ def _scatter(x: Tensor, positions: Sequence[Tensor], shape: Sequence[int], updat
     flat, updates = flat.reshape((count,)), updates.reshape((count, *rest))
     if reduction == "add" and x.dtype != bg.bool:
         return bg.index_add(rows, 0, flat, updates).reshape(x.shape)
+    if reduction == "mean":
+        return _means(rows, flat, updates).reshape(x.shape)
     if reduction != "none":
         combine = (_LOGICAL_REDUCTIONS if x.dtype == bg.bool else _REDUCTIONS)[reduction]
         flat, updates = _accumulated(combine, flat, updates)
