@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -24,18 +24,32 @@ from brograph.onnx.tensors import DTYPES, TensorReader, type_name
 from brograph.onnx.validation import validate
 from brograph.onnx.values import as_tensor
 from brograph.system.mapping import refuse_lfs_pointer
+from brograph.system.recent import Recent
 
 # The shape in the spec of an input or output whose rank the file does not give.
 ANY_SHAPE = ("...",)
 # What exporters write for a length that has no name.
 _NAMELESS = ("", "?", "None", "-1")
+_MOST_VARIANTS = 16
 
 
 class Model:
     """An ONNX model as a function of tensors, to which `jit` and `grad` apply. Make one with `load`."""
 
-    def __init__(self, graph: Graph, inputs: Sequence[bg.Spec], outputs: Sequence[bg.Spec | None]) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        inputs: Sequence[bg.Spec],
+        outputs: Sequence[bg.Spec | None],
+        optional_inputs: Sequence[bg.Spec] = (),
+        metadata: Mapping[str, str] | None = None,
+    ) -> None:
         self.inputs: tuple[bg.Spec, ...] = tuple(inputs)
+        # Those that have an initialiser. Each is a constant, unless it is given by name.
+        self.optional_inputs: tuple[bg.Spec, ...] = tuple(optional_inputs)
+        self.metadata: dict[str, str] = dict(metadata or {})
+        self._optional = {str(spec.name): spec for spec in optional_inputs}
+        self._variants: Recent[Model] = Recent(_MOST_VARIANTS)
         self._graph, self._declared_outputs = graph, outputs
         self._warned: set[str] = set()
         self._needs_values = False
@@ -54,6 +68,9 @@ class Model:
 
     def __call__(self, /, *inputs: Any, **by_name: Any) -> tuple[bg.Tensor, ...]:
         """The outputs in the file's order, for tensors or NumPy arrays. It compiles for each new set of shapes."""
+        if (variant := self._taking(by_name)) is not self:
+            self._require_count(inputs)
+            return variant(*inputs, **by_name)
         arguments = self._arguments(inputs, by_name)
         if not self._needs_values:
             with contextlib.suppress(ValueNeededError):
@@ -72,8 +89,11 @@ class Model:
     def compile(self, /, **input_shapes: Any) -> bg.Program:
         """One program for inputs of the shapes in the file, or of those given by name. A string is a symbolic length.
 
-        It refuses a model in which a shape depends on the value of a tensor.
+        An optional input is an input of the program only if its shape is given. It refuses a model in which a shape
+        depends on the value of a tensor.
         """
+        if (variant := self._taking(input_shapes)) is not self:
+            return variant.compile(**input_shapes)
         self._require_inputs(input_shapes)
         specs = []
         for spec in self.inputs:
@@ -82,7 +102,7 @@ class Model:
             if specs[-1].shape == ANY_SHAPE:
                 raise ValueError(f"compile: the file does not give the rank of {spec.name!r}, so pass its shape")
             _require_shape(spec, specs[-1].shape)
-        return bg.compile(self._apply, *specs)
+        return bg.compile(self._apply, *specs, output_names=self._graph.outputs)
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{spec.name}: {spec.dtype}[{', '.join(map(str, spec.shape))}]" for spec in self.inputs)
@@ -96,6 +116,22 @@ class Model:
         results = interpreter.run(self._graph, inputs, ChainMap(), self._warned)
         return tuple(as_tensor(rounded(each)) for each in results)
 
+    def _taking(self, names: Mapping[str, Any]) -> "Model":
+        """This model, with the optional inputs among `names` as further inputs. It shares the other weights."""
+        if self._optional.keys().isdisjoint(names):
+            return self
+        fed = tuple(name for name in self._optional if name in names)
+        if (variant := self._variants.use(fed)) is not None:
+            return variant
+        constants = {name: value for name, value in self._graph.constants.items() if name not in fed}
+        graph = Graph([*self._graph.inputs, *fed], self._graph.outputs, constants, self._graph.nodes)
+        inputs = [*self.inputs, *(self._optional[name] for name in fed)]
+        return self._variants.put(fed, Model(graph, inputs, self._declared_outputs))
+
+    def _require_count(self, positional: Sequence[Any]) -> None:
+        if len(positional) > len(self.inputs):
+            raise TypeError(f"the model takes {self._graph.inputs}, but got {len(positional)} arguments")
+
     def _require_inputs(self, names: Mapping[str, Any]) -> None:
         if unknown := [name for name in names if name not in self._graph.inputs]:
             raise TypeError(f"the model has no input {unknown[0]!r}: it takes {self._graph.inputs}")
@@ -103,24 +139,25 @@ class Model:
     def _arguments(self, positional: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
         names = self._graph.inputs
         self._require_inputs(named)
-        if len(positional) > len(names):
-            raise TypeError(f"the model takes {names}, but got {len(positional)} arguments")
+        self._require_count(positional)
         given = dict(zip(names, positional, strict=False))
         if repeated := given.keys() & named.keys():
             raise TypeError(f"the model got two values for {min(repeated)!r}")
         given |= named
         if missing := [name for name in names if name not in given]:
             raise TypeError(f"the model got no value for {', '.join(map(repr, missing))}")
-        return {name: _checked(spec, given[name]) for name, spec in zip(names, self.inputs, strict=True)}
+        return {name: checked_input(spec, given[name]) for name, spec in zip(names, self.inputs, strict=True)}
 
 
-def _checked(spec: bg.Spec, value: Any) -> Any:
+def checked_input(spec: bg.Spec, value: Any) -> Any:
+    """`value` as an array or a tensor, if it fits `spec`."""
     if isinstance(value, np.generic):
         value = np.asarray(value)
     elif not isinstance(value, bg.Tensor | np.ndarray):
         # Python's numbers have no dtype of their own, but a fraction is no integer.
         value = bg.asarray(value) if hasattr(value, "__dlpack__") else np.asarray(value)
-        if isinstance(value, np.ndarray) and value.dtype.kind in ("biu" if spec.dtype.kind in "biu" else "biuf"):
+        kinds = "biu" if spec.dtype.kind in "biu" else "biuf"
+        if isinstance(value, np.ndarray) and (value.dtype.kind in kinds or not value.size):
             value = bg.asarray(value.tolist(), dtype=spec.dtype)
     if value.dtype.name != spec.dtype.name:
         raise TypeError(f"the model's input {spec.name!r} must be {spec.dtype}, but got {value.dtype}")
@@ -141,6 +178,15 @@ def load(path_or_proto: str | os.PathLike[str] | bytes | onnx.ModelProto) -> Mod
     External data is mapped, not read: a call that needs it raises `FormatError` if its file has been written into. So
     does loading a damaged model, or one that cannot run, with a list of all that it lacks.
     """
+    with opened(path_or_proto) as (proto, path):
+        return model_of(proto, path)
+
+
+@contextlib.contextmanager
+def opened(
+    path_or_proto: str | os.PathLike[str] | bytes | onnx.ModelProto,
+) -> Iterator[tuple[onnx.ModelProto, Path | None]]:
+    """The message, and its file if it has one. A `FormatError` in the block is given the file's name."""
     path = Path(path_or_proto) if isinstance(path_or_proto, str | os.PathLike) else None
     source = path_or_proto if path is None else path.read_bytes()
     if not isinstance(source, bytes | onnx.ModelProto):
@@ -150,14 +196,14 @@ def load(path_or_proto: str | os.PathLike[str] | bytes | onnx.ModelProto) -> Mod
         refuse_lfs_pointer(name, source)
     try:
         source = onnx.ModelProto.FromString(source) if isinstance(source, bytes) else source
-        return _model(source, path)
+        yield source, path
     except DecodeError as error:
         raise bg.FormatError(f"{name}: cut short, damaged or not an ONNX file: {error}") from None
     except bg.FormatError as error:
         raise bg.FormatError(f"{name}: {error}") from None
 
 
-def _model(proto: onnx.ModelProto, path: Path | None) -> Model:
+def model_of(proto: onnx.ModelProto, path: Path | None) -> Model:
     opsets = opsets_of(proto.opset_import)
     if not proto.graph.output or not opsets:
         raise bg.FormatError(
@@ -187,7 +233,19 @@ def _model(proto: onnx.ModelProto, path: Path | None) -> Model:
         raise bg.FormatError(
             "cannot run, because these are not supported:" + "".join(f"\n  {each}" for each in problems)
         )
-    return Model(graph, list(filter(None, map(_spec, inputs))), [_spec(each) for each in proto.graph.output])
+    optional = [each for each in proto.graph.input if each.name not in graph.inputs]
+    return Model(
+        graph,
+        list(filter(None, map(_spec, inputs))),
+        [_spec(each) for each in proto.graph.output],
+        list(filter(None, map(_spec, optional))),
+        {as_text(each.key): as_text(each.value) for each in proto.metadata_props},
+    )
+
+
+def as_text(field: str | bytes) -> str:
+    """Protobuf hands out a string that it cannot decode as bytes."""
+    return field if isinstance(field, str) else field.decode(errors="replace")
 
 
 def _spec(info: onnx.ValueInfoProto) -> bg.Spec | None:

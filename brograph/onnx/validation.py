@@ -14,7 +14,7 @@ _IGNORED = {"doc_string", "metadata_props", "producer_name", "producer_version",
 
 def validate(model: ModelProto) -> None:
     """Raises `ValueError` with the cause."""
-    for message in _messages(model):
+    for message in messages(model):
         if isinstance(message, TensorShapeProto):
             limits.require_shape([max(dim.dim_value, 0) for dim in message.dim], "an input or output")
         elif isinstance(message, TensorProto):
@@ -24,7 +24,8 @@ def validate(model: ModelProto) -> None:
     limits.require_count(_nodes_written_out(model), limits.MAX_ITEMS, "nodes")
 
 
-def _messages(model: ModelProto) -> Iterator[Any]:
+def messages(model: ModelProto) -> Iterator[Any]:
+    """Every message that is read, at any depth."""
     pending: list[Any] = [model]
     while pending:
         yield (message := pending.pop())

@@ -3,6 +3,7 @@
 import itertools
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -139,10 +140,16 @@ class Draft(NamedTuple):
         return Program(Parts(self.signature, runnable, states, initial, options.TARGET.get(), premises=self.premises))
 
 
-def compile(fn: Callable[..., Tree], *specs: Tree) -> Program:
-    """Traces and compiles `fn` now. Each argument is described by a `Spec`, an example array, or a tree of them."""
+def compile(fn: Callable[..., Tree], *specs: Tree, output_names: Sequence[str] | None = None) -> Program:
+    """Traces and compiles `fn` now. Each argument is described by a `Spec`, an example array, or a tree of them.
+
+    `output_names` has a name for each tensor that `fn` returns, for `Program.outputs` and the tools that show them.
+    """
     require_function("compile", fn)
-    return draft(fn, specs).build()
+    drafted = draft(fn, specs)
+    if output_names is not None:
+        drafted = drafted._replace(traced=_with_output_names(drafted.traced, output_names))
+    return drafted.build()
 
 
 def load(path: str | os.PathLike[str], *, compile: bool = True) -> Program:
@@ -186,6 +193,17 @@ def _signature(names: Sequence[str], specs: Sequence[Tree]) -> Signature:
     return Signature(
         {name: trees.map_with_paths(named_spec, tree, (name,)) for name, tree in zip(names, specs, strict=True)}
     )
+
+
+def _with_output_names(traced: Traced, names: Sequence[str]) -> Traced:
+    specs = trees.leaves(traced.results)
+    if isinstance(names, str) or not all(isinstance(name, str) and name for name in names):
+        raise TypeError(f"compile: output_names must be a list of names, but got {names!r}")
+    if len(names) != len(specs):
+        raise ValueError(f"compile: the function returns {len(specs)} tensors, but output_names has {len(names)}")
+    taken: set[str] = set()
+    named = (Spec(spec.shape, spec.dtype, unique_name(name, taken)) for spec, name in zip(specs, names, strict=True))
+    return replace(traced, results=trees.filled(traced.results, named.__next__))
 
 
 def _by_name(states: Sequence[State]) -> dict[str, State]:
