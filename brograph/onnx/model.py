@@ -55,6 +55,11 @@ class Model:
         self._needs_values = False
         self._stages = Stages(graph, self._warned)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A pickle from 0.1.0 has neither optional inputs nor metadata.
+        self.optional_inputs, self.metadata, self._optional, self._variants = (), {}, {}, Recent(_MOST_VARIANTS)
+        vars(self).update(state)
+
     @cached_property
     def outputs(self) -> tuple[bg.Spec, ...]:
         """As the file declares them. Where it leaves a type out, that is worked out from the inputs if it can be."""
