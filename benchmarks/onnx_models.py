@@ -64,7 +64,9 @@ def export(
         )
 
 
-def _cached(make: Callable[[Path], None]) -> Callable[[], Path]:
+def cached(make: Callable[[Path], None]) -> Callable[[], Path]:
+    """Turns a function that writes a file into one that returns its path, and writes it only the first time."""
+
     def path() -> Path:
         folder = platformdirs.user_cache_path("brograph-benchmarks", ensure_exists=True)
         file = folder / f"{make.__name__}.onnx"
@@ -92,7 +94,7 @@ def minilm_quantized() -> Path:
     return _xenova("model_quantized")
 
 
-@_cached
+@cached
 def minilm_exported(file: Path) -> None:
     from transformers import BertModel
 
@@ -101,7 +103,7 @@ def minilm_exported(file: Path) -> None:
     export(model, inputs, {name: {0: "batch", 1: "seq"} for name in inputs}, file, dynamo=True)
 
 
-@_cached
+@cached
 def minilm_optimized(file: Path) -> None:
     """The Xenova file after ONNX Runtime's transformer optimiser, which leaves `com.microsoft` ops."""
     from onnxruntime.transformers.optimizer import optimize_model
@@ -109,7 +111,7 @@ def minilm_optimized(file: Path) -> None:
     optimize_model(str(minilm_xenova()), "bert", num_heads=12, hidden_size=384).save_model_to_file(str(file))
 
 
-@_cached
+@cached
 def resnet_50(file: Path) -> None:
     from transformers import ResNetForImageClassification
 
@@ -117,7 +119,7 @@ def resnet_50(file: Path) -> None:
     export(model, image_inputs(2), {"pixel_values": {0: "batch"}}, file, dynamo=False)
 
 
-@_cached
+@cached
 def whisper_encoder(file: Path) -> None:
     from transformers import WhisperModel
 

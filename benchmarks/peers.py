@@ -3,14 +3,15 @@
 import importlib.util
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 
 from benchmarks.row import Run
 
 
-def onnxruntime_run(model: Path | bytes, inputs: dict[str, np.ndarray], threads: int) -> Run:
-    """Computes the model's first output. Symbolic lengths stay: fixing them made MiniLM up to 20% slower."""
+def onnxruntime_session(model: Path | bytes, threads: int = 0) -> Any:
+    """Symbolic lengths stay: fixing them made MiniLM up to 20% slower."""
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
@@ -18,7 +19,14 @@ def onnxruntime_run(model: Path | bytes, inputs: dict[str, np.ndarray], threads:
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
     options.intra_op_num_threads = threads
     options.inter_op_num_threads = 1
-    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    # Without this, its sums of 8-bit products saturate on an x86-64 CPU that has no VNNI.
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def onnxruntime_run(model: Path | bytes, inputs: dict[str, np.ndarray], threads: int) -> Run:
+    """Computes the model's first output."""
+    session = onnxruntime_session(model, threads)
     outputs = [session.get_outputs()[0].name]
     return lambda: session.run(outputs, inputs)[0]
 
