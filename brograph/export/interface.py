@@ -65,6 +65,8 @@ class Interface(NamedTuple):
     outputs: list[Field]
     # Those that a call writes. The others have become weights.
     states: list[Field]
+    # The numbers of those that the system fills at each call.
+    drawn: list[int]
 
     @classmethod
     def of(cls, manifest: Manifest, plan: Plan, prefix: str) -> "Interface":
@@ -77,6 +79,7 @@ class Interface(NamedTuple):
             _fields((spec.name, shape_of(spec), spec.dtype) for spec in inputs),
             _fields((spec.name, each.shape, each.dtype) for spec, each in zip(results, plan.outputs, strict=False)),
             _fields((keys[number], value.shape, value.dtype) for number, value in enumerate(manifest.written)),
+            [state.number for state in manifest.states if state.is_entropy and state.number < len(manifest.written)],
         )
 
 

@@ -1,12 +1,8 @@
 """A model's graph as plain Python objects. They hold no protobuf message, which would keep the whole file in memory."""
 
 import graphlib
-import math
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
-
-import numpy as np
 
 import brograph as bg
 from brograph.onnx.values import OnnxValue
@@ -29,6 +25,8 @@ class Node:
     proto: bytes = b""
     # The inputs that the file stores in a narrower type than they are held in.
     widened: frozenset[str] = frozenset()
+    # Where a random op with a seed is in its series. That goes on from call to call, in all the model's programs.
+    series: bg.State | None = None
 
     @property
     def op(self) -> str:
@@ -36,12 +34,6 @@ class Node:
 
     def __str__(self) -> str:
         return f"{self.op} node {self.name or next(filter(None, self.outputs), '')!r}"
-
-    @cached_property
-    def stream(self) -> "np.random.RandomState | None":
-        """What a random op with a seed draws from. It goes on from call to call, in all the model's programs."""
-        seed = self.attributes.get("seed")
-        return None if seed is None or math.isnan(seed) else np.random.RandomState(int(seed) % 2**32)
 
     @property
     def subgraphs(self) -> "list[Graph]":

@@ -17,6 +17,7 @@ from brograph.programs.signature import Signature
 from brograph.runtime.plan import Fold
 from brograph.system.errors import printable
 from brograph.system.mapping import aligned
+from brograph.tensor.entropy import ENTROPY
 from brograph.tensor.state import State
 from brograph.tensor.tensor import Tensor, constant_node
 from brograph.transforms.runnable import Runnable
@@ -35,7 +36,10 @@ def restore(artifact: Artifact, may_compile: bool) -> Parts:
 
     buffers = [*(mapped_value(artifact, value) for value in manifest.written), *weights]
     values = [Tensor(constant_node(buffer)) for buffer in buffers[: len(manifest.states)]]
-    by_number = {each.number: State(values[each.number], name=each.name) for each in manifest.states}
+    by_number = {
+        each.number: ENTROPY if each.is_entropy else State(values[each.number], name=each.name)
+        for each in manifest.states
+    }
     states, written = tuple(state for _, state in sorted(by_number.items())), len(manifest.written)
     traced = Traced(
         graph, restore_tree(manifest.results), states[:written], states[written:], tuple(buffers[len(states) :])

@@ -20,6 +20,7 @@ from brograph.system.recent import Recent
 from brograph.tensor import trees
 from brograph.tensor.capture import unique_name
 from brograph.tensor.dim import Dim
+from brograph.tensor.entropy import ENTROPY
 from brograph.tensor.spec import Spec, shape_of
 from brograph.tensor.stack import transforms
 from brograph.tensor.state import State, assign_together, read_together
@@ -93,6 +94,7 @@ class Program:
         states = list(self.state.values())
         values = read_together(states)
         copies = {state: State(value, name=state.name) for state, value in zip(states, values, strict=True)}
+        copies[ENTROPY] = ENTROPY
         named = {name: copies[state] for name, state in self.state.items()}
         runnable = self._runnable.with_states(copies)
         # It trains its own copies, whatever becomes of the module's parameters.

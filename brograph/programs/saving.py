@@ -25,7 +25,8 @@ from brograph.runtime.plan import Fold, Plan
 from brograph.system.files import misnamed, replacing
 from brograph.system.interrupts import uninterrupted
 from brograph.system.mapping import reading
-from brograph.tensor.state import read_together
+from brograph.tensor.entropy import ENTROPY
+from brograph.tensor.state import State, read_together
 from brograph.tensor.tensor import buffers_of
 
 # A smaller weight may as well be stored twice.
@@ -75,9 +76,9 @@ def _write_program(file: IO[bytes], program: Parts, targets: Sequence[Target]) -
             parameters,
             results,
             graph_section,
-            tuple(_write_state(writer, buffer) for buffer in written),
+            tuple(_write_state(writer, *each) for each in zip(traced.written, written, strict=True)),
             *_write_weights(writer, read + constants, [plan for _, plan in codes]),
-            tuple(NamedState(key, state.name, numbers[state]) for key, state in program.states.items()),
+            tuple(NamedState(key, each.name, numbers[each], each is ENTROPY) for key, each in program.states.items()),
             tuple(native for native, _ in codes),
         )
     )
@@ -96,9 +97,9 @@ def _require_no_custom_op(graph: Graph) -> None:
             raise NotSavable(f"cannot save or pickle the custom op {node.attributes.label}, which is a Python function")
 
 
-def _write_state(writer: Writer, buffer: Buffer) -> Value:
+def _write_state(writer: Writer, state: State, buffer: Buffer) -> Value:
     # An empty cache may be larger than the model.
-    is_zero = not np.frombuffer(bytes_of(buffer.borrow()), np.uint8).any()
+    is_zero = state is ENTROPY or not np.frombuffer(bytes_of(buffer.borrow()), np.uint8).any()
     return _write_value(writer, buffer, [] if is_zero else [None])
 
 

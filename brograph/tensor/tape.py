@@ -70,5 +70,8 @@ def require_no_variables(outputs: Sequence[Node]) -> None:
 
 
 def note_assigned(state: Hashable) -> None:
-    for tape in open_tapes():
+    """A tape around a loop or branch hears of it when that is complete, since the body may be traced again."""
+    for tape in transforms():
+        if not isinstance(tape, Tape):
+            break
         tape.stand_ins.pop(state, None)

@@ -10,28 +10,12 @@ from brograph.ir.lengths import Length
 from brograph.ir.node import Node, type_text
 from brograph.ir.primitives.control import make_cond, make_loop, make_scan
 from brograph.ir.requirements import require_at_most, require_equal
-from brograph.system.interrupts import handlers_outside
 from brograph.tensor import trees
 from brograph.tensor.dim import Dim
-from brograph.tensor.stack import Transform, inside, transforms
-from brograph.tensor.state import State
 from brograph.tensor.tensor import Tensor, asarray, scalar_dtype
 from brograph.tensor.trees import Path, Tree
+from brograph.transforms.body_states import BodyStates, RetraceError
 from brograph.transforms.gradients import as_pair, as_tensors, conformed, described, located, require_function
-
-
-class _BodyTrace(Transform):
-    """Lets a body read the states as they are outside it."""
-
-    def __init__(self, op: str) -> None:
-        self._op = op
-
-    def write(self, state: State, value: Node) -> None:
-        raise RuntimeError(f"{self._op}: cannot assign {state!r} in a body: return the value, and assign it afterwards")
-
-
-class _RetraceError(Exception):
-    """A Python number in the first carry has to take the dtype that the body gives it."""
 
 
 class _Carry:
@@ -42,14 +26,6 @@ class _Carry:
         self.tree = as_tensors(f"{op}: init", init)
         self.nodes = _nodes(self.tree)
         self._numbers = {n: leaf for n, leaf in enumerate(trees.leaves(init)) if type(leaf) in (int, float)}
-
-    def traced(self, make: Callable[[], list[Node]]) -> list[Node]:
-        while True:
-            try:
-                with handlers_outside(), inside(_BodyTrace(self._op), *transforms()):
-                    return make()
-            except _RetraceError:
-                continue
 
     def following(self, returned: Tree) -> list[Node]:
         pairs = _matched(self.tree, returned)
@@ -63,7 +39,8 @@ class _Carry:
                     del self._numbers[position]
                     adopted = True
         if adopted:
-            raise _RetraceError
+            # A Python number in the first carry has to take the dtype that the body gives it.
+            raise RetraceError
         return _conformed(f"{self._op}: the new carry", returned, _tree(self.tree, self.nodes), "init")
 
 
@@ -90,7 +67,11 @@ def scan(
         ys = as_tensors("scan: y", y)
         return [*carry.following(new), *_nodes(ys)]
 
-    results = carry.traced(lambda: make_scan(step, carry.nodes, stacks, count, bool(reverse)))
+    def step_with_states(values: list[Node], rows: list[Node]) -> list[Node]:
+        return states.step(values, lambda carries: step(carries, rows))
+
+    states = BodyStates()
+    results = states.traced(lambda own: make_scan(step_with_states, own + carry.nodes, stacks, count, bool(reverse)))
     return _tree(carry.tree, results), _tree(ys, results[len(carry.nodes) :])
 
 
@@ -112,7 +93,11 @@ def while_loop(cond_fn: Callable[[Tree], Any], body_fn: Callable[[Tree], Tree], 
     def step(carries: list[Node]) -> list[Node]:
         return with_flag(carry.following(body_fn(_tree(carry.tree, carries))))
 
-    return _tree(carry.tree, carry.traced(lambda: make_loop(step, with_flag(carry.nodes))))
+    def make(own: list[Node]) -> list[Node]:
+        return make_loop(lambda values: states.step(values, step), states.step(own + carry.nodes, with_flag))
+
+    states = BodyStates()
+    return _tree(carry.tree, states.traced(make))
 
 
 def cond(pred: Any, true_fn: Callable[..., Tree], false_fn: Callable[..., Tree], *operands: Tree) -> Tree:
@@ -126,16 +111,19 @@ def cond(pred: Any, true_fn: Callable[..., Tree], false_fn: Callable[..., Tree],
     operands = as_tensors("cond: the operand", operands)
     first: Tree = None
 
-    def chosen() -> list[Node]:
+    def chosen(_: list[Node]) -> list[Node]:
         nonlocal first
         first = as_tensors("cond: the result of true_fn", true_fn(*_tree(operands, _nodes(operands))))
         return _nodes(first)
 
-    def otherwise() -> list[Node]:
+    def otherwise(_: list[Node]) -> list[Node]:
         return _conformed("cond: the result of false_fn", false_fn(*operands), first, "that of true_fn")
 
-    with handlers_outside(), inside(_BodyTrace("cond"), *transforms()):
-        results = make_cond(flag, chosen, otherwise)
+    def make(own: list[Node]) -> list[Node]:
+        return make_cond(flag, lambda: states.step(own, chosen), lambda: states.step(own, otherwise))
+
+    states = BodyStates()
+    results = states.traced(make)
     return _tree(first, results)
 
 

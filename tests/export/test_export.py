@@ -285,3 +285,10 @@ def test_other_cpus_run_the_code_or_refuse_it(tmp_path, target, compiler, emulat
     (tmp_path / "main.c").write_text(PROBE)
     shell(compiler, "-static", "main.c", "m.o", "-o", "main", "-lm", "-pthread", folder=tmp_path)
     assert expected in shell(*emulator, "./main", folder=tmp_path)
+
+
+def test_a_fresh_key_is_new_at_each_call_and_after_a_reset(tmp_path):
+    model, keys = Model(bg.compile(bg.random.fresh_key), tmp_path), np.zeros((4, 1), np.int64)
+    for key in keys:
+        assert model.run(None, None, [key]) == model.call("reset", model.handle) == ("OK", "")
+    assert np.unique(keys).size == 4

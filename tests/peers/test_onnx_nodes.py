@@ -14,7 +14,7 @@ from brograph.onnx import backend
 
 pytestmark = pytest.mark.peers
 
-LEAST_NATIVE = 1914
+LEAST_NATIVE = 1918
 # These, and each again as "_expanded", expect a softmax that is summed in bfloat16. We sum in float32, and differ by
 # one last bit, which is more than 1e-3.
 SUMMED_IN_BFLOAT16 = [

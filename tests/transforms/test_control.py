@@ -216,9 +216,44 @@ def test_a_body_may_call_what_is_jitted_and_a_custom_op_may_stand_beside_it(mode
         bg.scan(lambda c, _: (negate(c), None), bg.ones(2), length=3)
 
 
-def assign():
-    state = bg.State(0.0)
-    return bg.cond(True, lambda: setattr(state, "value", 1.0), lambda: None)
+@pytest.mark.parametrize("wrap", [lambda function: function, bg.jit])
+def test_bodies_assign_states(wrap):
+    total, odd, asked = bg.State(0), bg.State(0), bg.State(0)
+
+    def add(state, amount):
+        state.value += amount
+
+    def step(_, number):
+        add(total, number)
+        bg.cond(number % 2 == 0, lambda: None, lambda: add(odd, 1))
+        return None, total.value
+
+    def goes_on(count):
+        add(asked, 1)
+        return count < odd.value
+
+    @wrap
+    def function(numbers):
+        return bg.scan(step, None, numbers)[1], bg.while_loop(goes_on, lambda count: count + 1, 0)
+
+    assert [each.tolist() for each in function(np.array([1, 2, 3]))] == [[1, 3, 6], 2]
+    assert [each.tolist() for each in function(np.array([4, 5, 6]))] == [[10, 15, 21], 3]
+    assert [state.value.item() for state in (total, odd, asked)] == [21, 3, 7]
+
+
+def test_a_gradient_follows_a_state_through_a_loop():
+    layer = bg.nn.Linear(1, 1, bias=False)
+    layer.weight.value = [[3.0]]
+
+    def step(*_):
+        layer.weight.value *= layer.weight.value
+        return None, None
+
+    def fourth_power(layer):
+        bg.scan(step, None, length=2)
+        return layer.weight.value.sum()
+
+    assert bg.grad(fourth_power)(layer)["weight"].item() == 4 * 27
 
 
 @pytest.mark.parametrize(
@@ -236,7 +271,6 @@ def assign():
         (lambda: bg.while_loop(lambda c: c > 0, lambda c: c, H), ValueError, r"0-d tensor, but it is bool\[2, 19\]"),
         (lambda: bg.while_loop(lambda c: c, lambda c: c, 1.0), TypeError, "must be a bool"),
         (lambda: bg.cond(True, lambda: H, lambda: W), ValueError, "like that of true_fn"),
-        (assign, RuntimeError, "cond: cannot assign State"),
         (lambda: bg.grad(lambda x: bg.while_loop(lambda c: c < 9, bg.exp, x))(1.0), TypeError, "while_loop"),
     ],
 )

@@ -73,6 +73,8 @@ class NamedState(NamedTuple):
     key: str
     name: str | None
     number: int
+    # Whether the system draws its value at each call.
+    is_entropy: bool = False
 
 
 class Native(NamedTuple):

@@ -14,6 +14,7 @@ from brograph.ops.support.broadcasting import aligned_to
 from brograph.ops.support.operands import TensorLike, as_node, float_node
 from brograph.ops.support.streams import normal_at, uniform_at, word_argument
 from brograph.tensor.dim import Dim
+from brograph.tensor.entropy import ENTROPY
 from brograph.tensor.tensor import Tensor
 
 _ATTEMPTS = 64
@@ -43,6 +44,14 @@ def _count_to(length: Length) -> Node:
 
 def key_and_blocks(op: str, key: TensorLike, counter: TensorLike, shape: lengths.Shape) -> tuple[Node, Node]:
     return _word(op, "key", key), _word(op, "counter", counter) + _count_to(lengths.product(shape))
+
+
+def fresh_key() -> Tensor:
+    """A 0-d `int64` key from the system's entropy. It is new at each call, in compiled and saved programs too."""
+    key = ENTROPY.value
+    # One call draws once, and its further keys count on from that.
+    ENTROPY.value = Tensor(key._node + 1)
+    return key
 
 
 def uniform(key: TensorLike, shape: ShapeLike, *, counter: TensorLike = 0) -> Tensor:
