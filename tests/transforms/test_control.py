@@ -249,11 +249,11 @@ def test_a_gradient_follows_a_state_through_a_loop():
         layer.weight.value *= layer.weight.value
         return None, None
 
-    def fourth_power(layer):
+    def fourth_power():
         bg.scan(step, None, length=2)
         return layer.weight.value.sum()
 
-    assert bg.grad(fourth_power)(layer)["weight"].item() == 4 * 27
+    assert bg.nn.value_and_grad(layer, fourth_power)()[1]["weight"].item() == 4 * 27
 
 
 @pytest.mark.parametrize(
