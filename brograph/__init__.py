@@ -287,7 +287,7 @@ from brograph.ops.models.stylegan import (
     modulated_conv2d as modulated_conv2d,
     upfirdn2d as upfirdn2d,
 )
-from brograph.programs.inspection import dump as dump, stats as stats
+from brograph.programs.inspection import dump as dump, label as label, stats as stats
 from brograph.programs.program import Program as Program, compile as compile, load as load
 from brograph.runtime.counters import Counters as _Counters
 from brograph.system.errors import CompilerError as _CompilerError, FormatError as FormatError

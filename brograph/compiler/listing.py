@@ -10,7 +10,7 @@ from brograph.codegen.units import Unit
 from brograph.compiler import options
 from brograph.compiler.planner import make_plan
 from brograph.ir.graph import Graph, in_order
-from brograph.ir.node import Kind, Node, Source
+from brograph.ir.node import Kind, Node, Source, label_of
 from brograph.ir.passes.pipeline import PASSES, after_each_pass
 from brograph.ir.schedule.groups import Group
 from brograph.ir.schedule.scheduler import Schedule, schedule
@@ -25,6 +25,8 @@ class KernelSummary(NamedTuple):
     operations: tuple[str, ...]
     # That of the first of them.
     source: Source | None
+    # Those of all its nodes, in order.
+    labels: tuple[str, ...]
 
 
 def stage_text(graph: Graph, stage: str) -> str:
@@ -64,7 +66,9 @@ def summarise(step: list[Group]) -> KernelSummary:
     nodes = [node for group in step for node in nodes_of(group)]
     work = [node for node in nodes if node.kind not in (Kind.VIEW, Kind.GENERATED) or node.name == "gather"]
     work = sorted(work, key=lambda node: node.kind in (Kind.ELEMENTWISE, Kind.VIEW)) or nodes[::-1]
-    return KernelSummary(step[0].kind, tuple(node.name for node in work), work[0].source)
+    # One constant serves all that spell it.
+    labels = dict.fromkeys(filter(None, (label_of(node.source) for node in nodes if node.name != "full")))
+    return KernelSummary(step[0].kind, tuple(node.name for node in work), work[0].source, tuple(labels))
 
 
 def nodes_of(group: Group) -> list[Node]:

@@ -115,6 +115,8 @@ def _with_callees(unit: Unit) -> list[str]:
 
 def _excerpt(file: str, lines: set[int]) -> list[tuple[int, str]]:
     """The given lines and those around them, with their numbers. Where the file cannot be read, only the numbers."""
+    if lines == {0}:
+        return [(0, file)]  # A label.
     linecache.checkcache(file)
     # An artifact or text IR may name any path, and a page gets passed around.
     text = linecache.getlines(file) if file.endswith(".py") and os.path.isfile(file) else []

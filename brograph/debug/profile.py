@@ -11,7 +11,7 @@ from brograph.debug.call import call_of
 from brograph.debug.costs import cost_of
 from brograph.debug.wording import counted, source_text, table_text
 from brograph.ir.interpret import bind_lengths
-from brograph.ir.node import Source, type_text
+from brograph.ir.node import Source, label_of, type_text
 from brograph.ir.schedule.groups import Group
 from brograph.programs.program import Program
 
@@ -28,6 +28,8 @@ class KernelTime:
     operations: tuple[str, ...]
     outputs: tuple[str, ...]
     source: Source | None
+    # What `bg.label` called its parts: for an ONNX model, the nodes.
+    labels: tuple[str, ...]
     # The median over the runs.
     seconds: float
     flops: int
@@ -70,15 +72,20 @@ class Profile:
         """With `merged`, launches that do the same work share a row and the slowest come first. Else, launch order."""
         alike: dict[Any, list[KernelTime]] = {}
         for each in self.kernels:
-            key = (each.symbol, each.source, each.outputs, each.flops, each.bytes) if merged else each.number
+            key = (each.symbol, _line(each), each.outputs, each.flops, each.bytes) if merged else each.number
             alike.setdefault(key, []).append(each)
         rows = list(alike.values())
         if merged:
             rows.sort(key=lambda row: -sum(kernel.seconds for kernel in row))
+        titles: tuple[str, ...]
         titles = ("Kernel", "Count", "Total us", "Share", "GFLOP/s", "GB/s", "Kind", "Source", "Writes", "Holds")
+        cells = list(map(self._row, rows))
+        if any(kernel.labels for kernel in self.kernels):
+            titles += ("Nodes",)
+            cells = [[*each, ", ".join(row[0].labels)] for each, row in zip(cells, rows, strict=True)]
         rate = _billions_per_second(sum(kernel.flops for kernel in self.kernels), self.seconds)
         return (
-            f"{table_text(titles, list(map(self._row, rows)), numeric=6)}\n\n"
+            f"{table_text(titles, cells, numeric=6)}\n\n"
             f"Launches: {len(self.kernels)}, in {self.seconds * 1e3:.3f} ms at {rate:.1f} GFLOP/s. "
             f"Times are medians of {self.runs} runs. Threads: {self.threads}."
         )
@@ -95,7 +102,7 @@ class Profile:
             f"{_billions_per_second(first.flops * len(kernels), seconds):.1f}",
             f"{_billions_per_second(first.bytes * len(kernels), seconds):.1f}",
             first.kind,
-            source_text(first.source),
+            _line(first),
             counted(first.outputs),
             counted(first.operations, most=4),
         ]
@@ -132,10 +139,15 @@ def _kernel_time(
         summary.operations,
         tuple(type_text(bind_lengths(node.shape, lengths), node.dtype) for node in written),
         summary.source,
+        summary.labels,
         statistics.median(nanoseconds) / 1e9,
         sum(cost.flops for cost in costs),
         sum(cost.bytes for cost in costs),
     )
+
+
+def _line(kernel: KernelTime) -> str:
+    return "" if label_of(kernel.source) else source_text(kernel.source)
 
 
 def _kernel_json(kernel: KernelTime) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from brograph.ir.node import Node, Source
+from brograph.ir.node import Node, Source, label_of
 from brograph.system.errors import printable
 
 
@@ -14,7 +14,7 @@ def own_source(node: Node) -> Source | None:
 
 
 def source_text(source: Source | None) -> str:
-    return f"{os.path.basename(source[0])}:{source[1]}" if source and source[0] else ""
+    return f"{os.path.basename(source[0])}:{source[1]}" if source and source[1] else label_of(source)
 
 
 def counted(names: Iterable[str], most: int = 3) -> str:

@@ -19,6 +19,7 @@ from brograph.ir.lengths import Length, Shape, Sym, product
 Array: TypeAlias = np.ndarray[Any, Any]
 Scalar: TypeAlias = bool | int | float | Sym
 Operand: TypeAlias = "Node | Scalar"
+# A file and a line, or else a label and 0.
 Source: TypeAlias = tuple[str, int]
 # One for each operand or result. None stands for zeros.
 Gradients: TypeAlias = Sequence["Node | None"]
@@ -279,6 +280,16 @@ def blaming(source: Source | None) -> Iterator[None]:
         yield
     finally:
         _blamed.reset(token)
+
+
+def label_of(source: Source | None) -> str:
+    return source[0] if source and not source[1] else ""
+
+
+def labelled(message: str) -> str:
+    """For an error that a later call may raise, when no traceback leads to the op."""
+    label = label_of(_blamed.get())
+    return f"{label}: {message}" if label else message
 
 
 def _user_line() -> Source | None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from brograph.ir import lengths
 from brograph.ir.lengths import Length
+from brograph.ir.node import labelled
 
 
 class Requirement(NamedTuple):
@@ -43,7 +44,7 @@ def require_at_most(small: Length, large: Length, message: str) -> None:
     found = _collected.get()
     if found is None:
         raise ValueError(f"a symbolic length was used after its function was compiled ({small}, {large})")
-    found[Requirement(small, large, message)] = None
+    found[Requirement(small, large, labelled(message))] = None
 
 
 def require_equal(first: Length, second: Length, message: str) -> None:

@@ -86,6 +86,8 @@ def function_body(node: Node, inputs: Sequence[OnnxValue]) -> Graph | None:
     function.output[:] = [name if wanted else "" for name, wanted in zip(function.output, node.outputs, strict=False)]
     defaults = [each.default_value for each in schema.attributes.values()]
     attributes = [*(each for each in defaults if each.type != AttributeProto.UNDEFINED), *proto.attribute]
+    for inner in function.node:
+        inner.name = node.name or next(filter(None, node.outputs), "")
     return Reader(TensorReader(None)).function(function, attributes, {node.domain: node.opset})
 
 

@@ -46,7 +46,8 @@ def run(
 def run_node(graph: Graph, node: Node, values: ChainMap[str, OnnxValue], warned: set[str]) -> None:
     """Adds the node's outputs to `values`, and drops what no later node reads."""
     try:
-        results = _Call(node, values, warned).results()
+        with bg.label(str(node)):
+            results = _Call(node, values, warned).results()
         if lacking := [name for name in node.outputs[len(results) :] if name]:
             raise ValueError(f"the output {lacking[0]!r} is not supported")
         for result in _tensors(results):

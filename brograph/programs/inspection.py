@@ -1,7 +1,9 @@
 """Looking inside: the counters, and the IR at each stage."""
 
+import contextlib
 import dataclasses
 
+from brograph.ir.node import blaming
 from brograph.programs.program import Program
 from brograph.runtime.counters import Counters, counters
 from brograph.system.interrupts import uninterrupted
@@ -14,6 +16,13 @@ from brograph.tensor.trees import Tree
 def stats() -> Counters:
     """A snapshot of the process's `traces`, `kernels_compiled`, `cache_hits`, `kernel_launches` and `eager_ops`."""
     return dataclasses.replace(counters)
+
+
+def label(name: str) -> contextlib.AbstractContextManager[None]:
+    """Names the work that is built in a `with` block, in profiles and in the errors of later calls."""
+    if not isinstance(name, str):
+        raise TypeError(f"label: the name must be a string, but got {name!r}")
+    return blaming((name, 0))
 
 
 def dump(tensor_or_program: Tree, stage: str = "graph") -> str:

@@ -85,7 +85,11 @@ def trace(call: Callable[[], Tree], arguments: Sequence[Node]) -> tuple[Traced, 
         [states.incoming[state] for state in read],
     )
     updates = {len(outputs) + number: len(arguments) + number for number in range(len(written))}
-    graph = replace(graph, requirements=tuple(needed), updates=updates)
+    # Of those that differ only in their words, the first is the one that would be raised.
+    distinct: dict[Any, requirements.Requirement] = {}
+    for each in needed:
+        distinct.setdefault((each.small, each.large), each)
+    graph = replace(graph, requirements=tuple(distinct.values()), updates=updates)
     return Traced(graph, _result_specs(results), written, read, tuple(constants)), list(states.incoming)
 
 

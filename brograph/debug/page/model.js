@@ -14,8 +14,10 @@ for (const kernel of kernels) {
 
 // A source line as a key: the file's number and the line's.
 const lineKey = (source) => (source ? source.join(":") : null);
-const fileName = (file) => files[file].path.split(/[\\/]/).pop();
-const sourceText = (source) => (source ? `${fileName(source[0])}:${source[1]}` : "");
+// A label stands in the place of a file, with the one line 0.
+const isLabel = (file) => files[file].lines[0][0] === 0;
+const fileName = (file) => (isLabel(file) ? files[file].path : files[file].path.split(/[\\/]/).pop());
+const sourceText = (source) => (source ? fileName(source[0]) + (isLabel(source[0]) ? "" : `:${source[1]}`) : "");
 
 for (const kernel of kernels) {
   const own = kernel.nodes.map((node) => nodes[node]);

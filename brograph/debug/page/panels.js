@@ -10,11 +10,11 @@ function sourceElements() {
   const used = new Set(kernels.flatMap((kernel) => [...kernel.lines]));
   if (!files.length) return [html("h3", {}, "This graph has no source lines.")];
   return files.flatMap(({ path, lines }, file) => [
-    html("h3", { title: path }, fileName(file)),
+    ...(isLabel(file) ? [] : [html("h3", { title: path }, fileName(file))]),
     ...lines.map(([number, text], position) => {
       const key = lineKey([file, number]);
       const attributes = { class: position && lines[position - 1][0] < number - 1 ? "line after-gap" : "line" };
-      const parts = [html("span", { class: "number" }, String(number)), html("span", { class: "text" }, text)];
+      const parts = [html("span", { class: "number" }, String(number || "")), html("span", { class: "text" }, text)];
       if (!used.has(key)) return html("div", attributes, parts);
       lineButtons.set(key, html("button", { ...attributes, "data-line": number, onclick: () => chooseLine(key) }, parts));
       return lineButtons.get(key);

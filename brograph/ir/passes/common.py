@@ -13,6 +13,8 @@ def merge_common(graph: Graph) -> Graph:
         # A user's function may count its calls or draw random numbers.
         if node.kind is Kind.LEAF or node.name == "custom":
             return node
-        return seen.setdefault((node.primitive, node.attributes, node.operands), node)
+        # Of two checks that differ only in their words, the second could never fail.
+        attributes = () if node.name == "check" else node.attributes
+        return seen.setdefault((node.primitive, attributes, node.operands), node)
 
     return graph.rewritten(first_of_its_kind)

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from brograph.ir import build, dtypes, lengths
 from brograph.ir.lengths import Length, Shape
-from brograph.ir.node import Node, elementwise, full
+from brograph.ir.node import Node, elementwise, full, labelled
 from brograph.ir.primitives import views
 from brograph.ir.primitives.elementwise import check
 from brograph.ir.requirements import require_at_most
@@ -20,7 +20,7 @@ def checked_positions(op: str, indices: Node, length: Length, from_end: bool = T
     index = build.convert(indices, dtypes.int64)
     valid = (index >= (-length if from_end else 0)) & (index < length)
     message = f"{op}: index {{value}} is out of range for an axis of length {{limit}}"
-    index = check(index, valid, message=message, limit=length)
+    index = check(index, valid, message=labelled(message), limit=length)
     return build.where(index < 0, index + length, index) if from_end else index
 
 
@@ -110,7 +110,7 @@ def checked_boundaries(op: str, name: str, value: TensorLike, length: Length, fr
         valid = valid & ((build.positions(node.shape, 0) > 0) | (bounds <= 0))
     rule = "start at 0" if from_zero else "not be negative"
     message = f"{op}: {name} must {rule}, never decrease and stay at most {{limit}}, but got {{value}}"
-    return check(bounds, valid, message=message, limit=length)
+    return check(bounds, valid, message=labelled(message), limit=length)
 
 
 def boundaries_passed(bounds: Node, length: Length) -> Node:
