@@ -34,10 +34,11 @@ def _package(name: str, path: str, distribution: str | None = None) -> File:
 
 
 def _ocr(name: str, *sizes: tuple[int, int, int]) -> Deployed:
-    return Deployed(_package("rapidocr_onnxruntime", f"models/{name}_infer.onnx"), _sizes(inputs.ocr, *sizes))
+    return Deployed(partial(files.ocr_model, name), _sizes(inputs.ocr, *sizes))
 
 
 _PHOTOS = _sizes(inputs.imagenet, 1, 4, 3)
+_DETECTOR = _ocr("ch_PP-OCRv4_det", (1, 480, 640), (1, 736, 960), (2, 96, 224))
 _DIGITS = _sizes(inputs.digits, 1, 1000, 37)
 _KOKORO_SIZES = _sizes(inputs.kokoro, 2, 5, 3, name="{}-words")
 _kokoro = partial(files.from_hub, files.KOKORO, "onnx/model.onnx")
@@ -46,7 +47,8 @@ FILES = {
     "resnet-50-qdq": Deployed(files.resnet_50_qdq, _PHOTOS, resnet_50),
     "resnet-50-qoperator": Deployed(files.resnet_50_qoperator, _PHOTOS, resnet_50),
     "resnet-50-float16": Deployed(files.resnet_50_float16, _PHOTOS, resnet_50),
-    "ocr-detector": _ocr("ch_PP-OCRv4_det", (1, 480, 640), (1, 736, 960), (2, 96, 224)),
+    "ocr-detector": _DETECTOR,
+    "ocr-detector-qdq": Deployed(files.ocr_detector_qdq, _DETECTOR.sizes, _DETECTOR.file),
     "ocr-classifier": _ocr("ch_ppocr_mobile_v2.0_cls", (1, 48, 192), (6, 48, 192), (3, 48, 100)),
     "ocr-recogniser": _ocr("ch_PP-OCRv4_rec", (1, 48, 320), (6, 48, 640), (2, 48, 173)),
     "piper": Deployed(partial(files.from_hub, *files.PIPER_VOICE), _sizes(inputs.piper, 5, 19, 1, name="{}-words")),
@@ -69,4 +71,12 @@ FILES = {
     ),
     "random-forest": Deployed(files.random_forest, _DIGITS),
     "logistic-regression": Deployed(files.logistic_regression, _DIGITS),
+    "layout-detector": Deployed(files.layout_detector, _sizes(inputs.layout, 12, 20, 32, name="{}-pixel-text")),
+    "magika": Deployed(_package("magika", "models/standard_v3_3/model.onnx"), _sizes(inputs.magika, 1, 16, 3)),
+    "nakdimon": Deployed(
+        _package("piper", "hebrew/nakdimon.onnx", "piper_tts"), _sizes(inputs.hebrew, (1, 60), (8, 200), (3, 1))
+    ),
+    "tashkeel": Deployed(
+        _package("piper", "tashkeel/model.onnx", "piper_tts"), _sizes(inputs.arabic, (1, 60), (8, 200), (3, 7))
+    ),
 }

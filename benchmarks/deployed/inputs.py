@@ -17,7 +17,7 @@ def _outputs(file: Path, inputs: Inputs) -> Inputs:
 
 
 def imagenet(batch: int) -> Inputs:
-    return {"pixel_values": media.imagenet_photos(batch)}
+    return {"pixel_values": media.normalised(media.photos(batch, 224, 224))}
 
 
 def ocr(batch: int, height: int, width: int) -> Inputs:
@@ -113,3 +113,29 @@ def digits(rows: int) -> Inputs:
 
     rng = np.random.default_rng(0)
     return {"X": (rng.choice(load_digits().data, rows) + rng.normal(0, 2, (rows, 64))).astype(np.float32)}
+
+
+def layout(letter: int) -> Inputs:
+    """A page of text with a photo on it. The file fixes its size, but the number of boxes found varies."""
+    page = media.pages(1, 800, 608, letter)
+    page[..., 300:560, 120:480] = media.photos(1, 260, 360)
+    return {"image": media.normalised(page)}
+
+
+def magika(batch: int) -> Inputs:
+    """The first and last kilobyte of modules of the standard library."""
+    sources = sorted(path for path in Path(json.__file__).parent.parent.glob("*.py") if path.stat().st_size > 2048)
+    ends = [list(data[:1024] + data[-1024:]) for data in map(Path.read_bytes, sources[:batch])]
+    return {"bytes": np.int32(ends)}
+
+
+def hebrew(batch: int, letters: int) -> Inputs:
+    """Drawn from the letters' numbers, which this model takes as floats."""
+    return {"input_1": np.random.default_rng(0).integers(16, 43, (batch, letters)).astype(np.float32)}
+
+
+def arabic(batch: int, letters: int) -> Inputs:
+    """Drawn letters with no hints. Each row is one shorter than the last, and is padded."""
+    lengths = letters - np.arange(batch, dtype=np.int64)
+    ids = np.random.default_rng(0).integers(18, 54, (batch, letters)) * (np.arange(letters) < lengths[:, None])
+    return {"char_inputs": ids, "diac_inputs": np.zeros_like(ids), "input_lengths": lengths}

@@ -28,9 +28,10 @@ def photos(batch: int, height: int, width: int, seed: int = 0) -> np.ndarray:
     return _channels_first(crops)
 
 
-def imagenet_photos(batch: int, edge: int = 224, seed: int = 0) -> np.ndarray:
+def normalised(images: np.ndarray) -> np.ndarray:
+    """By ImageNet's mean and deviation."""
     mean, deviation = np.float32([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
-    return (photos(batch, edge, edge, seed) - mean) / deviation
+    return (images - mean) / deviation
 
 
 def pages(batch: int, height: int, width: int, letter: int = 32) -> np.ndarray:
