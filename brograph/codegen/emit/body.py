@@ -131,6 +131,22 @@ class KernelBody:
         """Whether a position that a gather or a scatter looks up changes with each step of `loop`."""
         return any(self._depths[op] == self._loops.index(loop) for op in self._looked_up)
 
+    def load_steps(self, loop: str) -> dict[int, Length | None]:
+        """How far each load moves with a step of `loop`, or None if that varies or is not known."""
+        steps: list[Length | None] = []
+        for op in self.ops:
+            own = [steps[operand] for operand in op.operands]
+            step: Length | None = None
+            if all(each == 0 for each in own):
+                step = int(op.name == "index" and op.detail == loop)
+            elif op.dtype == int64 and op.name in ("add", "multiply") and 0 in own:
+                other, step = self.ops[op.operands[own.index(0)]], own[1 - own.index(0)]
+                if op.name == "multiply" and step is not None:
+                    factor = self.arguments[other.detail] if other.name == "word" else None
+                    step = step * factor if isinstance(factor, int | lengths.Sym) else None
+            steps.append(step)
+        return {number: steps[op.operands[0]] for number, op in enumerate(self.ops) if op.name == "load"}
+
     def _new_index(self, op: int, extent: Length) -> Length:
         """A variable for the value of `op`, which is below `extent` wherever it is used."""
         name = f"computed{op}"

@@ -21,13 +21,23 @@ class Lanes(enum.IntEnum):
     """How a value differs between the lanes of a vector. Only a varying one is held in a vector."""
 
     UNIFORM = 0
-    CONSECUTIVE = 1  # An int64 that is one more in each lane than in the one before; held as that of the first.
+    CONSECUTIVE = 1  # An int64 that is a step more in each lane than in the one before; held as that of the first.
     VARYING = 2
 
 
 class Register(NamedTuple):
     text: str
     form: Lanes = Lanes.UNIFORM
+    step: str = "1"
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether, as a position, it is that of neighbouring elements."""
+        return self.form is Lanes.CONSECUTIVE and self.step == "1"
+
+
+# Elements up to this far apart are loaded as whole vectors, and then picked.
+NEAR = 4
 
 
 class Emitter:
@@ -67,19 +77,22 @@ class Scope:
         self.named: dict[str, Register] = {}
         # The lanes that are inside the tensor, in the last step of a vector loop.
         self.mask: str | None = None
+        # How many those are.
+        self.left: str | None = None
         self._lines: list[str] = []
 
     def inside(self, **named: Register) -> "Scope":
         """A scope within this one, in which further indices and given values are known."""
         scope = Scope(self.emitter)
-        scope.values, scope.named, scope.mask = dict(self.values), self.named | named, self.mask
+        scope.values, scope.named = dict(self.values), self.named | named
+        scope.mask, scope.left = self.mask, self.left
         return scope
 
     def in_vector_loop(self, index: str, loop: str, part: str, **named: Register) -> "Scope":
         """The scope of one body of the template's `ll.vector_loop(loop, ...)`."""
         form = Lanes.CONSECUTIVE if self.emitter.lanes > 1 else Lanes.UNIFORM
         scope = self.inside(**named, **{index: Register(f"%{loop}.{part}", form)})
-        scope.mask = f"%{loop}.mask" if part == "tail" else None
+        scope.mask, scope.left = (f"%{loop}.mask", f"%{loop}.left") if part == "tail" else (None, None)
         return scope
 
     def write(self, text: str) -> None:
@@ -132,31 +145,55 @@ class Scope:
         """`value` with every lane spelled out."""
         if value.form is Lanes.VARYING or self.emitter.lanes == 1:
             return value.text
-        name = self.emitter.name("lanes")
-        spread = _access().consecutive if value.form is Lanes.CONSECUTIVE else macros("ll").splat
-        self.write(spread(name, self._type(dtype, Lanes.VARYING), value.text))
+        name, type = self.emitter.name("lanes"), self._type(dtype, Lanes.VARYING)
+        if value.form is Lanes.CONSECUTIVE:
+            self.write(_access().spaced(name, type, value.text, value.step))
+        else:
+            self.write(macros("ll").splat(name, type, value.text))
         return f"%{name}"
 
     def load(self, dtype: DType, pointer: str, position: Register, guard: Register | None = None) -> Register:
         name = self.emitter.name("load")
         type = self._type(dtype, position.form)
-        is_whole = position.form is Lanes.CONSECUTIVE and self.mask is None
+        is_whole = position.is_dense and self.mask is None
         if guard and is_whole and self._is_better_scalar(guard) and type.lanes * dtype.itemsize <= SCRATCH_HEADER:
             self.write(_access().load_if(name, type, pointer, position.text, guard.text))
             return Register(f"%{name}", Lanes.VARYING)
         mask = self._allowed(position.form, guard)
-        self.write(_access().load(name, type, pointer, position.text, position.form is Lanes.VARYING, mask))
+        is_spaced = position.form is Lanes.CONSECUTIVE and not position.is_dense
+        if is_spaced and position.step.isdigit() and 1 < int(position.step) <= min(NEAR, type.lanes):
+            self.write(_access().load_near(name, type, pointer, position.text, int(position.step), mask))
+        elif is_spaced and mask is None:
+            self.write(_access().load_apart(name, type, pointer, position.text, position.step))
+        else:
+            at = self.vector(position, dtypes.int64) if is_spaced else position.text
+            self.write(_access().load(name, type, pointer, at, is_spaced or position.form is Lanes.VARYING, mask))
         return Register(f"%{name}", Lanes.VARYING if position.form else Lanes.UNIFORM)
 
     def store(
         self, dtype: DType, pointer: str, position: Register, value: Register, guard: Register | None = None
     ) -> None:
-        if value.form and not position.form:
+        if (value.form or position.form) and not position.is_dense:
             position = Register(self.vector(position, dtypes.int64), Lanes.VARYING)
         text = self.vector(value, dtype) if position.form else value.text
         type, mask = self._type(dtype, position.form), self._allowed(position.form, guard)
+        if position.is_dense and self.left and guard is None:
+            self.store_first(type, pointer, position.text, text, self.left)
+            return
         is_scattered = position.form is Lanes.VARYING
         self.write(_access().store(self.emitter.name("store"), type, text, pointer, position.text, is_scattered, mask))
+
+    def store_first(self, type: Type, pointer: str, position: str, vector: str, count: str) -> None:
+        """Stores `count` lanes of `vector`, which has more, and a power of two of them."""
+        name = self.emitter.name("store")
+        if self.emitter.has_mask_registers:
+            self.write(macros("ll").first_lanes(f"{name}.mask", type.mask, count))
+            self.write(_access().store(name, type, vector, pointer, position, False, f"%{name}.mask"))
+            return
+        if type.stored != type:
+            self.write(f"%{name}.bytes = zext {type} {vector} to {type.stored}")
+            vector = f"%{name}.bytes"
+        self.write(_access().store_first(name, type.stored, vector, pointer, position, count))
 
     def _is_better_scalar(self, condition: Register) -> bool:
         return not condition.form and not self.emitter.has_mask_registers
@@ -185,9 +222,8 @@ class Scope:
             return self._word(op, name)
         if op.name == "load":
             return self.load(op.dtype, str(self.emitter.word[op.detail]), *operands)
-        if op.name == "add" and sum(operand.form for operand in operands) == Lanes.CONSECUTIVE:
-            self.write(f"%{name} = add i64 {operands[0].text}, {operands[1].text}")
-            return Register(f"%{name}", Lanes.CONSECUTIVE)
+        if op.name in ("add", "multiply") and sum(operand.form for operand in operands) == Lanes.CONSECUTIVE:
+            return self._spaced(op.name, name, *sorted(operands, key=lambda operand: operand.form))
         given = [self.emitter.ops[operand].dtype for operand in op.operands]
         if op.name not in ("check", "quotient", "modulo"):
             return self.apply(op.name, op.dtype, *operands, given=given)
@@ -198,6 +234,16 @@ class Scope:
             return operands[0]
         self.write(f"%{name} = {'udiv' if op.name == 'quotient' else 'urem'} {type} {first}, {second}")
         return Register(f"%{name}", Lanes.VARYING if form else Lanes.UNIFORM)
+
+    def _spaced(self, operation: str, name: str, uniform: Register, spaced: Register) -> Register:
+        self.write(f"%{name} = {operation[:3]} i64 {spaced.text}, {uniform.text}")
+        step = spaced.step
+        if operation == "multiply" and step == "1":
+            step = uniform.text
+        elif operation == "multiply":
+            self.write(f"%{name}.step = mul i64 {step}, {uniform.text}")
+            step = f"%{name}.step"
+        return Register(f"%{name}", Lanes.CONSECUTIVE, step)
 
     def _word(self, op: Op, name: str) -> Register:
         word = self.emitter.word[op.detail]

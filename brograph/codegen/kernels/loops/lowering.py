@@ -7,6 +7,9 @@ The loops are `outer`, `inner` and `lane`, the last of which steps by vectors. `
 from collections.abc import Callable
 
 from brograph.codegen.emit.body import KernelBody, loop_index
+from brograph.codegen.emit.emitter import NEAR
+from brograph.codegen.kernels.blocking import even_blocks, scratch_regions
+from brograph.codegen.kernels.loops.crosswise import Interleaved, Turned
 from brograph.codegen.kernels.loops.nests import Columns, Rows, Scatter
 from brograph.codegen.lower import lowers
 from brograph.codegen.target import Target
@@ -22,6 +25,11 @@ _TASK_COST = 2**17
 _MIN_TASK_ELEMENTS = 1024
 # A transposing map works in tiles this wide, so that the cache lines of one line serve the next.
 _TILE_WIDTH = 64
+_TILE_ELEMENTS = 2**12
+# With fewer rows or columns, most of each square that is transposed would be waste.
+_LEAST_TURNED = 4
+_MOST_INTERLEAVED = 8
+_MOST_UNROLLED_OPS = 512
 # For lines as short as a pixel's colours. A gather costs as much for a lane that is masked off as for any other.
 _NARROW_LANES = 4
 _MAX_STASHED = 2**20
@@ -113,6 +121,10 @@ def _columns(group: Group, pattern: Pattern, fill: _Filler, target: Target) -> L
         return body, fill(body, kept.at(column) + reduced.at(lengths.index("inner", depth)), column)
 
     body, stores, lines, span = _without_dividing_lanes(build, product(kept.shape))
+    if group.kind == "map" and (
+        launch := _interleaved(body, lines, span, target) or _turned(body, lines, span, target)
+    ):
+        return launch
     lanes = _lanes_along(span, body, target)
     if depth != 1:
         # Each step of the inner loop jumps to another cache line, so it should take a few at once.
@@ -123,6 +135,67 @@ def _columns(group: Group, pattern: Pattern, fill: _Filler, target: Target) -> L
     spec = Columns(tuple(body.ops), lanes, tuple(stores) if group.kind == "rows" else ())
     sizes = {"span": span} | ({} if group.kind == "map" else {"inner_count": depth})
     return _in_rectangles(body, spec, sizes, lines, elements, width)
+
+
+def _by_rows(group: Group, lines: Length, between: Length, span: Length) -> tuple[KernelBody, Length, Length]:
+    """A map over `(outer, row, middle, lane)`, with its lengths of the first two. Those of the others are given."""
+
+    def build(outer: Length, rows: Length) -> tuple[KernelBody, list[int]]:
+        body = KernelBody(group, ("outer", "middle", "row", "lane"))
+        row = lengths.index("outer", outer) * rows + loop_index("row", rows)
+        position = (row * between + lengths.index("middle", between)) * span + loop_index("lane", span)
+        return body, _fill_roots(body, position, position)
+
+    body, _, outer, rows = _without_dividing_lanes(build, lines, "row")
+    return body, outer, rows
+
+
+def _is_near(step: Length | None) -> bool:
+    return isinstance(step, int) and 0 <= step <= NEAR
+
+
+def _interleaved(plain: KernelBody, lines: Length, span: Length, target: Target) -> Launch | None:
+    """For lines of a few elements, such as the copies of a pixel in an enlarged image."""
+    lanes = _lanes(plain, target)
+    if not (isinstance(span, int) and 1 < span < min(lanes, _MOST_INTERLEAVED + 1)) or lines == 1:
+        return None
+    body, lines, rows = _by_rows(plain.group, lines, 1, span)
+    if estimate(rows) <= span or not all(map(_is_near, body.load_steps("row").values())):
+        return None
+    if body.divisors["row"] or len(body.ops) * span > _MOST_UNROLLED_OPS:
+        return None
+    elements = _task_elements(body) // span
+    spec = Interleaved(tuple(body.ops), lanes, span)
+    return _in_rectangles(body, spec, {"span": rows}, lines, elements, lengths.round_up(elements, lanes))
+
+
+def _turned(plain: KernelBody, lines: Length, span: Length, target: Target) -> Launch | None:
+    """For a map that reads across the lines of an operand, if some other axis runs along them."""
+    if all(map(_is_near, plain.load_steps("lane").values())) or estimate(span) < _LEAST_TURNED:
+        return None
+    between: Length = 1
+    while lines != 1:
+        body, lines, rows = _by_rows(plain.group, lines, between, span)
+        across, down = body.load_steps("lane"), body.load_steps("row")
+        turned = tuple(load for load in across if down[load] == 1 and not _is_near(across[load]))
+        if turned and estimate(rows) >= _LEAST_TURNED:
+            break
+        if rows == 1:
+            return None
+        between = between * rows
+    else:
+        return None
+    lanes = _lanes(body, target)
+    width = even_blocks(span, _TILE_WIDTH, lanes)
+    height = even_blocks(rows, lengths.round_up(ceil_div(_TILE_ELEMENTS // len(turned), width), lanes), lanes)
+    pieces, bands = ceil_div(span, width), ceil_div(rows, height)
+    tiles, per_task = product((lines, between, bands, pieces)), maximum(_task_elements(body) // (width * height), 1)
+    regions = {f"tile{load}": width * height * body.ops[load].dtype.itemsize for load in turned}
+    offsets, scratch = scratch_regions(**regions)
+    others = {"between": between, "width": width, "height": height, "pieces": pieces, "bands": bands}
+    others |= {"tiles": tiles, "tiles_per_task": per_task} | offsets
+    spec = Turned(tuple(body.ops), lanes, turned)
+    return body.launch(spec, ceil_div(tiles, per_task), {"span": span, "rows": rows}, others, scratch)
 
 
 def _in_rectangles(
@@ -136,14 +209,14 @@ def _in_rectangles(
 
 
 def _without_dividing_lanes(
-    build: Callable[[Length, Length], tuple[KernelBody, list[int]]], size: Length
+    build: Callable[[Length, Length], tuple[KernelBody, list[int]]], size: Length, loop: str = "lane"
 ) -> tuple[KernelBody, list[int], Length, Length]:
     """Cuts `size` into lines that are as long as they can be while no position divides the index along a line."""
     lines: Length = 1
     span = size
     while True:
         body, stores = build(lines, span)
-        cuts = [(divisor, lengths.divide_exactly(span, divisor)) for divisor in body.divisors["lane"]]
+        cuts = [(divisor, lengths.divide_exactly(span, divisor)) for divisor in body.divisors[loop]]
         even = [(divisor, count) for divisor, count in cuts if count is not None and count != 1]
         if not even:
             return body, stores, lines, span
