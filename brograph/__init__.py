@@ -296,7 +296,7 @@ from brograph.system.names import publish as _publish
 from brograph.tensor.capture import TracerError as TracerError
 from brograph.tensor.dim import Dim as Dim
 from brograph.tensor.quantized import QuantizedTensor as QuantizedTensor
-from brograph.tensor.spec import Spec as Spec
+from brograph.tensor.spec import Spec as Spec, Symbol as Symbol
 from brograph.tensor.state import State as State
 from brograph.tensor.tensor import Tensor as Tensor, asarray as asarray, realize as realize
 from brograph.transforms.control import cond as cond, scan as scan, while_loop as while_loop

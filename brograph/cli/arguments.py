@@ -14,7 +14,7 @@ from brograph.ir.dtypes import as_dtype, bfloat16
 from brograph.ir.node import Array
 from brograph.system.errors import FormatError
 from brograph.system.mapping import refuse_lfs_pointer
-from brograph.tensor.spec import Spec
+from brograph.tensor.spec import Spec, symbols_in, with_values
 
 SourceArgument = Annotated[
     str,
@@ -68,13 +68,9 @@ def require_known_dims(dims: Iterable[str], symbols: Collection[str]) -> None:
             raise UserError(f"--dim {name}: the inputs have no such length (they have {listed(sorted(symbols))})")
 
 
-def symbols_in(specs: Iterable[Spec]) -> set[str]:
-    return {length for spec in specs for length in spec.shape if isinstance(length, str)}
-
-
 def bind_dims(specs: Mapping[str, Spec], dims: Mapping[str, int]) -> dict[str, Spec]:
     require_known_dims(dims, symbols_in(specs.values()))
-    bound = {name: Spec([dims.get(n, n) for n in spec.shape], spec.dtype, name) for name, spec in specs.items()}
+    bound = {name: with_values(Spec(spec.shape, spec.dtype, name), dims) for name, spec in specs.items()}
     for name, spec in bound.items():
         try:
             limits.require_shape(spec.shape, f"the input {name}")

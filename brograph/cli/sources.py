@@ -21,7 +21,6 @@ from brograph.cli.arguments import (
     parse_dims,
     parse_inputs,
     require_known_dims,
-    symbols_in,
 )
 from brograph.cli.onnx_files import is_onnx, load_model
 from brograph.cli.output import UserError
@@ -35,7 +34,7 @@ from brograph.programs.inlining import inline
 from brograph.programs.program import Program, draft, load
 from brograph.system.errors import CompilerError, FormatError
 from brograph.system.mapping import refuse_lfs_pointer
-from brograph.tensor.spec import Spec, spec_of
+from brograph.tensor.spec import Spec, Symbol, spec_of, symbols_in
 from brograph.tensor.tensor import Tensor, asarray
 from brograph.transforms.tracing import Traced
 
@@ -124,7 +123,7 @@ def _find(
     weights = {}
     for node in graph.inputs:
         if node.attributes.weight:
-            array = weights[node.attributes.name] = array_for(_spec_of_input(source, node), given, {}, make_up)
+            array = weights[node.attributes.name] = array_for(_spec_of_input(source, graph, node), given, {}, make_up)
             if (array.shape, array.dtype) != (node.shape, node.dtype):
                 wanted, got = type_text(node.shape, node.dtype), type_text(array.shape, array.dtype)
                 raise UserError(f"--input {node.attributes.name}: must be {wanted}, but is {got}")
@@ -174,7 +173,8 @@ def _with_named_outputs(
 def _replaying(source: str, text: _TextGraph) -> tuple[Callable[..., Any], dict[str, Spec]]:
     """A function that computes the graph. The new value of an input that it updates is one more result."""
     graph = text.graph
-    specs = {node.attributes.name: _spec_of_input(source, node) for node in graph.inputs if not node.attributes.weight}
+    arguments = [node for node in graph.inputs if not node.attributes.weight]
+    specs = {node.attributes.name: _spec_of_input(source, graph, node) for node in arguments}
     traced = Traced(graph, tuple(spec_of(node, "") for node in graph.outputs), (), (), ())
 
     def call(*values: Tensor) -> Any:
@@ -185,13 +185,17 @@ def _replaying(source: str, text: _TextGraph) -> tuple[Callable[..., Any], dict[
     return call, specs
 
 
-def _spec_of_input(source: str, node: Node) -> Spec:
+def _spec_of_input(source: str, graph: Graph, node: Node) -> Spec:
     shape: list[int | str] = []
+    typical = dict(graph.typical)
     for length in node.shape:
         atom = lengths.as_atom(length)
-        if not isinstance(length, int) and (atom is None or atom.kind != "symbol"):
+        if isinstance(length, int):
+            shape.append(length)
+        elif atom is not None and atom.kind == "symbol" and atom.name:
+            shape.append(Symbol(atom.name, typical=typical.get(atom.name)))
+        else:
             raise UserError(f"{source}: the length {length} of %{node.attributes.name} needs --dim for each name in it")
-        shape.append(length if isinstance(length, int) else lengths.symbols_of(length).pop())
     return Spec(shape, node.dtype, node.attributes.name)
 
 

@@ -10,7 +10,7 @@ from brograph.ir import dtypes
 from brograph.ir.node import Array, type_text
 from brograph.programs.program import Program
 from brograph.tensor.arrays import to_array
-from brograph.tensor.spec import Spec
+from brograph.tensor.spec import Spec, is_expression, symbols_in, with_values
 
 
 def arrays_for(
@@ -21,7 +21,8 @@ def arrays_for(
     lengths = dict(dims)
     for own, spec in zip(program.inputs, wanted, strict=True):
         for name, length in zip(own.shape, spec.shape, strict=False):
-            if isinstance(name, str) and isinstance(length, int) and lengths.setdefault(name, length) != length:
+            is_name = isinstance(name, str) and not is_expression(name)
+            if is_name and isinstance(length, int) and lengths.setdefault(name, length) != length:
                 other = f"--dim {name}" if name in dims else "an earlier input"
                 raise UserError(f"--input {spec.name}: has {name} = {length}, but {other} makes it {lengths[name]}")
     arrays = tuple(array_for(spec, given, lengths, make_up) for spec in wanted)
@@ -40,8 +41,9 @@ def array_for(spec: Spec, given: Mapping[str, Array], lengths: Mapping[str, int]
         return to_array(given[name])
     if not make_up:
         raise UserError(f"{name} ({type_text(spec.shape, spec.dtype)}) needs values: give --input {name}=FILE.npy")
-    shape = [lengths.get(length, length) for length in spec.shape]
-    if unbound := [length for length in shape if isinstance(length, str)]:
+    spec = with_values(spec, lengths)
+    shape = spec.shape
+    if unbound := symbols_in([spec]):
         raise UserError(f"the length {unbound[0]} of {name} needs a value, as in --dim {unbound[0]}=128")
     random = np.random.default_rng(zlib.crc32(name.encode(errors="replace")))
     try:

@@ -40,7 +40,8 @@ def make_plan(graph: Graph, target: Target, steady: SteadySizes | None = None) -
     outside = {order.owner(node): Place("output", number) for number, node in enumerate(order.outputs)}
     outside |= {node: Place("input", number) for node, number in arrays.items()}
     scope = _Scope(planner, decided, outside, {node: number for number, node in enumerate(weights)})
-    spans = [scope.steps_for(step) for step in order.steps]
+    with lengths.typically(decided.fusion.graph.typical):
+        spans = [scope.steps_for(step) for step in order.steps]
     writes = [any(order.owner(node) in arrays for group in step for node in group.writes) for step in order.steps]
     plan = Plan(
         steps=tuple(step for span in spans for step in span),

@@ -11,7 +11,7 @@ from brograph.ir.lengths import Length, Shape
 from brograph.runtime.plan import Plan
 from brograph.tensor import trees
 from brograph.tensor.capture import unique_name
-from brograph.tensor.spec import shape_of
+from brograph.tensor.spec import shape_of, symbols_in
 
 FUNCTIONS = ("open", "close", "set_threads", "output_shapes", "run", "get_states", "reset")
 # Each status, in the order of their numbers, and what it means.
@@ -71,11 +71,10 @@ class Interface(NamedTuple):
     @classmethod
     def of(cls, manifest: Manifest, plan: Plan, prefix: str) -> "Interface":
         inputs, results = (trees.leaves(restore_tree(tree)) for tree in (manifest.parameters, manifest.results))
-        symbols = dict.fromkeys(length for spec in inputs for length in spec.shape if isinstance(length, str))
         keys = {state.number: state.key for state in manifest.states}
         return cls(
             prefix,
-            _fields((name, (), None) for name in symbols),
+            _fields((name, (), None) for name in symbols_in(inputs)),
             _fields((spec.name, shape_of(spec), spec.dtype) for spec in inputs),
             _fields((spec.name, each.shape, each.dtype) for spec, each in zip(results, plan.outputs, strict=False)),
             _fields((keys[number], value.shape, value.dtype) for number, value in enumerate(manifest.written)),

@@ -23,6 +23,8 @@ class Graph:
     updates: Mapping[int, int] = field(default_factory=dict)
     # Checks that must still run, though a rewrite has left no output that depends on them.
     kept: tuple[Node, ...] = ()
+    # The values of symbolic lengths that it is tuned for.
+    typical: tuple[tuple[str, int], ...] = ()
 
     @property
     def results(self) -> tuple[Node, ...]:
@@ -64,7 +66,8 @@ class Graph:
     def structure(self) -> Hashable:
         """Equal for graphs that compute the same in the same way, wherever they were written."""
         form, _, buffers = outline(self.inputs + self.results)
-        return form, tuple(buffers), len(self.inputs), len(self.outputs), self.requirements, tuple(self.updates.items())
+        counts = len(self.inputs), len(self.outputs)
+        return form, tuple(buffers), *counts, self.requirements, tuple(self.updates.items()), self.typical
 
 
 def outline(roots: Sequence[Node], limit: float = math.inf) -> tuple[Hashable, list[Node], list[Buffer]]:

@@ -5,14 +5,19 @@ have equal values, while unequal forms may have either. An atom is a named lengt
 to its extent), or a floor division, remainder, minimum or maximum that would not simplify.
 """
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any, TypeAlias, Union
 
 Length: TypeAlias = Union[int, "Sym"]
 Shape: TypeAlias = tuple[Length, ...]
 Monomial: TypeAlias = "tuple[Atom, ...]"
+
+# What a symbol is estimated as, unless it has a typical value of its own.
+TYPICAL = 64
 
 _NONE: frozenset[str] = frozenset()
 
@@ -247,12 +252,25 @@ def substitute(value: Length, values: Mapping[str, Length]) -> Length:
 
 class _Typical(dict[str, int]):
     def __missing__(self, name: str) -> int:
-        return 64
+        return TYPICAL
+
+
+_typical: ContextVar[_Typical] = ContextVar("typical", default=_Typical())  # noqa: B039
+
+
+@contextlib.contextmanager
+def typically(values: Iterable[tuple[str, int]]) -> Iterator[None]:
+    """Inside the block, `estimate` takes these symbols to have these values."""
+    token = _typical.set(_Typical(_typical.get() | dict(values)))
+    try:
+        yield
+    finally:
+        _typical.reset(token)
 
 
 def estimate(value: Length) -> int:
     """A plausible value, for choices that affect only speed or memory."""
-    return evaluate(value, _Typical())
+    return evaluate(value, _typical.get())
 
 
 def at_most(small: Length, large: Length) -> bool:

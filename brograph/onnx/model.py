@@ -14,6 +14,7 @@ from google.protobuf.message import DecodeError
 
 import brograph as bg
 from brograph.onnx import interpreter
+from brograph.onnx.axes import described
 from brograph.onnx.graph import Graph
 from brograph.onnx.halves import rounded
 from brograph.onnx.reader import Reader, opsets_of, require_closed
@@ -44,11 +45,11 @@ class Model:
         optional_inputs: Sequence[bg.Spec] = (),
         metadata: Mapping[str, str] | None = None,
     ) -> None:
-        self.inputs: tuple[bg.Spec, ...] = tuple(inputs)
+        self.inputs: tuple[bg.Spec, ...] = described(inputs)
         # Those that have an initialiser. Each is a constant, unless it is given by name.
-        self.optional_inputs: tuple[bg.Spec, ...] = tuple(optional_inputs)
+        self.optional_inputs: tuple[bg.Spec, ...] = described(optional_inputs)
         self.metadata: dict[str, str] = dict(metadata or {})
-        self._optional = {str(spec.name): spec for spec in optional_inputs}
+        self._optional = {str(spec.name): spec for spec in self.optional_inputs}
         self._variants: Recent[Model] = Recent(_MOST_VARIANTS)
         self._graph, self._declared_outputs = graph, outputs
         self._warned: set[str] = set()
@@ -59,6 +60,7 @@ class Model:
         # A pickle from 0.1.0 has neither optional inputs nor metadata.
         self.optional_inputs, self.metadata, self._optional, self._variants = (), {}, {}, Recent(_MOST_VARIANTS)
         vars(self).update(state)
+        self.inputs = described(self.inputs)
 
     @cached_property
     def outputs(self) -> tuple[bg.Spec, ...]:

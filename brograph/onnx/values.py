@@ -155,7 +155,7 @@ def same_shape(first: Sequence[Any], second: Sequence[Any]) -> bool:
 
 
 def named_lengths(shape: Sequence[Any]) -> list[int | str]:
-    return [length if isinstance(length, int) else str(length) for length in shape]
+    return [length if isinstance(length, int) else bg.Symbol(str(length)) for length in shape]
 
 
 def is_float(dtype: Any) -> bool:

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 from brograph.compiler import options
 from brograph.formats.bgx.container import Artifact
 from brograph.ir.graph import Graph
+from brograph.ir.lengths import typically
 from brograph.ir.node import type_text
 from brograph.programs.inlining import inline
 from brograph.programs.loading import restore, unpickled
 from brograph.programs.parts import Parts, Pickled
-from brograph.programs.signature import Signature
+from brograph.programs.signature import Signature, solvable
 from brograph.system.interrupts import uninterrupted
 from brograph.system.recent import Recent
 from brograph.tensor import trees
@@ -169,8 +170,14 @@ def draft(fn: Callable[..., Tree], specs: Sequence[Tree]) -> Draft:
     signature = _signature(parameter_names(fn, len(specs)), specs)
     nodes = [placeholder(str(spec.name), shape_of(spec), spec.dtype) for spec in signature.inputs]
     arguments = trees.filled(specs, map(Tensor, nodes).__next__)
-    with noting_modes() as noted:
-        traced, states = trace(lambda: fn(*arguments), nodes)
+
+    def call() -> Tree:
+        signature.require_bounds()
+        return fn(*arguments)
+
+    with noting_modes() as noted, typically(typical := signature.typical()):
+        traced, states = trace(call, nodes)
+    traced = replace(traced, graph=replace(traced.graph, typical=typical))
     return Draft(signature, traced, states, noted.premises(traced.written))
 
 
@@ -192,9 +199,8 @@ def _signature(names: Sequence[str], specs: Sequence[Tree]) -> Signature:
         taken.add(name)
         return Spec(leaf.shape, leaf.dtype, name)
 
-    return Signature(
-        {name: trees.map_with_paths(named_spec, tree, (name,)) for name, tree in zip(names, specs, strict=True)}
-    )
+    pairs = zip(names, specs, strict=True)
+    return Signature(solvable({name: trees.map_with_paths(named_spec, tree, (name,)) for name, tree in pairs}))
 
 
 def _with_output_names(traced: Traced, names: Sequence[str]) -> Traced:

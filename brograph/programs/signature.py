@@ -1,15 +1,55 @@
 """Matches the arguments of a call to a program's inputs."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from brograph.ir.lengths import Length
+from brograph.ir import lengths
+from brograph.ir.lengths import Length, Shape
 from brograph.ir.node import Array, Node
-from brograph.ir.requirements import require_equal
+from brograph.ir.requirements import require_at_most, require_equal
 from brograph.tensor import trees
 from brograph.tensor.dim import wrap_length
-from brograph.tensor.spec import Spec
+from brograph.tensor.spec import Spec, Symbol, length_of, shape_of, symbols_in
 from brograph.tensor.trees import Tree
+
+
+class _Source(NamedTuple):
+    """The axis from which a symbol gets its value. Its length is `factor * symbol + rest`."""
+
+    number: int
+    axis: int
+    factor: int
+    rest: Length
+
+
+def _sources(shapes: Sequence[Shape]) -> dict[str, _Source]:
+    """For each symbol that follows from the shapes, in an order in which they can be worked out."""
+    found: dict[str, _Source] = {}
+    axes = [(number, axis, length) for number, shape in enumerate(shapes) for axis, length in enumerate(shape)]
+    # Plain names first, so that a wrong length is blamed on the expression.
+    axes.sort(key=lambda each: lengths.as_atom(each[2]) is None)
+    count = -1
+    while count < len(found):
+        count = len(found)
+        for number, axis, length in axes:
+            if len(unknown := lengths.symbols_of(length) - found.keys()) == 1:
+                name = unknown.pop()
+                rest = lengths.substitute(length, {name: 0})
+                factor = lengths.divide_exactly(length - rest, lengths.symbol(name))
+                if isinstance(factor, int) and factor:
+                    found[name] = _Source(number, axis, factor, rest)
+    return found
+
+
+def solvable(parameters: dict[str, Tree]) -> dict[str, Tree]:
+    """`parameters`, in which an expression whose names get no values is itself a name, as `"seq-len"` is."""
+    known = _sources(list(map(shape_of, trees.leaves(parameters)))).keys()
+
+    def named(_: Any, spec: Spec) -> Spec:
+        shape = [each if known >= lengths.symbols_of(length_of(each)) else Symbol(each) for each in spec.shape]
+        return Spec(shape, spec.dtype, spec.name)
+
+    return trees.map_with_paths(named, parameters)
 
 
 class Signature:
@@ -19,6 +59,23 @@ class Signature:
         self.parameters = parameters
         self.inputs: tuple[Spec, ...] = tuple(trees.leaves(parameters))
         self._names = dict.fromkeys(str(spec.name) for spec in self.inputs)
+        self._shapes = list(map(shape_of, self.inputs))
+        self._sources = _sources(self._shapes)
+        self._described = [each for spec in self.inputs for each in spec.shape if isinstance(each, Symbol)]
+
+    def typical(self) -> tuple[tuple[str, int], ...]:
+        """The value to tune for, of each symbol for which that is not the default."""
+        values = dict.fromkeys(symbols_in(self.inputs), lengths.TYPICAL)
+        values |= {each: each.typical for each in reversed(self._described) if each.typical is not None}
+        for each in self._described:
+            values[each] = max(each.min, values[each] if each.max is None else min(each.max, values[each]))
+        return tuple((name, value) for name, value in values.items() if value != lengths.TYPICAL)
+
+    def require_bounds(self) -> None:
+        for each in self._described:
+            require_at_most(each.min, length_of(each), f"program: {each} must be at least {each.min}")
+            if each.max is not None:
+                require_at_most(length_of(each), each.max, f"program: {each} must be at most {each.max}")
 
     def flatten(self, positional: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
         """A value for each input. A tree may be given whole, or else leaf by leaf."""
@@ -45,23 +102,33 @@ class Signature:
 
     def symbols(self, values: Sequence[Array | Node]) -> dict[str, Any]:
         """The symbolic lengths that `values` imply. Raises if their types are not those of the inputs."""
-        found: dict[str, Length] = {}
-        sources: dict[str, str | None] = {}
         for spec, value in zip(self.inputs, values, strict=True):
-            label = f"program: input {spec.name!r}"
             if value.dtype != spec.dtype:
-                raise TypeError(f"{label} must be {spec.dtype}, but got {value.dtype}")
-            rule = f"{label} must have shape {spec.shape}, but got {tuple(map(wrap_length, value.shape))}"
+                raise TypeError(f"program: input {spec.name!r} must be {spec.dtype}, but got {value.dtype}")
             if value.ndim != len(spec.shape):
-                raise ValueError(rule)
-            for wanted, length in zip(spec.shape, value.shape, strict=True):
-                if not isinstance(wanted, str):
-                    require_equal(length, wanted, rule)
-                elif wanted in found:
-                    require_equal(length, found[wanted], f"{rule}: {wanted} is {found[wanted]} in {sources[wanted]!r}")
-                else:
-                    found[wanted], sources[wanted] = length, spec.name
+                raise ValueError(_shape_rule(spec, value))
+        found: dict[str, Length] = {}
+        for name, (number, axis, factor, rest) in self._sources.items():
+            found[name] = (values[number].shape[axis] - lengths.substitute(rest, found)) // factor
+            if rest != 0 or factor < 0:
+                require_at_most(0, found[name], _shape_rule(self.inputs[number], values[number]))
+        # A decoder has new lengths at each call, and the same few shapes in all its layers.
+        expected = {shape: tuple(lengths.substitute(each, found) for each in shape) for shape in set(self._shapes)}
+        for spec, shape, value in zip(self.inputs, self._shapes, values, strict=True):
+            if value.shape != expected[shape]:
+                for length, wanted, got in zip(shape, expected[shape], value.shape, strict=True):
+                    require_equal(got, wanted, _shape_rule(spec, value) + self._origins(length, found))
         return found
+
+    def _origins(self, length: Length, found: Mapping[str, Length]) -> str:
+        names = sorted(lengths.symbols_of(length))
+        origins = [f"{name} is {found[name]} in {self.inputs[self._sources[name].number].name!r}" for name in names]
+        return f": {', '.join(origins)}" if origins else ""
+
+
+def _shape_rule(spec: Spec, value: Array | Node) -> str:
+    got = tuple(map(wrap_length, value.shape))
+    return f"program: input {spec.name!r} must have shape {spec.shape}, but got {got}"
 
 
 def _match(specs: Tree, value: Any, name: str, given: dict[str, Any]) -> None:

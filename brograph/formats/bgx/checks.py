@@ -13,12 +13,11 @@ from typing import Any
 import numpy as np
 
 from brograph import limits
-from brograph.formats.bgx.manifest import Branch, Form, Leaf, Manifest, Section, Value
-from brograph.ir import lengths
+from brograph.formats.bgx.manifest import Branch, Form, Leaf, Manifest, Section, Value, spec_of_leaf
 from brograph.ir.graph import Graph
 from brograph.ir.node import Node, type_text
 from brograph.ir.text import parse_graph
-from brograph.tensor.spec import spec_of
+from brograph.tensor.spec import shape_of, spec_of
 
 
 def check_manifest(manifest: Manifest, end: int) -> None:
@@ -83,7 +82,7 @@ def _expect(condition: bool, cause: str) -> None:
 def _check_types(label: str, nodes: Sequence[Node], records: Sequence[Leaf | Value]) -> None:
     _expect(len(nodes) == len(records), f"{label} are {len(nodes)}, not {len(records)}")
     for node, record in zip(nodes, records, strict=True):
-        shape = tuple(lengths.symbol(length) if isinstance(length, str) else length for length in record.shape)
+        shape = shape_of(spec_of_leaf(record)) if isinstance(record, Leaf) else record.shape
         if (node.shape, node.dtype) != (shape, record.dtype):
             raise ValueError(f"one of {label} is {node}, not {type_text(record.shape, record.dtype)}")
 
@@ -114,6 +113,7 @@ def _checked_leaves(tree: Branch | Leaf | None) -> Iterator[Leaf]:
     if isinstance(tree, Leaf):
         limits.require_shape(tree.shape, repr(tree.name))
         _expect("" not in tree.shape, f"a length of {tree.name!r} has no name")
+        spec_of_leaf(tree)
         yield tree
     elif tree is not None:
         has_keys = tree.kind not in ("tuple", "list")

@@ -10,7 +10,7 @@ from brograph.formats.bgx.records import Codec
 from brograph.ir.buffer import Layout
 from brograph.ir.dtypes import DType
 from brograph.tensor import trees
-from brograph.tensor.spec import Spec
+from brograph.tensor.spec import Spec, Symbol, is_expression
 from brograph.tensor.trees import Tree
 
 
@@ -27,10 +27,22 @@ class Section(NamedTuple):
     xxh3: str = ""
 
 
+class Described(NamedTuple):
+    """What the `Symbol` of an axis says."""
+
+    axis: int
+    min: int
+    max: int | None
+    typical: int | None
+
+
 class Leaf(NamedTuple):
     name: str
     shape: tuple[int | str, ...]
     dtype: DType
+    # The axes whose strings are expressions. The others are names, however they read.
+    expressions: tuple[int, ...] = ()
+    symbols: tuple[Described, ...] = ()
 
 
 class Branch(NamedTuple):
@@ -110,7 +122,7 @@ def manifest_codec() -> Codec[Manifest]:
 def describe_tree(tree: Tree, depth: int = 0) -> Any:
     """A tree of specs, as records."""
     if not isinstance(tree, trees.BRANCHES):
-        return tree and Leaf(tree.name, tree.shape, tree.dtype)
+        return tree and _leaf_of(tree)
     if depth >= limits.MAX_NESTING:
         raise NotSavable(f"to be saved, inputs and results may be nested at most {limits.MAX_NESTING} deep")
     children = tuple(describe_tree(child, depth + 1) for _, child in trees.children(tree))
@@ -124,7 +136,7 @@ def describe_tree(tree: Tree, depth: int = 0) -> Any:
 
 def restore_tree(record: Branch | Leaf | None) -> Tree:
     if not isinstance(record, Branch):
-        return record and Spec(record.shape, record.dtype, record.name)
+        return record and spec_of_leaf(record)
     children = [restore_tree(child) for child in record.children]
     if record.kind in ("dict", "OrderedDict"):
         return (dict if record.kind == "dict" else OrderedDict)(zip(record.keys, children, strict=True))
@@ -133,6 +145,27 @@ def restore_tree(record: Branch | Leaf | None) -> Tree:
         is_name = record.type_name.isidentifier() and not keyword.iskeyword(record.type_name)
         return namedtuple(record.type_name if is_name else "Result", record.keys, rename=True)(*children)
     return children if record.kind == "list" else tuple(children)
+
+
+def _leaf_of(spec: Spec) -> Leaf:
+    axes = list(enumerate(spec.shape))
+    symbols = [Described(axis, each.min, each.max, each.typical) for axis, each in axes if isinstance(each, Symbol)]
+    return Leaf(
+        str(spec.name),
+        tuple(each if isinstance(each, int) else str(each) for each in spec.shape),
+        spec.dtype,
+        tuple(axis for axis, each in axes if is_expression(each)),
+        tuple(each for each in symbols if each != (each.axis, 0, None, None)),
+    )
+
+
+def spec_of_leaf(leaf: Leaf) -> Spec:
+    known = {each.axis: {"min": each.min, "max": each.max, "typical": each.typical} for each in leaf.symbols}
+    shape = [
+        each if isinstance(each, int) or axis in leaf.expressions else Symbol(each, **known.get(axis, {}))
+        for axis, each in enumerate(leaf.shape)
+    ]
+    return Spec(shape, leaf.dtype, leaf.name)
 
 
 def _checked_key(key: Any) -> Any:

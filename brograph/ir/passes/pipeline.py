@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from brograph.ir.graph import Graph
+from brograph.ir.lengths import typically
 from brograph.ir.passes.buffers import own_buffers
 from brograph.ir.passes.carries import drop_dead_carries
 from brograph.ir.passes.common import merge_common
@@ -48,6 +49,7 @@ def after_each_pass(graph: Graph) -> Iterator[tuple[str, Graph, list[Folded]]]:
     """Each pass's name and result, with the weights that have been folded so far."""
     folded: list[Folded] = []
     for name, apply in PASSES.items():
-        result = apply(graph)
+        with typically(graph.typical):
+            result = apply(graph)
         graph, folded = (result, folded) if isinstance(result, Graph) else result
         yield name, graph, folded

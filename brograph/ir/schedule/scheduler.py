@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from brograph.ir.bodies import with_inputs
 from brograph.ir.graph import Graph
+from brograph.ir.lengths import typically
 from brograph.ir.node import Node
 from brograph.ir.passes.fold import Folded
 from brograph.ir.passes.pipeline import after_each_pass
@@ -28,10 +29,11 @@ class Schedule:
 def schedule(graph: Graph) -> Schedule:
     # A copy, since a program keeps its graph, and with it whatever the passes have cached there.
     ((_, graph, folded),) = deque(after_each_pass(replace(graph)), maxlen=1)
-    fusion = fuse(graph)
-    order = put_in_order(fusion)
-    bodies = {node: schedule(_body_graph(node)) for node in graph.nodes if node.name == "loop"}
-    return Schedule(folded, fusion, order, plan_memory(order), bodies)
+    with typically(graph.typical):
+        fusion = fuse(graph)
+        order = put_in_order(fusion)
+        bodies = {node: schedule(_body_graph(node)) for node in graph.nodes if node.name == "loop"}
+        return Schedule(folded, fusion, order, plan_memory(order), bodies)
 
 
 def _body_graph(loop: Node) -> Graph:

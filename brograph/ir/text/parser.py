@@ -10,7 +10,7 @@ from brograph import limits
 from brograph.ir.bodies import Body, types_of
 from brograph.ir.dtypes import DType
 from brograph.ir.graph import Graph
-from brograph.ir.lengths import Shape, Sym, symbols_of
+from brograph.ir.lengths import Shape, Sym, as_atom, symbols_of
 from brograph.ir.node import PRIMITIVES, Kind, NoAttributes, Node, Primitive, Source
 from brograph.ir.primitives import composites, custom, leaves, views
 from brograph.ir.requirements import Requirement, collecting, require_at_most
@@ -22,6 +22,7 @@ _NAME = re.compile(r"%[\w.]+", re.ASCII)
 _NAMES = rf"{_NAME.pattern}(?:\s*,\s*{_NAME.pattern})*"
 _DEFINITION = re.compile(rf"({_NAME.pattern})\s*=\s*(\w+)\s*\(\s*(?:({_NAMES})\s*(?:,|(?=\))))?(.*)", re.ASCII)
 _REQUIRE = re.compile(r"require\b(.*)")
+_TYPICAL = re.compile(r"typical\b(.*)")
 _UPDATE = re.compile(rf"update\s+({_NAME.pattern})\s+with\s+output\s+(\d+)\s*(?:#.*)?", re.ASCII)
 _KEEP = re.compile(rf"keep\s+({_NAME.pattern})\s*(?:#.*)?", re.ASCII)
 _RETURN = re.compile(rf"return(?:\s+({_NAMES}))?\s*(?:#.*)?", re.ASCII)
@@ -99,6 +100,7 @@ class _Parser:
         self._requirements: list[Requirement] = []
         self._updates: dict[int, int] = {}
         self._kept: list[Node] = []
+        self._typical: dict[str, int] = {}
         # The layers of a model repeat, so most lines end as an earlier one did.
         self._details: dict[tuple[Primitive, str], _Details] = {}
         self._shapes: set[Shape] = set()
@@ -115,6 +117,8 @@ class _Parser:
             self._define(*match.groups(""))
         elif match := _REQUIRE.fullmatch(line):
             self._require(Reader(match[1], self._symbols))
+        elif match := _TYPICAL.fullmatch(line):
+            self._note_typical(Reader(match[1], self._symbols))
         elif match := _UPDATE.fullmatch(line):
             self._update(match[1], int(match[2]))
         elif match := _KEEP.fullmatch(line):
@@ -202,6 +206,17 @@ class _Parser:
         elif small > large:
             raise ValueError(f"{message} ({small} is more than {large})")
 
+    def _note_typical(self, reader: Reader) -> None:
+        length = reader.length()
+        reader.expect("=")
+        value = reader.integer()
+        reader.expect("")
+        if isinstance(length, Sym):
+            atom = as_atom(length)
+            if atom is None or atom.kind != "symbol":
+                raise ValueError(f"only a name can have a typical value, and {length} is not one")
+            self._typical[atom.name] = value
+
     def _update(self, name: str, output: int) -> None:
         (node,) = self._look_up(name)
         if node not in self._inputs:
@@ -226,7 +241,8 @@ class _Parser:
             new, old = outputs[output], inputs[source]
             if (new.shape, new.dtype) != (old.shape, old.dtype):
                 raise ValueError(f"output {output}, {new}, cannot update {old}")
-        self.graph = Graph(inputs, outputs, tuple(self._requirements), self._updates, tuple(self._kept))
+        typical = tuple(self._typical.items())
+        self.graph = Graph(inputs, outputs, tuple(self._requirements), self._updates, tuple(self._kept), typical)
 
 
 def _read_details(primitive: Primitive, reader: Reader, **implied: Any) -> _Details:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 
 from brograph.ir.bodies import Body, bodies_of
 from brograph.ir.graph import Graph
+from brograph.ir.lengths import symbol
 from brograph.ir.node import Node
 from brograph.ir.text.values import print_length, print_type, print_value
 
@@ -18,6 +19,7 @@ def print_graph(graph: Graph, sources: bool = False) -> str:
     lines = [print_node(node, names, sources) + _blocks(node, sources) for node in graph.nodes]
     for small, large, message in graph.requirements:
         lines.append(f"require {print_length(small)} <= {print_length(large)}, {print_value(message)}")
+    lines += [f"typical {print_length(symbol(name))} = {value}" for name, value in graph.typical]
     for output, source in graph.updates.items():
         lines.append(f"update {names[graph.inputs[source]]} with output {output}")
     lines += [f"keep {names[node]}" for node in graph.kept]
