@@ -128,7 +128,12 @@ class Known:
 
 
 def constant(array: Array, copy: bool = True) -> OnnxValue:
-    return Known(np.array(array)) if array.size <= SMALL else bg.asarray(array, copy=copy)
+    if array.size <= SMALL:
+        return Known(np.array(array))
+    if array.ndim == 1 and array.dtype in (np.int8, np.uint8) and array.min() == array.max():
+        # Zero points that the passes can see to be 0 cost nothing.
+        return bg.full(array.shape, array.item(0), dtype=array.dtype)
+    return bg.asarray(array, copy=copy)
 
 
 def as_tensor(value: OnnxValue) -> Any:

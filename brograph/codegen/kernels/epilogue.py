@@ -17,7 +17,7 @@ def lower_epilogue(body: KernelBody, products: list[Node], shape: Shape = ()) ->
     row = lengths.index("outer", product(batch)) * rows + lengths.index("inner", rows)
     position = row * columns + loop_index("lane", columns)
     for number, node in enumerate(products):
-        body.roots[node] = body.add("given", node.dtype, detail=f"product{number}")
+        body.roots.setdefault(node, body.add("given", node.dtype, detail=f"product{number}"))
     for root in body.group.roots:
         if root not in body.roots:
             body.compute(root, position)

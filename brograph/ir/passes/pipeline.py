@@ -20,11 +20,11 @@ from brograph.ir.passes.winograd import use_winograd
 
 # The passes from graph to graph. Each gives a new graph, and `fold` also the weights that it took out.
 PASSES: dict[str, Callable[[Graph], Graph | tuple[Graph, list[Folded]]]] = {
-    # These two look for whole composites: softmax, and convolution.
+    # These look for whole composites: softmax, and convolution.
     "patterns": find_patterns,
-    "winograd": use_winograd,
-    # After `patterns`, which knows only plain products.
+    # After `patterns`, which knows only plain products, and before those that take convolutions to be of floats.
     "quantized": find_quantized_products,
+    "winograd": use_winograd,
     # Early, so that the other passes need not know composites.
     "decompose": decompose,
     # Scans and branches are loops by now.

@@ -3,6 +3,7 @@
 # ruff: noqa: F401
 from brograph.ir.primitives import (
     attention,
+    bytes,
     complex,
     composites,
     control,

@@ -55,7 +55,10 @@ DOTS = (
 
 
 def choose_dot(left: DType, target: Target) -> Dot:
-    """The target's best instruction for a left side of this dtype."""
+    """The target's best instruction for a left side of this dtype. Unsigned bytes take the instruction's right."""
+    if left == uint8:
+        # Nothing is decoded in registers, so few are needed.
+        return choose_dot(int8, target)._replace(spare=2)
     lanes = target.lanes(left)
     fitting = (dot for dot in DOTS if dot.left == left and dot.lanes in (0, lanes))
     return next(dot for dot in fitting if target.features.issuperset(dot.features))._replace(lanes=lanes)

@@ -2,19 +2,21 @@
 
 from dataclasses import dataclass
 
-from brograph.codegen.emit.body import KernelBody
+from brograph.codegen.emit.body import KernelBody, loop_index
 from brograph.codegen.emit.emitter import Emitter, Register, Scope, effects
 from brograph.codegen.kernels.blocking import even_blocks, scratch_regions
 from brograph.codegen.kernels.epilogue import epilogue, lower_epilogue, wanted_rows
 from brograph.codegen.kernels.products.dots import choose_dot
 from brograph.codegen.kernels.products.quantized import tile_of_panels
 from brograph.codegen.kernels.products.sides import MAX_DEPTH_BLOCK, Product, has_encoded_matrix, lower_product
-from brograph.codegen.kernels.products.tiles import MAX_ROWS, Tile, choose_tile
+from brograph.codegen.kernels.products.tiles import MAX_PAIRED_DEPTH, MAX_ROWS, Tile, choose_tile
 from brograph.codegen.lower import lowers
 from brograph.codegen.target import Target
 from brograph.codegen.units import Kernel, KernelSpec, Launch, Op, Pointer, Unit
 from brograph.ir import lengths
 from brograph.ir.lengths import Length, ceil_div, maximum, product, round_up
+from brograph.ir.node import Node
+from brograph.ir.primitives.bytes import PAIRED_COLUMNS
 from brograph.ir.schedule.groups import Group
 
 # A panel is read from memory once for each block of rows, and a right side that is no weight is packed as often.
@@ -51,7 +53,8 @@ class Matmul(KernelSpec):
         row, step = epilogue(batch, roots, len(self.products))
         corners, wanted = wanted_rows(batch)
         values = {"code": code, "row": row, "step": step, "corners": corners, "wanted": wanted[:_MAX_WANTED]}
-        return emitter.render("matmul", entry=entry.take(), batch=batch.take(), max_rows=MAX_ROWS, **values)
+        limits = {"max_rows": MAX_ROWS, "paired_columns": PAIRED_COLUMNS}
+        return emitter.render("matmul", entry=entry.take(), batch=batch.take(), **limits, **values)
 
 
 def _product_code(batch: Scope, n: int, product: Product) -> dict[str, str]:
@@ -64,6 +67,14 @@ def _product_code(batch: Scope, n: int, product: Product) -> dict[str, str]:
         scope.hoist([start])
         code |= {name: scope.take(), f"{name}_start": scope.values[start].text}
     return code
+
+
+def _with_left_restored(body: KernelBody, node: Node, lowered: int) -> int:
+    """A product of bytes, given that whose left side was lowered by 128 for an instruction that wants it signed."""
+    *batch, _, columns = node.shape
+    total = body.value(node.operands[2], lengths.index("outer", product(batch)) * columns + loop_index("lane", columns))
+    missing = body.add("multiply", node.dtype, total, body.add("constant", node.dtype, detail=128))
+    return body.add("add", node.dtype, lowered, missing)
 
 
 @lowers("matmul")
@@ -80,6 +91,8 @@ def lower(group: Group, target: Target) -> Launch:
         lowered, own = lower_product(body, node, dot, tile)
         products.append(lowered)
         arguments |= {f"{name}{n}": value for name, value in own.items()}
+        if node.name == "byte_matmul" and dot.left == dot.right:
+            body.roots[node] = _with_left_restored(body, node, body.add("given", dtype, detail=f"product{n}"))
     lower_epilogue(body, nodes)
 
     panels = ceil_div(columns, tile.width)
@@ -104,6 +117,7 @@ def lower(group: Group, target: Target) -> Launch:
         "row_starts": block_rows * 8,
         "segment_starts": MAX_DEPTH_BLOCK * 8,
         "wanted": _MAX_WANTED * 16,
+        "spare": 2 * MAX_PAIRED_DEPTH * tile.width * dtype.itemsize if dot.saturates else 0,
     }
     for n, (node, each) in enumerate(zip(nodes, products, strict=True)):
         if each.left.is_staged:

@@ -6,7 +6,7 @@ from brograph.codegen.emit.body import KernelBody
 from brograph.codegen.kernels.blocking import even_blocks
 from brograph.codegen.kernels.products.dots import Dot
 from brograph.codegen.kernels.products.quantized import Decode, IntegerMultiply
-from brograph.codegen.kernels.products.tiles import CACHE_LINE, Multiply, Pack, Panel, Rows, Tile
+from brograph.codegen.kernels.products.tiles import CACHE_LINE, MAX_PAIRED_DEPTH, Multiply, Pack, Panel, Rows, Tile
 from brograph.codegen.units import Pointer
 from brograph.ir import dtypes, lengths
 from brograph.ir.buffer import Panels
@@ -67,7 +67,7 @@ class Product(NamedTuple):
         left, right, dot = self
         if right.panel == "encoded":
             return IntegerMultiply(dot, tile, right.format)
-        stored = dot.right if right.pack else right.stored
+        stored = tile.dtype if right.pack else right.stored
         return Multiply(dot, tile, left.order, left.unit_step, right.panel, stored, has_epilogue=True)
 
 
@@ -91,6 +91,10 @@ def lower_product(body: KernelBody, node: Node, dot: Dot, tile: Tile) -> tuple[P
     right, pointer, depth_stride, column_stride = _right_side(body, node, tile, left)
     depth_block = min(_PANEL_BLOCK_BYTES // (tile.width * tile.dtype.itemsize), MAX_DEPTH_BLOCK)
     depth_block = _DECODED_DEPTH_BLOCK if has_encoded_matrix(node) else depth_block
+    if dot.saturates:
+        depth_block, pairings = MAX_PAIRED_DEPTH, node.operands[3]
+        arguments |= {"pairings": Pointer(without_reshapes(pairings)), "quads": pairings.shape[-1]}
+        arguments["entry_pairings"] = product(pairings.shape[-2:])
     arguments |= {"right": pointer, "depth_stride": depth_stride, "column_stride": column_stride}
     arguments |= {"run": run, "segments": product(segments.shape), "run_block": even_blocks(run, depth_block, CHUNK)}
     arguments["segment_block"] = even_blocks(product(segments.shape), maximum(depth_block // maximum(run, 1), 1), 1)
@@ -100,7 +104,8 @@ def lower_product(body: KernelBody, node: Node, dot: Dot, tile: Tile) -> tuple[P
 def _left_side(body: KernelBody, node: Node, segments: Strided) -> tuple[Left, Arguments]:
     pointer, start, row_stride, step = matrix_operand(body, node, 0)
     _, view = body.group.strided[node, 0]
-    left = Left("rows", pointer.node.dtype, start, step == 1)
+    # Bytes are read four at a time.
+    left = Left("rows", node.dtype if node.name == "byte_matmul" else pointer.node.dtype, start, step == 1)
     if not view.is_even:
         row, segment = lengths.index("inner", node.shape[-2]), lengths.index("segment", product(segments.shape))
         tables = body.integer(view.rows.at(row)), body.integer(segments.at(segment))

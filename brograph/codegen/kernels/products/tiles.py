@@ -1,6 +1,7 @@
 """The routines that products share: the register tile, and the packing of its right side into panels."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -12,10 +13,13 @@ from brograph.codegen.types import Type
 from brograph.codegen.units import Unit
 from brograph.ir.dtypes import DType
 from brograph.ir.lengths import Length, estimate
+from brograph.ir.primitives.bytes import PAIRED_COLUMNS, PAIRINGS
 
 # Each row of a tile takes a general register for its address.
 MAX_ROWS = 8
 CACHE_LINE = 64
+# The most quads that a multiplication by pairings takes at once.
+MAX_PAIRED_DEPTH = 128
 
 # A left side has two strides, or was copied into the order in which tiles read it, or starts where two tables say.
 Rows = Literal["rows", "tiles", "indirect"]
@@ -57,8 +61,13 @@ def choose_tile(columns: Length, dot: Dot, target: Target) -> Tile:
         loads_per_product = (tile.rows + tile.vectors) / (tile.rows * tile.vectors)
         return -(-estimate(columns) // tile.width) * tile.width * (1 + loads_per_product / 2)
 
-    widths = range(1, 5 if target.registers > 16 else 3)
-    return min((tallest_tile(vectors, dot.sums, dot, target) for vectors in widths), key=time)
+    widths: Iterable[int] = range(1, 5 if target.registers > 16 else 3)
+    tiles = [tallest_tile(vectors, dot.sums, dot, target) for vectors in widths]
+    if dot.saturates:
+        # The columns share their pairings. The right side stays in memory, and four registers are for the rest.
+        widths = (vectors for vectors in (1, 2, 4) if vectors * dot.lanes <= PAIRED_COLUMNS)
+        tiles = [Tile(dot.sums, dot.lanes, min((target.registers - 4) // each, MAX_ROWS), each) for each in widths]
+    return min(tiles, key=time)
 
 
 class Routine(Unit):
@@ -93,7 +102,7 @@ class DotRoutine(Routine):
 
 @dataclass(frozen=True)
 class Multiply(DotRoutine):
-    """Multiplies some rows by one panel."""
+    """Multiplies some rows by one panel. Bytes go in quads, each of which counts as one element of the depth."""
 
     tile: Tile
     left: Rows
@@ -111,6 +120,7 @@ class Multiply(DotRoutine):
         text += ", i1 %accumulate"
         text += ", ptr %row_starts, ptr %segment_starts, i64 %segments" if self.left == "indirect" else ""
         text += ", i64 %panel_stride" if self.right == "in_place" else ""
+        text += ", ptr %pairings, ptr %spare" if self.dot.saturates else ""
         return text + (", ptr %wanted, i64 %wanted_count" if self.has_epilogue else "")
 
     def source(self, target: Target) -> str:
@@ -124,6 +134,8 @@ class Multiply(DotRoutine):
             panel_stride="%panel_stride" if self.right == "in_place" else tile.width,
             unroll=1 if spills_if_unrolled else 2,
             row_bytes=row_bytes,
+            pairings=PAIRINGS,
+            max_paired_depth=MAX_PAIRED_DEPTH,
             prefetch_offsets=range(0, row_bytes if self.right == "packed" else 0, CACHE_LINE),
         )
 

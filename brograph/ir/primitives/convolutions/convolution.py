@@ -3,7 +3,7 @@
 It is a product whose left side is a view of the padded image, unless its groups are too narrow for one.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from brograph.ir import build, dtypes
@@ -132,8 +132,13 @@ def _decompose(attributes: Convolution, x: Node, weight: Node) -> Node:
         return build.reshape(sums, (*taps.shape[:row_axes], taps.shape[-1]))
     if weight.name == "convert" and dtypes.computed_in(weight.operands[0].dtype) == weight.dtype:
         weight = weight.operands[0]  # The product widens 16-bit weights as it reads them.
-    taps = _taps(x, slides)
-    result = matmul(_by_group(taps, groups, row_axes), _by_group(weight, groups, row_axes))
+    return as_product(x, weight, slides, groups, matmul)
+
+
+def as_product(x: Node, weight: Node, slides: Sequence[Slide], groups: int, multiply: Callable[..., Node]) -> Node:
+    """The convolution, by `multiply` on a matrix of patches and one of weights for each group."""
+    taps, row_axes = _taps(x, slides), x.ndim - 1
+    result = multiply(_by_group(taps, groups, row_axes), _by_group(weight, groups, row_axes))
     return _from_groups(result, taps.shape[:row_axes])
 
 

@@ -1,7 +1,7 @@
 """Linear quantisation.
 
-Products are written in floats, on `(codes - zero) * scale`. Where one side is a weight, the compiler recognises that
-form and uses its integer and quantised kernels.
+Products and convolutions are written in floats, on `(codes - zero) * scale`. Where one side is a weight, the compiler
+recognises that form and uses its integer and quantised kernels.
 """
 
 from typing import Any
@@ -96,8 +96,8 @@ def quantized_matmul(
 def conv_integer(
     x: Tensor, weight: Tensor, x_zero: Tensor | None = None, weight_zero: Tensor | None = None, **attributes: Any
 ) -> Tensor:
-    y = conv(centred(x, x_zero).astype(bg.float64), centred(weight, weight_zero).astype(bg.float64), **attributes)
-    return bg.round(y).astype(bg.int32)
+    operands = centred(x, x_zero, dtype=bg.float64), centred(weight, weight_zero, dtype=bg.float64)
+    return conv(*operands, **attributes).astype(bg.int32)
 
 
 @converts("QLinearConv")

@@ -1,15 +1,17 @@
-"""Finds products with a weight that is dequantised in pieces, as `(codes - zero) * scale`, by their structure.
-
-They become products with a packed matrix. The packing is written as work on weights alone, so `fold` does it once.
-"""
-
-from typing import NamedTuple
+"""Gives a product with a dequantised weight a packed matrix, and the integer or the quantised kernel."""
 
 from brograph.ir import build
 from brograph.ir.dtypes import float32, int8, int32, uint8, uint32
-from brograph.ir.graph import Graph, in_order
-from brograph.ir.lengths import Length, Sym, ceil_div, product
-from brograph.ir.node import Kind, Node, elementwise, stretch
+from brograph.ir.lengths import Length, ceil_div, product
+from brograph.ir.node import Node, elementwise, stretch
+from brograph.ir.passes.quantized.codes import (
+    Dequantized,
+    constant_of,
+    dequantized,
+    is_weight,
+    source_of,
+    with_other_sign,
+)
 from brograph.ir.primitives.elementwise import bitcast
 from brograph.ir.primitives.quantized import exact_product, integer_matmul, quantized_matmul
 from brograph.ir.quantized.storage import CHUNK, PANEL, QUADS, ROW_MULTIPLE
@@ -20,40 +22,21 @@ _MAX_EXACT_DEPTH = 2**31 // 383**2
 _WHOLE = 0
 
 
-class _Dequantized(NamedTuple):
-    """The matrix `(codes - zero) * scale`, with the depth as its last axis. All three have its shape."""
-
-    codes: Node
-    zero: Node
-    scale: Node
-
-    def is_shared_by(self, count: int) -> bool:
-        """Whether each `count` codes along the depth, or with `_WHOLE` all, have one zero point and one scale."""
-        runs = _run(self.zero), _run(self.scale)
-        return all(run == _WHOLE or (count != _WHOLE and run % count == 0) for run in runs)
-
-
-def find_quantized_products(graph: Graph) -> Graph:
-    if not any(node.name == "input" and node.attributes.weight for node in graph.nodes):
-        return graph
-    return graph.rewritten(_rewritten) if any(map(_widens_bytes, graph.nodes)) else graph
-
-
-def _rewritten(node: Node) -> Node:
-    if node.name != "matmul" or node.ndim != 2 or node.operands[1].dtype != node.dtype:
+def quantized_product(node: Node) -> Node:
+    if node.ndim != 2 or node.operands[1].dtype != node.dtype:
         return node
     left, right = node.operands
-    weight = _dequantized(build.transpose(right))
-    if weight is None or not _is_weight(right) or not weight.is_shared_by(CHUNK):
+    weight = dequantized(build.transpose(right))
+    if weight is None or not is_weight(right) or not _is_shared_by(weight, CHUNK):
         return node
     columns, depth = weight.codes.shape
-    x = _dequantized(left)
+    x = dequantized(left)
     if x is not None and _has_exact_product(x) and _has_exact_product(weight):
         return _exact(x, weight)
     if node.dtype != float32:
         return node
     format, packed = _packed_affine(weight)
-    if x is None or x.codes.dtype != int8 or _constant(x.zero) != 0 or depth % CHUNK or not x.is_shared_by(CHUNK):
+    if x is None or x.codes.dtype != int8 or constant_of(x.zero) != 0 or depth % CHUNK or not _is_shared_by(x, CHUNK):
         return quantized_matmul(left, packed, format=format, rows=columns)
     scales = _for_each_chunk(x.scale)
     totals = build.reduce(build.convert(build.reshape(x.codes, (*scales.shape, CHUNK)), int32), "add", [2])
@@ -61,52 +44,16 @@ def _rewritten(node: Node) -> Node:
     return integer_matmul(x.codes, packed, sums, scales, format=format, rows=columns)
 
 
-def _widens_bytes(node: Node) -> bool:
-    return node.name == "convert" and node.operands[0].dtype in (int8, uint8)
-
-
-def _is_weight(node: Node) -> bool:
-    """Whether it comes from weights alone, in a way that can be computed early."""
-    nodes = in_order([node])
-    inputs = [each for each in nodes if each.name == "input"]
-    is_static = all(isinstance(each.size, int) and each.size > 0 for each in nodes)
-    is_pure = not any(each.kind is Kind.EAGER or each.name == "check" for each in nodes)
-    return is_static and is_pure and bool(inputs) and all(each.attributes.weight for each in inputs)
-
-
-def _dequantized(matrix: Node) -> _Dequantized | None:
-    views = []
-    while matrix.name in ("reshape", "permute", "straight_through"):
-        views += [matrix] if matrix.kind is Kind.VIEW else []
-        matrix = matrix.operands[-1]
-    orders = (matrix.operands, matrix.operands[::-1]) if matrix.name == "multiply" else ()
-    for centred, scale in orders or [(matrix, build.full_like(matrix, 1))]:
-        codes, zero = centred.operands if centred.name == "subtract" else (centred, build.full_like(matrix, 0))
-        if _widens_bytes(codes):
-            parts = [codes.operands[0], zero, scale]
-            for view in reversed(views):
-                parts = [view.primitive.make((part,), view.attributes) for part in parts]
-            return _Dequantized(*parts)
-    return None
-
-
-def _source(node: Node) -> Node:
-    """The node whose elements `node` only rearranges."""
-    while node.name in ("reshape", "permute", "broadcast", "slice"):
-        node = node.operands[0]
-    return node
-
-
-def _constant(node: Node) -> float | None:
-    source = _source(node)
-    is_known = source.name == "full" and not isinstance(source.attributes.value, Sym)
-    return float(source.attributes.value) if is_known else None
+def _is_shared_by(side: Dequantized, count: int) -> bool:
+    """Whether each `count` codes along the last axis, or with `_WHOLE` all, have one zero point and one scale."""
+    runs = _run(side.zero), _run(side.scale)
+    return all(run == _WHOLE or (count != _WHOLE and run % count == 0) for run in runs)
 
 
 def _run(node: Node) -> int:
     """A length such that, if the last axis is cut into runs of it, each is known to repeat one element."""
     axis, run = node.ndim - 1, _WHOLE
-    while node.shape[axis] != 1 and _constant(node) is None and _source(node).size != 1:
+    while node.shape[axis] != 1 and constant_of(node) is None and source_of(node).size != 1:
         if node.name == "permute":
             axis = node.attributes.axes[axis]
         elif node.name == "reshape":
@@ -132,22 +79,22 @@ def _run(node: Node) -> int:
     return run
 
 
-def _has_exact_product(side: _Dequantized) -> bool:
-    zero, depth = _source(side.zero), side.codes.shape[1]
+def _has_exact_product(side: Dequantized) -> bool:
+    zero, depth = source_of(side.zero), side.codes.shape[1]
     if zero.name == "convert":
-        zero = _source(zero.operands[0])
-    is_byte = zero.dtype in (int8, uint8) or _constant(zero) in range(-128, 256)
-    return is_byte and isinstance(depth, int) and depth <= _MAX_EXACT_DEPTH and side.is_shared_by(_WHOLE)
+        zero = source_of(zero.operands[0])
+    is_byte = zero.dtype in (int8, uint8) or constant_of(zero) in range(-128, 256)
+    return is_byte and isinstance(depth, int) and depth <= _MAX_EXACT_DEPTH and _is_shared_by(side, _WHOLE)
 
 
-def _exact(x: _Dequantized, weight: _Dequantized) -> Node:
+def _exact(x: Dequantized, weight: Dequantized) -> Node:
     """The product of the codes, with the zero points and the scales applied to each result."""
     shape = x.codes.shape[0], weight.codes.shape[0]
     assert isinstance(shape[1], int)
 
-    def signed(side: _Dequantized) -> tuple[Node, Node]:
+    def signed(side: Dequantized) -> tuple[Node, Node]:
         zero = build.convert(build.narrow(side.zero, 1, 0, 1), int32)
-        return (side.codes, zero) if side.codes.dtype == int8 else (_with_other_sign(side.codes), zero - 128)
+        return (side.codes, zero) if side.codes.dtype == int8 else (with_other_sign(side.codes), zero - 128)
 
     def for_columns(column: Node) -> Node:
         return stretch(build.reshape(column, (1, shape[1])), shape)
@@ -156,34 +103,27 @@ def _exact(x: _Dequantized, weight: _Dequantized) -> Node:
         return build.reduce(build.convert(codes, int32), "add", [1])
 
     (codes, zero), (weight_codes, weight_zero) = signed(x), signed(weight)
-    result = exact_product(codes, _planes(_with_other_sign(weight_codes), 8), shape[1])
+    result = exact_product(codes, _planes(with_other_sign(weight_codes), 8), shape[1])
     centred_totals = totals(weight_codes) - weight_zero * codes.shape[1]
     result = result - stretch(zero, shape) * for_columns(centred_totals)
     result = result - stretch(totals(codes), shape) * for_columns(weight_zero)
     result = build.convert(result, x.scale.dtype)
-    if _constant(x.scale) == _constant(weight.scale) == 1:
+    if constant_of(x.scale) == constant_of(weight.scale) == 1:
         return result
     return result * (stretch(build.narrow(x.scale, 1, 0, 1), shape) * for_columns(build.narrow(weight.scale, 1, 0, 1)))
-
-
-def _with_other_sign(codes: Node) -> Node:
-    """Signed codes plus 128, or unsigned ones less 128."""
-    if codes.dtype == int8:
-        return elementwise("bitwise_xor", bitcast(codes, dtype=uint8), 128)
-    return bitcast(elementwise("bitwise_xor", codes, 128), dtype=int8)
 
 
 def _for_each_chunk(parameter: Node) -> Node:
     return build.narrow(parameter, 1, 0, ceil_div(parameter.shape[1], CHUNK), CHUNK)
 
 
-def _packed_affine(weight: _Dequantized) -> tuple[str, Node]:
+def _packed_affine(weight: Dequantized) -> tuple[str, Node]:
     codes, zero, scale = weight.codes, _for_each_chunk(weight.zero), _for_each_chunk(weight.scale)
-    source = _source(codes)
-    is_masked = source.name == "bitwise_and" and any(_constant(each) in range(16) for each in source.operands)
+    source = source_of(codes)
+    is_masked = source.name == "bitwise_and" and any(constant_of(each) in range(16) for each in source.operands)
     bits = 4 if is_masked and codes.dtype == uint8 else 8
     if codes.dtype == int8:
-        codes, zero = _with_other_sign(codes), zero + 128
+        codes, zero = with_other_sign(codes), zero + 128
     parts = [_header(scale), _header(-zero * scale), _planes(codes, bits)]
     return f"affine{bits}", build.concat(parts, 2)
 

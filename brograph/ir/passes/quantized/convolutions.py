@@ -1,0 +1,119 @@
+"""Convolves the codes of an image with those of a weight, and applies the zero points and scales to each result."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from brograph.ir import build
+from brograph.ir.dtypes import extremes, int8, int32, uint8
+from brograph.ir.indexing import strided_view
+from brograph.ir.lengths import product
+from brograph.ir.node import Node, full, stretch
+from brograph.ir.passes.quantized.codes import (
+    Dequantized,
+    constant_of,
+    dequantized,
+    is_weight,
+    source_of,
+    with_other_sign,
+)
+from brograph.ir.primitives.bytes import byte_product
+from brograph.ir.primitives.convolutions.convolution import as_product
+from brograph.ir.primitives.convolutions.windows import patches
+from brograph.ir.primitives.views import replace_axis
+from brograph.ir.sliding import Slide, merge_axes
+
+# A sum of this many products of differences of bytes fits `int32`.
+_MAX_DEPTH = 2**31 // 255**2
+
+
+def integer_convolution(node: Node) -> Node | None:
+    """None unless the image has one scale and zero point, and the weight at most one for each output channel."""
+    x, weight = map(dequantized, node.operands)
+    if x is None or weight is None or not is_weight(node.operands[1]):
+        return None
+    x, weight = _shared(x, kept_axes=0), _shared(weight, kept_axes=1)
+    if x is None or weight is None or product(weight.codes.shape[:-1]) > _MAX_DEPTH:
+        return None
+    slides, groups = node.attributes.slides(weight.codes), node.attributes.groups
+    sums = _centred_sums(_with_sign(x, uint8), _with_sign(weight, int8), slides, groups)
+    result = build.convert(sums, node.dtype)
+    if constant_of(x.scale) == constant_of(weight.scale) == 1:
+        return result
+    return result * stretch(x.scale * weight.scale, result.shape)
+
+
+def _shared(side: Dequantized, kept_axes: int) -> Dequantized | None:
+    """With a scale and an `int32` zero point of length 1 on all but the last `kept_axes`, if they repeat there."""
+    zero, scale = (_once(each, kept_axes) for each in (side.zero, side.scale))
+    if zero is None or scale is None:
+        return None
+    source, value = source_of(zero), constant_of(zero)
+    if value is not None:
+        lowest, highest = extremes(side.codes.dtype)
+        is_code = lowest <= value <= highest and value == int(value)
+        return Dequantized(side.codes, full(value, zero.shape, int32), scale) if is_code else None
+    is_code = source.name == "convert" and source.operands[0].dtype == side.codes.dtype
+    return Dequantized(side.codes, build.convert(zero, int32), scale) if is_code else None
+
+
+def _once(parameter: Node, kept_axes: int) -> Node | None:
+    shared = parameter.ndim - kept_axes
+    shape = (1,) * shared + parameter.shape[shared:]
+    if (value := constant_of(parameter)) is not None:
+        return full(value, shape, parameter.dtype)
+    base, layout = strided_view(parameter)
+    if base.size == 1:
+        return stretch(build.reshape(base, ()), shape)
+    for axis in range(shared):
+        if parameter.shape[axis] != 1 and layout.strides[axis] != 0:
+            return None
+        parameter = build.narrow(parameter, axis, 0, 1)
+    return parameter
+
+
+def _with_sign(side: Dequantized, dtype: Any) -> Dequantized:
+    if side.codes.dtype == dtype:
+        return side
+    shift, value = 128 if dtype == uint8 else -128, constant_of(side.zero)
+    zero = side.zero + shift if value is None else build.full_like(side.zero, value + shift)
+    return Dequantized(with_other_sign(side.codes), zero, side.scale)
+
+
+def _centred_sums(x: Dequantized, weight: Dequantized, slides: Sequence[Slide], groups: int) -> Node:
+    image = _padded(x.codes, slides, build.convert(x.zero, uint8))
+    slides = [slide._replace(before=0, after=0) for slide in slides]
+    # Each group's channels are filled up to whole quads.
+    missing = -weight.codes.shape[-2] % 4
+    by_group = build.reshape(image, (*image.shape[:-1], groups, weight.codes.shape[-2]))
+    if missing:
+        image = (
+            build.pad(image, -1, 0, missing)
+            if groups == 1
+            else merge_axes(build.pad(by_group, -1, 0, missing), image.ndim - 1)
+        )
+    sums = as_product(image, build.pad(weight.codes, -2, 0, missing), slides, groups, byte_product)
+    if constant_of(x.zero) != 0:
+        centred = build.convert(weight.codes, int32) - weight.zero
+        sums = sums - stretch(x.zero * build.reduce(centred, "add", range(centred.ndim - 1)), sums.shape)
+    if constant_of(weight.zero) != 0:
+        sums = sums - _window_totals(by_group, slides, sums) * weight.zero
+    return sums
+
+
+def _padded(image: Node, slides: Sequence[Slide], fill: Node) -> Node:
+    for axis, slide in enumerate(slides, 1):
+        before, after = (
+            [] if length == 0 else [stretch(fill, replace_axis(image.shape, axis, length))]
+            for length in (slide.before, slide.after)
+        )
+        image = build.concat([*before, image, *after], axis)
+    return image
+
+
+def _window_totals(by_group: Node, slides: Sequence[Slide], like: Node) -> Node:
+    """For each result, the sum of the codes that it was made from."""
+    groups = by_group.shape[-2]
+    pixels = build.reshape(build.reduce(build.convert(by_group, int32), "add", [-1]), by_group.shape[:-1])
+    cells = patches(pixels, 1, slides)
+    totals = build.reshape(build.reduce(cells, "add", range(2, cells.ndim, 2)), (*like.shape[:-1], groups, 1))
+    return build.reshape(stretch(totals, (*totals.shape[:-1], like.shape[-1] // groups)), like.shape)
