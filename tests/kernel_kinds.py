@@ -90,8 +90,20 @@ def quantized(rows, levels, index):
     return results
 
 
+def convolved_codes(image):
+    """The sums are exact. Trained weights are about as large."""
+    codes = (image > 0).astype("uint8") * 200
+
+    def convolved(*shape, **options):
+        weight = bg.asarray((normal(*shape) * 30).clip(-128, 127).astype(np.int8))
+        return bg.conv2d(codes.astype("float32") - 3, weight.astype("float32"), padding=1, **options)
+
+    return {"integer_convolution": convolved(40, 64, 3, 3), "integer_depthwise": convolved(64, 1, 3, 3, groups=64)}
+
+
 def every_kind(x, index, heads, image, rows, levels):
-    return loops(x, index) | products(x, heads, image) | transforms(rows) | quantized(rows, levels, index)
+    floats = loops(x, index) | products(x, heads, image) | transforms(rows)
+    return floats | quantized(rows, levels, index) | convolved_codes(image)
 
 
 def compiled(**options):

@@ -187,6 +187,28 @@ def dequantized_product(w):
     w.let(f"bg.linear({x}, {weight}) / 512", Known(bound / 512, False, (x.known.error * depth + bound * 1e-9) * 1.01))
 
 
+def dequantized_convolution(w):
+    """Of codes with zero points, whose sums are exact. They may be rounded to codes again."""
+
+    def centred(shape, role):
+        dtype, lowest, zero = w.one_of(("int8", -128, 0), ("int8", -128, -5), ("uint8", 0, 0), ("uint8", 0, 131))
+        largest = w.one_of(255, 255, 200)
+        codes = w.leaf(shape, dtype, (lowest + 255 - largest, lowest + largest), role)
+        return f"({codes}.astype('float32') - {zero})"
+
+    rank, groups = w.one_of(1, 2, 2), w.one_of(1, 1, 1, 2, 8, 19)
+    width, made = w.one_of(1, 1, 3, 4, 8, 24), w.one_of(1, 1, 4, 9, 40)
+    sizes, stride, dilation = [w.one_of(1, 2, 3) for _ in range(rank)], w.one_of(1, 1, 2), w.one_of(1, 1, 2)
+    x = centred((_sized(w, 1, 2), groups * width, *(w.one_of(*SIDES[4:]) for _ in sizes)), "input")
+    weight = centred((groups * made, width, *sizes), "weight")
+    options = f"stride={stride}, padding={w.one_of(0, 1, 2)}, dilation={dilation}, groups={groups}"
+    y = w.let(f"bg.conv{rank}d({x}, {weight}, {options})", Known(255**2 * width * math.prod(sizes), True))
+    if w.chance(0.6):
+        dtype, lowest = w.one_of(("int8", -128), ("uint8", 0))
+        steps = f"bg.round({y} / 512) + {w.one_of(0, 3, 100)}"
+        w.let(f"bg.clip({steps}, {lowest}, {lowest + 255}).astype('{dtype}')", Known(255, True))
+
+
 def heads(w):
     """Attention at a model's sizes, whole or in the pieces that exporters write."""
     batch, dtype = [_sized(w, 1, 2, 3) for _ in range(w.one_of(0, 1, 2, 2))], w.float_dtype()
@@ -227,5 +249,6 @@ LAYERS = {
     deep_product: 5,
     quantized_product: 4,
     dequantized_product: 3,
+    dequantized_convolution: 4,
     heads: 5,
 }
