@@ -76,7 +76,7 @@ def _code_report(native: Native) -> Report:
         "system": native.system,
         "features": native.features,
         "abi": native.abi,
-        "bytes": sum(section.size for section in (native.runner, *native.objects)),
+        "bytes": sum(section.size for section in native.sections),
         "misfit": misfit(native, parse_target(TARGET.get())),
     }
 

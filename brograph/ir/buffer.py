@@ -107,7 +107,7 @@ class Buffer:
         shape: tuple[int, ...],
         dtype: DType,
         forms: Mapping[Layout | None, Array],
-        rebuild: Callable[[tuple[int, ...], DType], Array],
+        rebuild: Callable[[tuple[int, ...], DType], Array] | None = None,
     ) -> "Buffer":
         """A buffer that has only `forms`, where None stands for row-major. If there are none, `rebuild` makes that."""
         buffer = cls(forms.get(None, np.empty(0, dtype)), reusable=True)

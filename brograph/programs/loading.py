@@ -9,8 +9,9 @@ from brograph.codegen.target import parse_target
 from brograph.compiler import driver, options
 from brograph.formats.bgx.container import Artifact
 from brograph.formats.bgx.manifest import Native, Value, restore_tree
-from brograph.formats.bgx.native import best_fit, link_code, misfit
+from brograph.formats.bgx.native import best_fit, link_plan, misfit
 from brograph.formats.bgx.pieces import Piece, put_together
+from brograph.formats.bgx.recipes import follow_recipes
 from brograph.ir.buffer import Buffer
 from brograph.programs.parts import Parts, Pickled
 from brograph.programs.signature import Signature
@@ -32,7 +33,9 @@ def restore(artifact: Artifact, may_compile: bool) -> Parts:
     if native is None:
         executable = driver.build(graph, weights, specialise=True)
     else:
-        executable = driver.with_weights(link_code(artifact, native), weights)
+        code = link_plan(artifact, native, native.plan, native.objects)
+        follow_recipes(artifact, native, code.plan, weights)
+        executable = driver.with_weights(code, weights)
 
     buffers = [*(mapped_value(artifact, value) for value in manifest.written), *weights]
     values = [Tensor(constant_node(buffer)) for buffer in buffers[: len(manifest.states)]]

@@ -1,9 +1,10 @@
 """Writes a program as an artifact."""
 
+import functools
 import importlib.metadata
 import io
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import IO
 
@@ -12,16 +13,19 @@ import numpy as np
 from brograph.codegen.target import Target, parse_target
 from brograph.compiler import driver
 from brograph.formats.bgx.container import Writer
-from brograph.formats.bgx.manifest import Derived, Form, Manifest, NamedState, NotSavable, Value, describe_tree
+from brograph.formats.bgx.manifest import Derived, Form, Manifest, NamedState, NotSavable, Recipe, Value, describe_tree
 from brograph.formats.bgx.native import write_code
-from brograph.formats.bgx.pieces import Piece, covers
+from brograph.formats.bgx.pieces import covers, rearranges
+from brograph.formats.bgx.recipes import write_recipe
 from brograph.ir.buffer import Buffer, Layout, bytes_of
 from brograph.ir.graph import Graph
+from brograph.ir.lengths import evaluate
 from brograph.ir.node import Node
-from brograph.ir.text import print_graph
+from brograph.ir.primitives.leaves import input_
+from brograph.ir.text import parse_graph, print_graph
 from brograph.programs.parts import Parts, Pickled
 from brograph.runtime.eager import Interpreted
-from brograph.runtime.plan import Fold, Plan
+from brograph.runtime.plan import Fold, Plan, Weight
 from brograph.system.files import misnamed, replacing
 from brograph.system.interrupts import uninterrupted
 from brograph.system.mapping import reading
@@ -69,6 +73,11 @@ def _write_program(file: IO[bytes], program: Parts, targets: Sequence[Target]) -
     writer = Writer(file)
     graph_section = writer.add(print_graph(graph, sources=True).encode())
     codes = [write_code(writer, graph, target) for target in targets]
+    weights = _Weights(read + constants, [plan for _, plan in codes])
+    natives = [
+        native._replace(recipes=tuple(weights.write_recipes(writer, plan, target)))
+        for (native, plan), target in zip(codes, targets, strict=True)
+    ]
     numbers = {state: number for number, state in enumerate(states)}
     writer.finish(
         Manifest(
@@ -77,9 +86,10 @@ def _write_program(file: IO[bytes], program: Parts, targets: Sequence[Target]) -
             results,
             graph_section,
             tuple(_write_state(writer, *each) for each in zip(traced.written, written, strict=True)),
-            *_write_weights(writer, read + constants, [plan for _, plan in codes]),
+            tuple(weights.write_given(writer)),
+            tuple(weights.write_derived(writer)),
             tuple(NamedState(key, each.name, numbers[each], each is ENTROPY) for key, each in program.states.items()),
-            tuple(native for native, _ in codes),
+            tuple(natives),
         )
     )
 
@@ -111,51 +121,99 @@ def _write_value(writer: Writer, buffer: Buffer, layouts: Collection[Layout | No
     return Value(buffer.shape, buffer.dtype, tuple(forms))
 
 
-def _write_weights(
-    writer: Writer, weights: Sequence[Buffer], plans: Sequence[Plan]
-) -> tuple[tuple[Value, ...], tuple[Derived, ...]]:
-    """Each weight, given or folded, in the layouts that the first plan to use it asks for."""
-    layouts: dict[int | Fold, list[Layout | None]] = {}
-    for plan in reversed(plans):
-        keys: list[int | Fold] = [*range(len(weights)), *plan.folds]
-        wanted: dict[int | Fold, list[Layout | None]] = {}
-        for weight in plan.weights:
-            wanted.setdefault(keys[weight.source], []).append(weight.layout)
-        layouts |= wanted
-    folds = list(dict.fromkeys(fold for plan in plans for fold in plan.folds))
-    pieces = [Piece(*fold, driver.folded(fold, [weights[source] for source in fold.sources])) for fold in folds]
+class _Weights:
+    """Decides how each weight of some plans is kept, be it given, and known by its number, or folded."""
 
-    given = []
-    for number, buffer in enumerate(weights):
-        if number not in layouts and buffer.nbytes >= _LARGE_BYTES and covers(pieces, number, buffer.shape):
-            given.append(Value(buffer.shape, buffer.dtype, (), in_pieces=True))
-        else:
-            given.append(_write_value(writer, buffer, layouts.get(number, [None])))
-    derived = [
-        Derived(*fold, _write_value(writer, piece.value, layouts.get(fold, [None])))
-        for fold, piece in zip(folds, pieces, strict=True)
-    ]
-    return tuple(given), tuple(derived)
+    def __init__(self, given: Sequence[Buffer], plans: Sequence[Plan]) -> None:
+        self._given = given
+        # Those that the first plan to use a weight asks for.
+        self._layouts: dict[int | Fold, list[Layout | None]] = {}
+        for plan in reversed(plans):
+            wanted: dict[int | Fold, list[Layout | None]] = {}
+            for weight in plan.weights:
+                wanted.setdefault(self._key(plan, weight), []).append(weight.layout)
+            self._layouts |= wanted
+        parsed = functools.cache(parse_graph)
+        self._graphs = {fold: parsed(fold.graph) for plan in plans for fold in plan.folds}
+        large = [number for number, buffer in enumerate(given) if buffer.nbytes >= _LARGE_BYTES]
+        folds = list(self._graphs)
+        self._in_pieces = {n for n in large if n not in self._layouts and covers(folds, n, given[n].shape)}
+        # What a recipe makes at load: a large fold that is no weight's piece, and a second layout of a large weight.
+        self._remade: set[int | Fold] = {n for n in large if len(self._layouts.get(n, ())) > 1}
+        for fold, graph in self._graphs.items():
+            (result,) = graph.outputs
+            is_piece = rearranges(graph) and not self._in_pieces.isdisjoint(fold.sources)
+            if not is_piece and evaluate(result.size, {}) * result.dtype.itemsize >= _LARGE_BYTES:
+                self._remade.add(fold)
+
+    def _key(self, plan: Plan, weight: Weight) -> int | Fold:
+        return weight.source if weight.source < len(self._given) else plan.folds[weight.source - len(self._given)]
+
+    def write_given(self, writer: Writer) -> Iterator[Value]:
+        for number, buffer in enumerate(self._given):
+            if number in self._in_pieces:
+                yield Value(buffer.shape, buffer.dtype, (), in_pieces=True)
+            else:
+                yield _write_value(
+                    writer, buffer, [None] if number in self._remade else self._layouts.get(number, [None])
+                )
+
+    def write_derived(self, writer: Writer) -> Iterator[Derived]:
+        for fold in self._graphs:
+            if fold not in self._remade:
+                buffer = driver.folded(fold, [self._given[source] for source in fold.sources])
+                layouts = self._layouts.get(fold, [None])
+                yield Derived(
+                    *fold, _write_value(writer, buffer, layouts[: 1 if buffer.nbytes >= _LARGE_BYTES else None])
+                )
+
+    def write_recipes(self, writer: Writer, plan: Plan, target: Target) -> Iterator[Recipe]:
+        # Of a fold in two layouts, the loader makes one from the other.
+        folded = {weight.source: weight for weight in plan.weights if weight.source >= len(self._given)}
+        for weight in plan.weights:
+            if (key := self._key(plan, weight)) not in self._remade:
+                continue
+            if isinstance(key, Fold):
+                if folded[weight.source] == weight:
+                    yield write_recipe(writer, weight, self._graphs[key], target)
+            elif weight.layout is not None:
+                source = input_(name="source0", shape=self._given[key].shape, dtype=self._given[key].dtype)
+                yield write_recipe(writer, weight, Graph((source,), (source,)), target)
 
 
 def _without_spent_constants(graph: Graph, constants: list[Buffer]) -> tuple[Graph, list[Buffer]]:
-    """Does now what the function itself does to large constants, such as scaling one, where that leaves them unused.
+    """Does now the work on large constants that leaves them unused, such as scaling one or packing its codes.
 
     Otherwise they would be stored both before and after. States stay as they are, since they can be assigned.
     """
     with uninterrupted():
         from brograph.ir.passes.fold import fold_constants
+        from brograph.ir.passes.patterns import find_patterns
+        from brograph.ir.passes.quantized import find_quantized_products
 
+    # How quantised weights are packed does not depend on the target.
+    patterned = find_patterns(graph)
+    packed = find_quantized_products(patterned)
+    whole = graph if packed is patterned else packed
     first = len(graph.inputs) - len(constants)
-    states = {node: _with_attributes(node, weight=False) for node in graph.inputs[:first] if node.attributes.weight}
-    folded, folds = fold_constants(_with_inputs_replaced(graph, states))
-    folded = _with_inputs_replaced(folded, {argument: state for state, argument in states.items()})
-    used = {*folded.outputs, *(node for node in folded.inputs if folded.users[node])}
-    pairs = zip(graph.inputs[first:], constants, strict=True)
-    if not any(node not in used and buffer.nbytes >= _LARGE_BYTES for node, buffer in pairs):
-        return graph, constants
+    large = {
+        node for node, buffer in zip(graph.inputs[first:], constants, strict=True) if buffer.nbytes >= _LARGE_BYTES
+    }
+    # These are stored as they are, so what is made of them is not.
+    needed = {node for node in graph.inputs[:first] if node.attributes.weight}
+    while True:
+        arguments = {node: _with_attributes(node, weight=False) for node in needed}
+        folded, folds = fold_constants(_with_inputs_replaced(whole, arguments))
+        folded = _with_inputs_replaced(folded, {argument: node for node, argument in arguments.items()})
+        used = {*folded.outputs, *(node for node in folded.inputs if folded.users[node])}
+        if large <= used:
+            return graph, constants
+        weights = [each for each in zip(graph.inputs[first:], constants, strict=True) if each[0] not in needed]
+        if not (twice := used & large & {weights[source][0] for each in folds for source in each.sources}):
+            break
+        needed |= twice
     results = [
-        driver.folded(Fold(print_graph(each.graph), each.sources), [constants[source] for source in each.sources])
+        driver.folded(Fold(print_graph(each.graph), each.sources), [weights[source][1] for source in each.sources])
         for each in folds
     ]
     buffers = zip(folded.inputs[first:], [*constants, *results], strict=True)

@@ -39,7 +39,7 @@ def check_manifest(manifest: Manifest, end: int) -> None:
         for form in value.forms:
             _check_form(form, value, end)
     for native in manifest.native:
-        for section in (native.plan, native.runner, *native.objects):
+        for section in native.sections:
             _check_section(section, end)
 
     count, written = len(manifest.states), len(manifest.written)

@@ -135,7 +135,7 @@ class Artifact:
         manifest = self.manifest
         yield "the graph", manifest.graph
         for native in manifest.native:
-            for section in (native.plan, native.runner, *native.objects):
+            for section in native.sections:
                 yield f"the code for {native.target}", section
         values: list[Value] = list(manifest.written)
         if weights:

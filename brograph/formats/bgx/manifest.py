@@ -89,6 +89,16 @@ class NamedState(NamedTuple):
     is_entropy: bool = False
 
 
+class Recipe(NamedTuple):
+    """Code that computes the weight which a plan numbers `source`, of row-major shape `shape`, in `layout`."""
+
+    source: int
+    layout: Layout | None
+    shape: tuple[int, ...]
+    plan: Section
+    objects: tuple[Section, ...]
+
+
 class Native(NamedTuple):
     """The code for one target."""
 
@@ -99,6 +109,12 @@ class Native(NamedTuple):
     plan: Section
     objects: tuple[Section, ...]
     runner: Section
+    recipes: tuple[Recipe, ...] = ()
+
+    @property
+    def sections(self) -> list[Section]:
+        later = (section for recipe in self.recipes for section in (recipe.plan, *recipe.objects))
+        return list(dict.fromkeys([self.plan, self.runner, *self.objects, *later]))
 
 
 class Manifest(NamedTuple):

@@ -6,7 +6,7 @@ from dataclasses import replace
 from brograph.codegen.target import Target
 from brograph.compiler import driver
 from brograph.formats.bgx.container import Artifact, Writer
-from brograph.formats.bgx.manifest import Native
+from brograph.formats.bgx.manifest import Native, Section
 from brograph.formats.bgx.records import Codec
 from brograph.ir.graph import Graph
 from brograph.runtime.compiled import Code
@@ -51,9 +51,9 @@ def best_fit(artifact: Artifact, wanted: Target) -> Native | None:
     return max(fitting, key=lambda native: len(native.features), default=None)
 
 
-def link_code(artifact: Artifact, native: Native) -> Code:
+def link_plan(artifact: Artifact, native: Native, plan: Section, objects: tuple[Section, ...]) -> Code:
     try:
-        plan = plan_codec().read(artifact.read(native.plan))
-        return driver.link(plan, [artifact.read(each) for each in native.objects], artifact.read(native.runner))
+        codes = [artifact.read(each) for each in objects]
+        return driver.link(plan_codec().read(artifact.read(plan)), codes, artifact.read(native.runner))
     except (ValueError, LinkError) as error:
         raise artifact.error(f"cannot load the code for {native.target}: {error}") from None

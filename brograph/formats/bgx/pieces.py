@@ -4,7 +4,7 @@ The pieces are stored, as derived weights, and the whole is put together again i
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from brograph.ir.graph import Graph
 from brograph.ir.interpret import bind_lengths
 from brograph.ir.node import Array, Node
 from brograph.ir.text import parse_graph
+from brograph.runtime.plan import Fold
 from brograph.system.mapping import reading
 
 # The primitives that only move their operands' elements.
@@ -29,29 +30,33 @@ class Piece(NamedTuple):
     value: Buffer
 
 
-def covers(pieces: Sequence[Piece], source: int, shape: tuple[int, ...]) -> bool:
+def covers(folds: Sequence[Fold], source: int, shape: tuple[int, ...]) -> bool:
     """Whether every element of the weight numbered `source` can be found in the pieces."""
     seen = np.zeros(math.prod(shape) + 1, np.bool_)
-    for _, origins in _origins(pieces, source):
-        seen[origins] = True
+    for fold in folds:
+        if (origins := _origins(fold, source)) is not None:
+            seen[origins] = True
     return bool(seen[:-1].all())
 
 
 def put_together(pieces: Sequence[Piece], source: int, shape: tuple[int, ...], dtype: DType) -> Array:
     flat = aligned_empty((math.prod(shape) + 1,), dtype)
-    for piece, origins in _origins(pieces, source):
-        with reading(values := piece.value.borrow()):
-            flat[origins] = values
+    for piece in pieces:
+        if (origins := _origins(piece, source)) is not None:
+            with reading(values := piece.value.borrow()):
+                flat[origins] = values
     return flat[:-1].reshape(shape)
 
 
-def _origins(pieces: Sequence[Piece], source: int) -> Iterator[tuple[Piece, Array]]:
-    """For each element of each piece, its position in the source, or -1 if it comes from another weight."""
-    for piece in pieces:
-        if source in piece.sources:
-            graph = parse_graph(piece.graph)
-            if all(node.name in _REARRANGING for node in graph.nodes):
-                yield piece, _moved_positions(graph, piece.sources.index(source))
+def rearranges(graph: Graph) -> bool:
+    return all(node.name in _REARRANGING for node in graph.nodes)
+
+
+def _origins(piece: Piece | Fold, source: int) -> Array | None:
+    """For each element of a piece of the source, its position there, or -1 if it comes from another weight."""
+    if source in piece.sources and rearranges(graph := parse_graph(piece.graph)):
+        return _moved_positions(graph, piece.sources.index(source))
+    return None
 
 
 def _moved_positions(graph: Graph, input_number: int) -> Array:
