@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from onnx.reference import ReferenceEvaluator
-from onnx_models import assert_close, one_node, random
+from onnx_models import assert_close, one_node, parse, random
 
 import brograph as bg
 import brograph.onnx
@@ -40,3 +40,17 @@ def test_bad_signal_nodes_are_refused(op, inputs, message):
     model, x = one_node(op, inputs)
     with pytest.raises(ValueError, match=message):
         brograph.onnx.load(model)(x)
+
+
+@pytest.mark.parametrize("transform", ["STFT(x, step, , size)", "DFT<onesided = 1>(x)"])
+def test_a_phase_as_exporters_write_it_is_finite_where_a_bin_is_empty(transform):
+    text = f"""g (float[3, 8, 1] x) => (phase) <int64 step = {{8}}, int64 size = {{8}}, float zero = {{0}}> {{
+        bins = {transform}
+        real, imag = Split<axis = -1, num_outputs = 2>(bins)
+        ratio = Div(imag, real)  angle = Atan(ratio)  above = Add(angle, pi)  below = Sub(angle, pi)
+        is_up = Greater(imag, zero)  is_left = Less(real, zero)
+        left = Where(is_up, above, below)  phase = Where(is_left, left, angle)
+    }}"""
+    steady = np.float32([2, -2, 0])[:, None, None] * np.ones((8, 1), np.float32)
+    (phase,) = brograph.onnx.load(parse(text, pi=np.float32(np.pi)))(steady)
+    np.testing.assert_allclose(phase.numpy().reshape(3, 5), [[0] * 5, [np.pi, 0, 0, 0, 0], [0] * 5], atol=1e-6)

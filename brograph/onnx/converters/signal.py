@@ -22,6 +22,16 @@ def _parts(numbers: Tensor, like: Tensor) -> Tensor:
     return bg.stack(parts, axis=-1).astype(like.dtype)
 
 
+def _spectrum(numbers: Tensor, like: Tensor) -> Tensor:
+    """Its parts, with a tiny positive number in place of an exact zero.
+
+    Exporters write a phase as `Atan(imag / real)`, and pick its quadrant by `imag > 0`. They count on rounding to leave
+    no exact zeros, as in ONNX Runtime. With these two numbers that phase is `atan2`'s: 0 for an empty bin, and pi for a
+    negative real one. Their squares are 0.
+    """
+    return _parts(bg.complex(bg.real(numbers) + 2.0**-96, bg.imag(numbers) + 2.0**-120), like)
+
+
 def _forward(x: Tensor, length: int, axis: int, onesided: int) -> Tensor:
     if onesided and x.dtype != bg.complex64:
         return bg.fft.rfft(x, n=length, axis=axis)
@@ -46,7 +56,7 @@ def dft(
     limits.require_count(length, limits.MAX_TABLE_ELEMENTS, "points")
     if inverse:
         return _parts((bg.fft.irfft if onesided else bg.fft.ifft)(x, n=length, axis=axis), signal)
-    return _parts(_forward(x, length, axis, onesided), signal)
+    return _spectrum(_forward(x, length, axis, onesided), signal)
 
 
 @converts("STFT")
@@ -60,10 +70,10 @@ def stft(
         raise DeclinedError("frames of a symbolic length or step")
     limits.require_count(length, limits.MAX_TABLE_ELEMENTS, "points")
     if onesided and x.dtype != bg.complex64:
-        return _parts(bg.stft(x, length, hop_length=step, window=window, center=False).mT, signal)
+        return _spectrum(bg.stft(x, length, hop_length=step, window=window, center=False).mT, signal)
     starts = bg.arange((x.shape[1] - length) // step + 1) * step
     frames = bg.take(x, starts[:, None] + bg.arange(length), axis=1)
-    return _parts(_forward(frames if window is None else frames * window, length, 2, onesided), signal)
+    return _spectrum(_forward(frames if window is None else frames * window, length, 2, onesided), signal)
 
 
 @converts("MelWeightMatrix")
