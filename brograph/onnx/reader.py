@@ -18,6 +18,7 @@ from onnx import (
 import brograph as bg
 from brograph import limits
 from brograph.onnx.graph import Graph, Node
+from brograph.onnx.loops import with_counted_loops
 from brograph.onnx.tensors import DTYPES, TensorReader, type_name, wider_dtype
 from brograph.onnx.values import OnnxValue, constant
 
@@ -90,7 +91,7 @@ class Reader:
             else:
                 raise bg.FormatError(f"the Constant node for {list(proto.output)} needs one value and one new name")
         self._depth -= 1
-        return Graph(list(inputs), list(outputs), constants, nodes)
+        return with_counted_loops(Graph(list(inputs), list(outputs), constants, nodes))
 
     def _constant(self, name: str, proto: TensorProto) -> OnnxValue:
         if proto.data_type not in DTYPES:
