@@ -10,6 +10,7 @@ from brograph.codegen.lower import lowers
 from brograph.codegen.target import Target
 from brograph.codegen.types import Type
 from brograph.codegen.units import Kernel, KernelSpec, Launch, Op, Pointer
+from brograph.ir.dtypes import DType
 from brograph.ir.indexing import without_reshapes
 from brograph.ir.lengths import Length, ceil_div, estimate, maximum, minimum, product
 from brograph.ir.schedule.groups import Group
@@ -26,6 +27,8 @@ _POINTER_BYTES = 8
 class Depthwise(KernelSpec):
     ops: tuple[Op, ...]
     vector: Type
+    # Of the image. Bytes are widened as they are read.
+    stored: DType
     # The neighbouring outputs that are summed together, in a register each, and so share their loads.
     pixels: int
     # Along the width.
@@ -60,14 +63,14 @@ def _pixels(width: Length, target: Target) -> int:
 @lowers("depthwise")
 def lower(group: Group, target: Target) -> Launch:
     (node,) = group.named("depthwise")
-    (image, weight), (down, across) = node.operands, node.attributes
+    (image, weight, *fill), (down, across) = node.operands, node.attributes
     batch, lines, width, channels = node.shape
     body = KernelBody(group, ("outer", "inner", "lane"))
     lower_epilogue(body, [node], (batch * lines * width, channels))
     group_width, itemsize = estimate(weight.shape[2]), node.dtype.itemsize
     vector = Type(node.dtype, max(target.lanes(node.dtype), group_width))
     pixels = _pixels(width, target)
-    spec = Depthwise(tuple(body.ops), vector, pixels, across.size, across.stride, across.dilation, group_width)
+    spec = Depthwise(tuple(body.ops), vector, image.dtype, pixels, *across[:3], group_width)
 
     products = down.size * across.size * group_width
     block = min(max(_BLOCK_WEIGHT_BYTES // (products * itemsize * vector.lanes), 1) * vector.lanes, _BLOCK_CHANNELS)
@@ -84,6 +87,7 @@ def lower(group: Group, target: Target) -> Launch:
         "line_stride": down.stride,
         "line_dilation": down.dilation,
     }
+    arguments |= {"fill": Pointer(without_reshapes(each)) for each in fill}
     arguments |= {"lines": lines, "width": width, "block": block, "blocks": blocks, "runs": runs}
     arguments |= {"units": units, "units_per_task": per_task}
     offsets, scratch = scratch_regions(

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from brograph.ir import build
-from brograph.ir.dtypes import extremes, int8, int32, uint8
+from brograph.ir.dtypes import extremes, float32, int8, int32, uint8
 from brograph.ir.indexing import strided_view
 from brograph.ir.lengths import product
 from brograph.ir.node import Node, full, stretch
@@ -17,13 +17,15 @@ from brograph.ir.passes.quantized.codes import (
     with_other_sign,
 )
 from brograph.ir.primitives.bytes import byte_product
-from brograph.ir.primitives.convolutions.convolution import as_product
+from brograph.ir.primitives.convolutions.convolution import as_product, by_depthwise_kernel
 from brograph.ir.primitives.convolutions.windows import patches
 from brograph.ir.primitives.views import replace_axis
 from brograph.ir.sliding import Slide, merge_axes
 
 # A sum of this many products of differences of bytes fits `int32`.
 _MAX_DEPTH = 2**31 // 255**2
+# And of this many, `float32`.
+_MAX_FLOAT_DEPTH = 2**24 // 255**2
 
 
 def integer_convolution(node: Node) -> Node | None:
@@ -35,8 +37,9 @@ def integer_convolution(node: Node) -> Node | None:
     if x is None or weight is None or product(weight.codes.shape[:-1]) > _MAX_DEPTH:
         return None
     slides, groups = node.attributes.slides(weight.codes), node.attributes.groups
-    sums = _centred_sums(_with_sign(x, uint8), _with_sign(weight, int8), slides, groups)
-    result = build.convert(sums, node.dtype)
+    x = _with_sign(x, uint8)
+    sums = _narrow_sums(x, weight, slides, groups) or _wide_sums(x, _with_sign(weight, int8), slides, groups)
+    result = sums if sums.dtype == node.dtype else build.convert(build.convert(sums, int32), node.dtype)
     if constant_of(x.scale) == constant_of(weight.scale) == 1:
         return result
     return result * stretch(x.scale * weight.scale, result.shape)
@@ -79,7 +82,18 @@ def _with_sign(side: Dequantized, dtype: Any) -> Dequantized:
     return Dequantized(with_other_sign(side.codes), zero, side.scale)
 
 
-def _centred_sums(x: Dequantized, weight: Dequantized, slides: Sequence[Slide], groups: int) -> Node:
+def _narrow_sums(x: Dequantized, weight: Dequantized, slides: Sequence[Slide], groups: int) -> Node | None:
+    """For groups too narrow for a dot instruction. Their sums are so short that `float32` holds them exactly."""
+    if product(weight.codes.shape[:-1]) > _MAX_FLOAT_DEPTH:
+        return None
+    centred = build.convert(build.convert(weight.codes, int32) - weight.zero, float32)
+    sums = by_depthwise_kernel(x.codes, centred, slides, groups, build.convert(x.zero, uint8))
+    if sums is None or constant_of(x.zero) == 0:
+        return sums
+    return sums - build.convert(x.zero, float32) * build.reduce(centred, "add", range(centred.ndim - 1))
+
+
+def _wide_sums(x: Dequantized, weight: Dequantized, slides: Sequence[Slide], groups: int) -> Node:
     image = _padded(x.codes, slides, build.convert(x.zero, uint8))
     slides = [slide._replace(before=0, after=0) for slide in slides]
     # Each group's channels are filled up to whole quads.

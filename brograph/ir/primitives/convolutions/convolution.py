@@ -108,25 +108,26 @@ def _repeat_channels(x: Node, times: Length) -> Node:
     return merge_axes(build.broadcast(build.reshape(x, (*x.shape, 1)), (*x.shape, times)), x.ndim - 1)
 
 
-def _by_depthwise_kernel(x: Node, weight: Node, slides: Sequence[Slide]) -> Node:
+def by_depthwise_kernel(x: Node, weight: Node, slides: Sequence[Slide], groups: int, *fill: Node) -> Node | None:
+    """None unless the groups are narrow enough for that kernel. An image of bytes is padded with `fill`."""
+    width, outputs = weight.shape[-2:]
+    is_narrow = _is_depthwise(groups, weight) or (groups > 1 and width in GROUP_WIDTHS and outputs == x.shape[-1])
+    if not is_narrow or len(slides) > 2 or slides[-1].size * estimate(width) > _MAX_UNROLLED:
+        return None
+    x = _repeat_channels(x, outputs // groups if width == 1 else 1)
     if len(slides) == 2:
-        return depthwise(x, weight, down=slides[0], across=slides[1])
-    line = build.reshape(x, (x.shape[0], 1, *x.shape[1:]))
-    return merge_axes(depthwise(line, build.reshape(weight, (1, *weight.shape)), down=Slide(1), across=slides[0]), 0)
+        return depthwise(x, weight, *fill, down=slides[0], across=slides[1])
+    line, weight = build.reshape(x, (x.shape[0], 1, *x.shape[1:])), build.reshape(weight, (1, *weight.shape))
+    return merge_axes(depthwise(line, weight, *fill, down=Slide(1), across=slides[0]), 0)
 
 
 def _decompose(attributes: Convolution, x: Node, weight: Node) -> Node:
     groups, slides = attributes.groups, attributes.slides(weight)
     row_axes = x.ndim - 1
-    width, outputs = weight.shape[-2:]
-    is_depthwise = _is_depthwise(groups, weight)
-    if is_depthwise:
-        x = _repeat_channels(x, outputs // groups)
-    is_narrow = is_depthwise or (groups > 1 and width in GROUP_WIDTHS and outputs == x.shape[-1])
-    if is_narrow and len(slides) <= 2 and slides[-1].size * estimate(width) <= _MAX_UNROLLED:
-        return _by_depthwise_kernel(x, weight, slides)
-    if is_depthwise:
-        taps = _taps(x, slides)
+    if (result := by_depthwise_kernel(x, weight, slides, groups)) is not None:
+        return result
+    if _is_depthwise(groups, weight):
+        taps = _taps(_repeat_channels(x, weight.shape[-1] // groups), slides)
         factors = build.broadcast(merge_axes(weight, weight.ndim - 2), taps.shape)
         sums = build.reduce(taps * factors, "add", range(row_axes, taps.ndim - 1))
         return build.reshape(sums, (*taps.shape[:row_axes], taps.shape[-1]))
