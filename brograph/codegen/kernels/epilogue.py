@@ -4,8 +4,9 @@ from brograph.codegen.emit.body import KernelBody, loop_index
 from brograph.codegen.emit.emitter import Lanes, Register, Scope, needed_for
 from brograph.codegen.types import Type
 from brograph.ir import lengths
-from brograph.ir.lengths import Shape, product
+from brograph.ir.lengths import Length, Shape, product
 from brograph.ir.node import Node
+from brograph.ir.schedule.groups import Group
 
 
 def lower_epilogue(body: KernelBody, products: list[Node], shape: Shape = ()) -> None:
@@ -23,6 +24,13 @@ def lower_epilogue(body: KernelBody, products: list[Node], shape: Shape = ()) ->
             body.compute(root, position)
     for root in body.group.writes:
         body.store_root(root, position)
+
+
+def epilogue_lanes(group: Group, lanes: int, *spans: Length) -> int:
+    """Several vectors at once if only bytes are stored, so that they are narrowed together. It divides `spans`."""
+    if all(node.dtype.itemsize == 1 for node in group.writes):
+        return next((lanes * count for count in (4, 2) if all(span % (lanes * count) == 0 for span in spans)), lanes)
+    return lanes
 
 
 def epilogue(batch: Scope, roots: list[int], products: int) -> tuple[str, dict[str, str]]:

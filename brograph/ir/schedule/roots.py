@@ -152,6 +152,8 @@ class _Inliner:
             return None
         if node.name == "check" and (self.graph.updates or all(path.skips for path in paths)):
             return "every index must be checked, and before any state is written"
+        if _decodes_bytes(node) and not any(path.repeats for path in paths):
+            return None
         if self._is_only_reduced(node, uses):
             return None
         root = uses[0].root
@@ -220,6 +222,14 @@ class _Inliner:
         if node.name != "input":
             self.reasons.setdefault(node, f"{reader.name} reads it from memory")
         return node
+
+
+def _decodes_bytes(node: Node) -> bool:
+    """Whether it is `(codes - zero) * scale` or a part of that. The codes take a quarter of the memory."""
+    for name in ("multiply", "subtract"):
+        if node.name == name and node.operands[1].name in ("full", "broadcast"):
+            node = node.operands[0]
+    return node.name == "convert" and node.operands[0].dtype in (dtypes.int8, dtypes.uint8)
 
 
 def _can_be_widened_on_the_way(left: Node, layout: Matrices) -> bool:

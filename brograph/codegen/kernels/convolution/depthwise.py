@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from brograph.codegen.emit.body import KernelBody
 from brograph.codegen.emit.emitter import Emitter, Scope, effects
 from brograph.codegen.kernels.blocking import scratch_regions
-from brograph.codegen.kernels.epilogue import epilogue, lower_epilogue
+from brograph.codegen.kernels.epilogue import epilogue, epilogue_lanes, lower_epilogue
 from brograph.codegen.lower import lowers
 from brograph.codegen.target import Target
 from brograph.codegen.types import Type
@@ -36,6 +36,8 @@ class Depthwise(KernelSpec):
     stride: int
     dilation: int
     group_width: int
+    # Of the epilogue.
+    lanes: int
 
     @property
     def reads(self) -> list[int]:
@@ -43,7 +45,7 @@ class Depthwise(KernelSpec):
         return sorted({at * self.stride + tap * self.dilation for at in range(self.pixels) for tap in range(self.taps)})
 
     def source(self, kernel: Kernel, target: Target) -> str:
-        emitter = Emitter(kernel, self.ops, self.vector.lanes, target)
+        emitter = Emitter(kernel, self.ops, self.lanes, target)
         entry, roots = Scope(emitter), effects(self.ops)
         entry.hoist(roots)
         row, step = epilogue(entry, roots, 1)
@@ -70,10 +72,11 @@ def lower(group: Group, target: Target) -> Launch:
     group_width, itemsize = estimate(weight.shape[2]), node.dtype.itemsize
     vector = Type(node.dtype, max(target.lanes(node.dtype), group_width))
     pixels = _pixels(width, target)
-    spec = Depthwise(tuple(body.ops), vector, image.dtype, pixels, *across[:3], group_width)
+    lanes = epilogue_lanes(group, vector.lanes, channels)
+    spec = Depthwise(tuple(body.ops), vector, image.dtype, pixels, *across[:3], group_width, lanes)
 
     products = down.size * across.size * group_width
-    block = min(max(_BLOCK_WEIGHT_BYTES // (products * itemsize * vector.lanes), 1) * vector.lanes, _BLOCK_CHANNELS)
+    block = min(max(_BLOCK_WEIGHT_BYTES // (products * itemsize * lanes), 1) * lanes, _BLOCK_CHANNELS)
     blocks, runs = ceil_div(channels, block), ceil_div(width, pixels)
     units = product((batch, lines, blocks, runs))
     per_task = maximum(_TASK_PRODUCTS // (products * pixels * maximum(minimum(channels, block), 1)), 1)
@@ -87,7 +90,8 @@ def lower(group: Group, target: Target) -> Launch:
         "line_stride": down.stride,
         "line_dilation": down.dilation,
     }
-    arguments |= {"fill": Pointer(without_reshapes(each)) for each in fill}
+    if fill:
+        arguments["fill"] = Pointer(without_reshapes(fill[0]))
     arguments |= {"lines": lines, "width": width, "block": block, "blocks": blocks, "runs": runs}
     arguments |= {"units": units, "units_per_task": per_task}
     offsets, scratch = scratch_regions(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from brograph.codegen.emit.body import KernelBody, loop_index
 from brograph.codegen.emit.emitter import Emitter, Register, Scope, effects
 from brograph.codegen.kernels.blocking import even_blocks, scratch_regions
-from brograph.codegen.kernels.epilogue import epilogue, lower_epilogue, wanted_rows
+from brograph.codegen.kernels.epilogue import epilogue, epilogue_lanes, lower_epilogue, wanted_rows
 from brograph.codegen.kernels.products.dots import choose_dot
 from brograph.codegen.kernels.products.quantized import tile_of_panels
 from brograph.codegen.kernels.products.sides import MAX_DEPTH_BLOCK, Product, has_encoded_matrix, lower_product
@@ -38,12 +38,14 @@ class Matmul(KernelSpec):
     ops: tuple[Op, ...]
     tile: Tile
     products: tuple[Product, ...]
+    # Of the epilogue.
+    lanes: int
 
     def callees(self) -> tuple[Unit, ...]:
         return tuple(unit for each in self.products for unit in (each.multiply(self.tile), each.right.pack) if unit)
 
     def source(self, kernel: Kernel, target: Target) -> str:
-        emitter = Emitter(kernel, self.ops, self.tile.lanes, target)
+        emitter = Emitter(kernel, self.ops, self.lanes, target)
         roots = effects(self.ops)
         entry = Scope(emitter)
         entry.hoist(roots)
@@ -125,5 +127,5 @@ def lower(group: Group, target: Target) -> Launch:
             arguments[f"staged_stride{n}"] = stride = round_up(node.operands[0].shape[-1], 32) + 16
             regions[f"staged{n}"] = block_rows * stride * dtype.itemsize
     offsets, scratch = scratch_regions(**regions)
-    spec = Matmul(tuple(body.ops), tile, tuple(products))
+    spec = Matmul(tuple(body.ops), tile, tuple(products), epilogue_lanes(group, tile.lanes, tile.width, columns))
     return body.launch(spec, ceil_div(units, per_task), {"columns": columns}, arguments | offsets, scratch)

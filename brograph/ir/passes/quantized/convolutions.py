@@ -71,7 +71,16 @@ def _once(parameter: Node, kept_axes: int) -> Node | None:
         if parameter.shape[axis] != 1 and layout.strides[axis] != 0:
             return None
         parameter = build.narrow(parameter, axis, 0, 1)
-    return parameter
+    return _as_line(parameter)
+
+
+def _as_line(line: Node) -> Node:
+    """The same values. `layout` would otherwise move the weight's permutation through them, and on to the image."""
+    return build.reshape(build.reshape(line, (line.size,)), line.shape)
+
+
+def _totals(weight: Node) -> Node:
+    return _as_line(build.reduce(weight, "add", range(weight.ndim - 1)))
 
 
 def _with_sign(side: Dequantized, dtype: Any) -> Dequantized:
@@ -90,7 +99,7 @@ def _narrow_sums(x: Dequantized, weight: Dequantized, slides: Sequence[Slide], g
     sums = by_depthwise_kernel(x.codes, centred, slides, groups, build.convert(x.zero, uint8))
     if sums is None or constant_of(x.zero) == 0:
         return sums
-    return sums - build.convert(x.zero, float32) * build.reduce(centred, "add", range(centred.ndim - 1))
+    return sums - build.convert(x.zero, float32) * _totals(centred)
 
 
 def _wide_sums(x: Dequantized, weight: Dequantized, slides: Sequence[Slide], groups: int) -> Node:
@@ -108,7 +117,7 @@ def _wide_sums(x: Dequantized, weight: Dequantized, slides: Sequence[Slide], gro
     sums = as_product(image, build.pad(weight.codes, -2, 0, missing), slides, groups, byte_product)
     if constant_of(x.zero) != 0:
         centred = build.convert(weight.codes, int32) - weight.zero
-        sums = sums - stretch(x.zero * build.reduce(centred, "add", range(centred.ndim - 1)), sums.shape)
+        sums = sums - stretch(x.zero * _totals(centred), sums.shape)
     if constant_of(weight.zero) != 0:
         sums = sums - _window_totals(by_group, slides, sums) * weight.zero
     return sums

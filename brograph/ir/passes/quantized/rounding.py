@@ -1,5 +1,7 @@
 """Makes the way from one integer convolution to the next short, and keeps what lies between them in unsigned bytes."""
 
+from typing import NamedTuple
+
 from brograph.ir import build
 from brograph.ir.dtypes import bits_of, extremes, float32, int8, int32, uint8
 from brograph.ir.node import Node, elementwise
@@ -8,10 +10,44 @@ from brograph.ir.primitives.elementwise import bitcast
 
 # Adding this rounds a small `float32` to a whole number, ties to even, and leaves that in the low bits.
 _ROUNDER = 1.5 * 2**23
-# How far a scale is moved back through sums and views.
+# How far a scale or a rounding is moved back.
 _MAX_STEPS = 8
 # With a scale of this order, multiplying scales together neither overflows nor vanishes.
 _ORDINARY_SCALES = (1e-12, 1e12)
+# These only pick elements of their first operand, so it is all one whether that is rounded before or after.
+_PICKING = frozenset({"reshape", "permute", "slice", "broadcast", "gather"})
+
+
+class _Rounding(NamedTuple):
+    """`clip(round(x / scale) + zero, 0, 255)`, as `uint8`."""
+
+    scale: float
+    zero: int
+
+    def of(self, x: Node) -> Node:
+        """In integer instructions, and with no division."""
+        steps = x if self.scale == 1 else _absorbing(x, 1 / self.scale, _MAX_STEPS) or x * (1 / self.scale)
+        # An odd zero point would turn the ties the other way, so its last 1 comes afterwards.
+        odd = self.zero % 2
+        bits, lowest = bitcast(steps + (_ROUNDER + self.zero - odd), dtype=int32), bits_of(_ROUNDER, float32) - odd
+        return build.convert(elementwise("minimum", elementwise("maximum", bits, lowest), lowest + 255) + odd, uint8)
+
+    def of_codes(self, x: Node, steps: int) -> Node | None:
+        """The same, if `x` only picks from codes that were dequantised. It then picks from bytes."""
+        centred, scale = _with_constant(x, "multiply")
+        wide, zero = _with_constant(centred, "subtract")
+        if widens_bytes(wide) and scale is not None:
+            is_same = wide.operands[0].dtype == uint8 and (scale, zero or 0) == self
+            return wide.operands[0] if is_same else self.of(x)
+        is_maximum = x.name == "pooling" and x.attributes.combine == "maximum"
+        if not steps or not (is_maximum or x.name in _PICKING or x.name == "concat"):
+            return None
+        count = len(x.operands) if x.name == "concat" else 1
+        found = [self.of_codes(each, steps - 1) for each in x.operands[:count]]
+        if not any(found):
+            return None
+        pieces = (codes or self.of(each) for codes, each in zip(found, x.operands, strict=False))
+        return x.primitive.make((*pieces, *x.operands[count:]), x.attributes, x.source)
 
 
 def kept_as_codes(node: Node) -> Node:
@@ -21,15 +57,11 @@ def kept_as_codes(node: Node) -> Node:
         return _quantized(node) or node
     if node.name == "convert" and node.dtype == float32 and (unsigned := unsigned_origin(first)) is not None:
         return build.convert(unsigned, float32) - 128
-    if (
-        node.name == "subtract"
-        and node.dtype == float32
-        and first.name == "subtract"
-        and widens_bytes(first.operands[0])
-    ):
-        zeros = constant_of(first.operands[1]), constant_of(node.operands[1])
-        if zeros[0] == 128 and zeros[1] is not None and zeros[1] in range(-128, 128):
-            return first.operands[0] - (zeros[1] + 128)
+    centred, zero = _with_constant(node, "subtract")
+    wide, earlier = _with_constant(centred, "subtract")
+    if node.dtype == float32 and widens_bytes(wide) and zero in range(-128, 256) and earlier in (None, 128):
+        total = (zero or 0) + (earlier or 0)
+        return wide - total if total else wide
     return node
 
 
@@ -40,25 +72,17 @@ def _with_constant(node: Node, name: str) -> tuple[Node, float | None]:
 
 
 def _quantized(codes: Node) -> Node | None:
-    """`clip(round(steps) + zero, lowest, highest)` as bytes, in integer instructions."""
     inner, highest = _with_constant(codes.operands[0], "clip_above")
     inner, lowest = _with_constant(inner, "clip_below")
     inner, zero = _with_constant(inner, "add")
     least, most = extremes(codes.dtype)
-    numbers = [int(each) for each in (lowest, highest, zero or 0) if each in range(least, most + 1)]
-    if inner.name != "round" or len(numbers) < 3:
+    if inner.name != "round" or (lowest, highest) != (least, most) or (zero or 0) not in range(least, most + 1):
         return None
-    low, high, zero = (each - least for each in numbers)
-    steps, scale = _with_constant(inner.operands[0], "divide")
+    x, scale = _with_constant(inner.operands[0], "divide")
     if scale is None or not _ORDINARY_SCALES[0] < scale < _ORDINARY_SCALES[1]:
-        steps = inner.operands[0]
-    else:
-        steps = _absorbing(steps, 1 / scale, _MAX_STEPS) or steps * (1 / scale)
-    # An odd zero point would turn the ties the other way, so its last 1 comes afterwards.
-    odd = zero % 2
-    bits, origin = bitcast(steps + (_ROUNDER + zero - odd), dtype=int32), bits_of(_ROUNDER, float32) - odd
-    clipped = elementwise("minimum", elementwise("maximum", bits, origin + low), origin + high)
-    unsigned = build.convert(clipped + odd, uint8)
+        x, scale = inner.operands[0], 1
+    rounding = _Rounding(scale, int(zero or 0) - least)
+    unsigned = rounding.of_codes(x, _MAX_STEPS) or rounding.of(x)
     return with_other_sign(unsigned) if codes.dtype == int8 else unsigned
 
 
@@ -69,10 +93,9 @@ def _absorbing(node: Node, factor: float, steps: int) -> Node | None:
     if node.name == "broadcast":
         return node * factor
     if node.name == "multiply" and (node.operands[1].name == "broadcast" or constant_of(node.operands[1]) is not None):
-        operands = node.operands[0], _absorbing(node.operands[1], factor, steps)
+        operands = [node.operands[0], _absorbing(node.operands[1], factor, steps)]
     elif steps and node.name in ("add", "permute", "reshape", "relu", "clip_below", "clip_above"):
-        operands = tuple(_absorbing(each, factor, steps - 1) for each in node.operands)
+        operands = [_absorbing(each, factor, steps - 1) for each in node.operands]
     else:
         return None
-    absorbed = tuple(each for each in operands if each is not None)
-    return node.with_operands(absorbed) if len(absorbed) == len(operands) else None
+    return node.with_operands(tuple(filter(None, operands))) if all(operands) else None
