@@ -36,30 +36,16 @@ def even_matrices(node: Node, stop: Container[Node]) -> tuple[Node, Matrices]:
 def left_matrices(node: Node, stop: Container[Node]) -> tuple[Node, Matrices]:
     """As `even_matrices`, but several axes may make up the rows, and in a view of windows also the columns.
 
-    This is what makes a convolution a product that needs no buffer of patches. Bytes are counted in quads, and
-    are first copied if they do not lie in such.
+    This is what makes a convolution a product that needs no buffer of patches. A run of bytes is counted in quads,
+    and if it is not made of such, the matrices are first copied.
     """
     base, layout = _left_matrices(node, stop)
     if node.dtype.itemsize > 1:
         return base, layout
-    if (quads := _in_quads(layout)) is None:
-        return node, Matrices.of(Strided.contiguous((*node.shape[:-1], node.shape[-1] // 4)))
-    return base, quads
-
-
-def _in_quads(layout: Matrices) -> Matrices | None:
-    """With every stride, and the length of a run, divided by 4. The offset stays in bytes."""
-    batch, rows, columns = layout
-    *segments, run = columns.shape
-    if columns.strides[-1] != 1 or run % 4 != 0:
-        return None
-    parts = []
-    for part in (batch, rows, Strided(tuple(segments), columns.strides[:-1])):
-        strides = [0 if length == 1 else stride for length, stride in zip(part.shape, part.strides, strict=True)]
-        if any(stride % 4 != 0 for stride in strides):
-            return None
-        parts.append(part._replace(strides=tuple(stride // 4 for stride in strides)))
-    return Matrices(parts[0], parts[1], Strided((*segments, run // 4), (*parts[2].strides, 1)))
+    if layout.columns.strides[-1] != 1 or layout.columns.shape[-1] % 4 != 0:
+        base, layout = node, Matrices.of(Strided.contiguous(node.shape))
+    *segments, run = layout.columns.shape
+    return base, layout._replace(columns=layout.columns._replace(shape=(*segments, run // 4)))
 
 
 def _left_matrices(node: Node, stop: Container[Node]) -> tuple[Node, Matrices]:

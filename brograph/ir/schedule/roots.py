@@ -31,6 +31,7 @@ _SMALL = 4096
 # memory costs, and whatever it costs if the value is huge. The limit on passes keeps iterations from going quadratic.
 _MEMORY_COST = 32
 _MAX_PASSES = 8
+_BYTES = (dtypes.int8, dtypes.uint8)
 
 
 class _Path(NamedTuple):
@@ -154,6 +155,8 @@ class _Inliner:
             return "every index must be checked, and before any state is written"
         if _decodes_bytes(node) and not any(path.repeats for path in paths):
             return None
+        if _encodes_bytes(node) and any(path.repeats for path in paths):
+            return "its codes take less memory than what they are made from"
         if self._is_only_reduced(node, uses):
             return None
         root = uses[0].root
@@ -224,12 +227,16 @@ class _Inliner:
         return node
 
 
+def _encodes_bytes(node: Node) -> bool:
+    return node.name == "convert" and node.dtype in _BYTES and node.operands[0].dtype in dtypes.FLOATS
+
+
 def _decodes_bytes(node: Node) -> bool:
     """Whether it is `(codes - zero) * scale` or a part of that. The codes take a quarter of the memory."""
     for name in ("multiply", "subtract"):
         if node.name == name and node.operands[1].name in ("full", "broadcast"):
             node = node.operands[0]
-    return node.name == "convert" and node.operands[0].dtype in (dtypes.int8, dtypes.uint8)
+    return node.name == "convert" and node.operands[0].dtype in _BYTES
 
 
 def _can_be_widened_on_the_way(left: Node, layout: Matrices) -> bool:

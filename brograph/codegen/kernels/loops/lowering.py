@@ -253,6 +253,12 @@ def _lanes(body: KernelBody, target: Target) -> int:
 
 def _lanes_along(span: Length, body: KernelBody, target: Target) -> int:
     lanes = _lanes(body, target)
+    accesses = [op.dtype for op in body.ops if op.name in ("load", "store")]
+    if set(accesses) <= {dtypes.int8, dtypes.uint8} and all(stride in (0, 1) for stride in body.strides["lane"]):
+        # Bytes that are only moved, as into a padded image, go in whole vectors if there is no partial one.
+        only_moves = all(op.dtype in (*accesses, dtypes.int64, dtypes.bool_) or op.name == "word" for op in body.ops)
+        if body.group.kind == "map" and only_moves and span % target.vector_bytes == 0 and not body.divisors["lane"]:
+            return target.vector_bytes
     return min(lanes, _NARROW_LANES) if lengths.at_most(span, _NARROW_LANES) else lanes
 
 

@@ -54,6 +54,8 @@ class Matmul(KernelSpec):
         code = [_product_code(batch, n, each) for n, each in enumerate(self.products)]
         row, step = epilogue(batch, roots, len(self.products))
         corners, wanted = wanted_rows(batch)
+        # Rows of bytes lie close enough together for the CPU to fetch them by itself.
+        wanted = [each for each in wanted if each[0].dtype.itemsize > 1]
         values = {"code": code, "row": row, "step": step, "corners": corners, "wanted": wanted[:_MAX_WANTED]}
         limits = {"max_rows": MAX_ROWS, "paired_columns": PAIRED_COLUMNS}
         return emitter.render("matmul", entry=entry.take(), batch=batch.take(), **limits, **values)

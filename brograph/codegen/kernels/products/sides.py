@@ -104,8 +104,7 @@ def lower_product(body: KernelBody, node: Node, dot: Dot, tile: Tile) -> tuple[P
 def _left_side(body: KernelBody, node: Node, segments: Strided) -> tuple[Left, Arguments]:
     pointer, start, row_stride, step = matrix_operand(body, node, 0)
     _, view = body.group.strided[node, 0]
-    # Bytes are read four at a time.
-    left = Left("rows", node.dtype if node.name == "byte_matmul" else pointer.node.dtype, start, step == 1)
+    left = Left("rows", pointer.node.dtype, start, step == 1)
     if not view.is_even:
         row, segment = lengths.index("inner", node.shape[-2]), lengths.index("segment", product(segments.shape))
         tables = body.integer(view.rows.at(row)), body.integer(segments.at(segment))

@@ -6,7 +6,7 @@ from typing import Any
 from brograph.ir import build
 from brograph.ir.dtypes import extremes, float32, int8, int32, uint8
 from brograph.ir.indexing import strided_view
-from brograph.ir.lengths import product
+from brograph.ir.lengths import Length, product
 from brograph.ir.node import Node, full, stretch
 from brograph.ir.passes.quantized.codes import (
     Dequantized,
@@ -103,24 +103,33 @@ def _narrow_sums(x: Dequantized, weight: Dequantized, slides: Sequence[Slide], g
 
 
 def _wide_sums(x: Dequantized, weight: Dequantized, slides: Sequence[Slide], groups: int) -> Node:
-    image = _padded(x.codes, slides, build.convert(x.zero, uint8))
-    slides = [slide._replace(before=0, after=0) for slide in slides]
-    # Each group's channels are filled up to whole quads.
-    missing = -weight.codes.shape[-2] % 4
+    *others, last = slides
+    channels, taps = _filling_quads(last, weight.codes.shape[-2], groups)
+    image = _padded(x.codes, [*others, last._replace(after=last.after + taps)], build.convert(x.zero, uint8))
     by_group = build.reshape(image, (*image.shape[:-1], groups, weight.codes.shape[-2]))
-    if missing:
-        image = (
-            build.pad(image, -1, 0, missing)
-            if groups == 1
-            else merge_axes(build.pad(by_group, -1, 0, missing), image.ndim - 1)
-        )
-    sums = as_product(image, build.pad(weight.codes, -2, 0, missing), slides, groups, byte_product)
+    if channels and groups > 1:
+        image = merge_axes(build.pad(by_group, -1, 0, channels), image.ndim - 1)
+    else:
+        image = build.pad(image, -1, 0, channels)
+    slides = [slide._replace(before=0, after=0) for slide in slides]
+    filled = build.pad(build.pad(weight.codes, -2, 0, channels), -3, 0, taps)
+    sums = as_product(image, filled, [*slides[:-1], slides[-1]._replace(size=last.size + taps)], groups, byte_product)
     if constant_of(x.zero) != 0:
         centred = build.convert(weight.codes, int32) - weight.zero
         sums = sums - stretch(x.zero * _totals(centred), sums.shape)
     if constant_of(weight.zero) != 0:
+        by_group = build.narrow(by_group, -3, 0, by_group.shape[-3] - taps)
         sums = sums - _window_totals(by_group, slides, sums) * weight.zero
     return sums
+
+
+def _filling_quads(last: Slide, width: Length, groups: int) -> tuple[Length, int]:
+    """The channels of each group, or else the taps along the last axis, to add so that each run is of whole quads."""
+    channels = -width % 4
+    if groups > 1 or last.dilation > 1:
+        return channels, 0
+    taps = next(count for count in range(4) if (last.size + count) * width % 4 == 0)
+    return (0, taps) if taps * width < channels * last.size else (channels, 0)
 
 
 def _padded(image: Node, slides: Sequence[Slide], fill: Node) -> Node:
