@@ -25,6 +25,7 @@ from brograph.ir.dtypes import (
     uint32 as uint32,
     uint64 as uint64,
 )
+from brograph.ir.requirements import loose_lengths as loose_lengths
 from brograph.ops.array import methods as _methods, namespace as _namespace, sorting as _sorting
 from brograph.ops.array.arranging import (
     broadcast_arrays as broadcast_arrays,

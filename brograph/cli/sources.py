@@ -147,7 +147,7 @@ def _built(
         call, specs = _with_named_outputs(source, found.model, specs, dims)
     else:
         call, specs = _replaying(source, found)
-    with users_code(source):
+    with users_code(source), brograph.loose_lengths() if isinstance(found, _OnnxModel) else contextlib.nullcontext():
         traced = draft(call, list(specs.values()))
     with _eager_unless(native):
         return traced.build()

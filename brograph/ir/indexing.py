@@ -9,9 +9,9 @@ from typing import NamedTuple, TypeAlias
 
 from brograph.ir.lengths import Length, Shape, divide_exactly, product, recombine, total
 from brograph.ir.node import Node
-from brograph.ir.primitives.views import Window
+from brograph.ir.primitives.views import Window, replace_axis, stretch_step
 
-STRIDED_VIEWS = frozenset({"reshape", "permute", "broadcast", "slice", "windows"})
+STRIDED_VIEWS = frozenset({"reshape", "permute", "broadcast", "stretch", "slice", "windows"})
 
 # A shape as alternating runs of axes: each one's length, and whether it is reduced (or, the other way, broadcast).
 Pattern: TypeAlias = tuple[tuple[Length, bool], ...]
@@ -44,6 +44,9 @@ class Strided(NamedTuple):
         if view.name == "broadcast":
             strides = (0 if length == 1 else stride for length, stride in zip(self.shape, self.strides, strict=True))
             return Strided(view.shape, tuple(strides), self.offset)
+        if view.name == "stretch":
+            step = self.strides[attributes.axis] * stretch_step(self.shape[attributes.axis])
+            return Strided(view.shape, replace_axis(self.strides, attributes.axis, step), self.offset)
         if view.name == "windows":
             axis, step = attributes.axis, self.strides[attributes.axis]
             steps = (step * attributes.stride, step * attributes.dilation)

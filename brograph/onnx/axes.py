@@ -1,7 +1,7 @@
 """What a file's symbolic axes are likely to be. Files say nothing of it, so this goes by names and positions."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import brograph as bg
 from brograph.onnx.values import is_float
@@ -14,6 +14,8 @@ _SIDE, _FRAMES, _SAMPLES, _OTHER = 384, 256, 4096, 64
 
 def _typical(spec: bg.Spec, axis: int) -> int:
     name, shape = spec.shape[axis], spec.shape
+    if "batch" in name and len(shape) == 1:
+        return 1
     if axis == 0 and len(shape) > 1:
         # The rows of a plain table are often many, and the choices for many cost little if they are few.
         is_table = len(shape) == 2 and isinstance(shape[1], int) and is_float(spec.dtype)
@@ -27,20 +29,20 @@ def _typical(spec: bg.Spec, axis: int) -> int:
         return _SIDE if axis > 1 or is_channels_last else _OTHER
     if not is_float(spec.dtype) or len(shape) > 3:
         return _OTHER
-    return _FRAMES if len(shape) == 3 else _SAMPLES
+    return {2: _SAMPLES, 3: _FRAMES}.get(len(shape), _OTHER)
 
 
-def described(specs: Sequence[bg.Spec]) -> tuple[bg.Spec, ...]:
+def described(specs: Sequence[bg.Spec], is_name: Callable[[str], bool] = bool) -> tuple[bg.Spec, ...]:
     """`specs`, with a typical value for each name that is not yet a `Symbol`.
 
-    A name that reads as an expression stays a name, since it is often wrong: exporters call the length of a mask
-    `past_sequence_length + 1` however many tokens are new.
+    In a file all are names, even those that read as expressions, which are often wrong: the length of a mask is
+    called `past_sequence_length + 1` however many tokens are new.
     """
     typical: dict[str, int] = {}
 
     def length(spec: bg.Spec, axis: int) -> int | str:
         name = spec.shape[axis]
-        if type(name) is not str:
+        if type(name) is not str or not is_name(name):
             return name
         return bg.Symbol(name, typical=typical.setdefault(name, _typical(spec, axis)))
 

@@ -109,7 +109,8 @@ class Model:
             if specs[-1].shape == ANY_SHAPE:
                 raise ValueError(f"compile: the file does not give the rank of {spec.name!r}, so pass its shape")
             _require_shape(spec, specs[-1].shape)
-        return bg.compile(self._apply, *specs, output_names=self._graph.outputs)
+        with bg.loose_lengths():
+            return bg.compile(self._apply, *described(specs, str.isidentifier), output_names=self._graph.outputs)
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{spec.name}: {spec.dtype}[{', '.join(map(str, spec.shape))}]" for spec in self.inputs)
@@ -120,7 +121,8 @@ class Model:
         return self._apply(*inputs.values())
 
     def _apply(self, *inputs: bg.Tensor) -> tuple[bg.Tensor, ...]:
-        results = interpreter.run(self._graph, inputs, ChainMap(), self._warned)
+        with bg.loose_lengths():
+            results = interpreter.run(self._graph, inputs, ChainMap(), self._warned)
         return tuple(as_tensor(rounded(each)) for each in results)
 
     def _taking(self, names: Mapping[str, Any]) -> "Model":

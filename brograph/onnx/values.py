@@ -1,7 +1,7 @@
 """What flows along the edges of a model while its graph is being built."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
@@ -152,6 +152,22 @@ def scalar_of(value: OnnxValue) -> Any:
 def is_int(length: Any, value: int) -> bool:
     """Whether a length is plainly `value`. A symbolic one never is."""
     return isinstance(length, int) and length == value
+
+
+def is_known(comparison: Callable[[], Any]) -> bool:
+    """Whether a comparison of lengths holds for all their values."""
+    try:
+        return bool(comparison())
+    except TypeError:
+        return False
+
+
+def is_one(length: Any) -> bool:
+    """Whether a length is 1, where that decides a rank. That of `x[-1:]` is then required to be."""
+    if not isinstance(length, bg.Dim) or not is_known(lambda: length <= 1):
+        return is_int(length, 1)
+    length.require_at_least(1, f"a rank depends on whether {length} is 1, so that axis must not be empty")
+    return True
 
 
 def same_shape(first: Sequence[Any], second: Sequence[Any]) -> bool:

@@ -4,6 +4,7 @@ import itertools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -11,10 +12,13 @@ from brograph.compiler import options
 from brograph.formats.bgx.container import Artifact
 from brograph.ir.graph import Graph
 from brograph.ir.lengths import typically
+from brograph.ir.namesakes import watching
 from brograph.ir.node import type_text
+from brograph.ir.requirements import is_loose
 from brograph.programs.inlining import inline
 from brograph.programs.loading import restore, unpickled
 from brograph.programs.parts import Parts, Pickled
+from brograph.programs.shared_names import traced_apart
 from brograph.programs.signature import Signature, solvable
 from brograph.system.interrupts import uninterrupted
 from brograph.system.recent import Recent
@@ -168,8 +172,14 @@ def load(path: str | os.PathLike[str], *, compile: bool = True) -> Program:
 
 def draft(fn: Callable[..., Tree], specs: Sequence[Tree]) -> Draft:
     signature = _signature(parameter_names(fn, len(specs)), specs)
+    # This may be inside another function's trace, whose symbols are not these.
+    with watching(None):
+        return traced_apart(signature, partial(_drafted, fn)) if is_loose() else _drafted(fn, signature)
+
+
+def _drafted(fn: Callable[..., Tree], signature: Signature) -> Draft:
     nodes = [placeholder(str(spec.name), shape_of(spec), spec.dtype) for spec in signature.inputs]
-    arguments = trees.filled(specs, map(Tensor, nodes).__next__)
+    arguments = trees.filled(list(signature.parameters.values()), map(Tensor, nodes).__next__)
 
     def call() -> Tree:
         signature.require_bounds()

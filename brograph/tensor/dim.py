@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NoReturn
 
 from brograph.ir import lengths
 from brograph.ir.lengths import Length, Sym
-from brograph.ir.requirements import require_at_most
+from brograph.ir.requirements import holds, require_at_most
 
 
 def _arithmetic(primitive: str, exact: Callable[[Any, Any], Length] | None, swapped: bool = False) -> Any:
@@ -29,19 +29,19 @@ def _arithmetic(primitive: str, exact: Callable[[Any, Any], Length] | None, swap
 
 
 def _is_zero(difference: Length) -> bool:
-    return difference == 0
+    return holds(difference, 0) and holds(0, difference)
 
 
 def _is_not_zero(difference: Length) -> bool:
-    return lengths.at_most(1, difference) or lengths.at_most(difference, -1)
+    return holds(1, difference) or holds(difference, -1)
 
 
 def _at_most(limit: int) -> Callable[[Length], bool]:
-    return lambda difference: lengths.at_most(difference, limit)
+    return lambda difference: holds(difference, limit)
 
 
 def _at_least(limit: int) -> Callable[[Length], bool]:
-    return lambda difference: lengths.at_most(limit, difference)
+    return lambda difference: holds(limit, difference)
 
 
 def _comparison(sign: str, proves: Callable[[Length], bool], refutes: Callable[[Length], bool]) -> Any:
@@ -50,8 +50,10 @@ def _comparison(sign: str, proves: Callable[[Length], bool], refutes: Callable[[
     def method(self: "Dim", other: Any) -> Any:
         if isinstance(other, Dim | numbers.Integral):
             difference = self._length - unwrap_length(other)
-            if proves(difference) or refutes(difference):
-                return proves(difference)
+            if refutes(difference):
+                return False
+            if proves(difference):
+                return True
         elif not isinstance(other, numbers.Real):
             return NotImplemented
         raise TypeError(

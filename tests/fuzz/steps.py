@@ -38,7 +38,7 @@ def generated(w):
 def view(w, x=None):
     x = x or w.pick_any(rank=1)
     for _ in range(w.one_of(1, 1, 2, 3)):
-        x = w.let(w.one_of(_permuted, _sliced, _sliced, _reshaped, _reshaped, _repeated)(w, x), x.known)
+        x = w.let(w.one_of(_permuted, _sliced, _sliced, _reshaped, _reshaped, _repeated, _loosened)(w, x), x.known)
 
 
 def _permuted(w, x):
@@ -75,6 +75,16 @@ def _repeated(w, x):
         return f"bg.repeat({x}, {w.one_of(2, 3)}, axis={w.axis(x)})"
     shape.insert(axis, w.one_of(2, 3, 17, *w.pick().lengths()))
     return f"bg.broadcast_to(bg.expand_dims({x}, {axis}), {listed(shape)})"
+
+
+def _loosened(w, x):
+    """A slice that clamps, or one that is the whole axis if that is odd and else its first element, broadcast back."""
+    need(x.shape)
+    axis = w.axis(x)
+    length, before = x.lengths()[axis], ":, " * axis
+    clamped = f"{x}[{before}{w.one_of(':5', '-3:', '2:-1', '6:1:-2', f'{length} - 4:')}]"
+    stretched = f"bg.broadcast_to({x}[{before}:bg.maximum({length} * ({length} % 2), 1)], {listed(x.lengths())})"
+    return f"bg.loose_lengths()(lambda: {w.one_of(clamped, stretched)})()"
 
 
 def with_length(x, axis, length):

@@ -144,11 +144,10 @@ def test_a_slice_of_a_symbolic_axis_is_clamped(step, eager):
         model = load(one_node("Slice", [x, [start], [end], [0], [step]], symbolic=[0])[0])
         expected = x[max(start, -6) : None if end == END else end : step]
         assert_close(model(x), [expected])
-        try:
-            assert_close(model.compile()(x), [expected])
-        except ValueError:
-            # Only a slice that is empty, or that runs backward off the axis, may be refused.
-            assert not expected.size or (step < 0 and end == -9)
+        program = model.compile()
+        for length in (0, 1, 2, 6):
+            expected = x[:length][max(start, -length) : None if end == END else end : step]
+            assert_close(program(x[:length]), [expected])
 
 
 def test_a_call_specialises_on_a_value_that_decides_a_shape(eager):

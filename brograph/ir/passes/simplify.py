@@ -69,6 +69,8 @@ def _view(node: Node) -> Node:
     (x,) = node.operands
     if x.name == "full":
         return x.primitive.make((), x.attributes._replace(shape=node.shape))
+    if node.name == "stretch":
+        return build.broadcast(x, node.shape) if x.shape[node.attributes.axis] in (1, node.attributes.length) else node
     if node.name == "windows":
         axis, size, stride, _ = node.attributes
         return _reshaped(build.narrow(x, axis, 0, node.shape[axis], stride), node) if size == 1 else node

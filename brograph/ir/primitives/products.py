@@ -62,3 +62,8 @@ matmul: Primitive = Primitive(
     strided=(True, False),
     weights=WeightUse.PACKED,
 )
+
+
+def is_product(node: Node) -> bool:
+    """Whether it is a product of any kind, such as a convolution or attention, or a loop that may hold one."""
+    return node.primitive.has_epilogue or "convolution" in node.name or node.kind is Kind.EAGER

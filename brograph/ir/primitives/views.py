@@ -6,13 +6,13 @@ import numpy as np
 
 from brograph.ir import dtypes
 from brograph.ir.dtypes import DType
-from brograph.ir.lengths import Length, Shape, product, total
+from brograph.ir.lengths import Length, Shape, minimum, product, total
 from brograph.ir.node import PRIMITIVES, Array, Backward, Gradients, Kind, Node, Primitive, full
 from brograph.ir.primitives.complex import by_parts
 from brograph.ir.primitives.elementwise import convert
 from brograph.ir.primitives.reductions import reduce
 from brograph.ir.primitives.rules import each_operand, expect, expect_dtype, partials
-from brograph.ir.requirements import require_at_most, require_equal
+from brograph.ir.requirements import require_at_most, require_equal, require_one_or
 
 
 class ToShape(NamedTuple):
@@ -58,6 +58,11 @@ class Axis(NamedTuple):
     axis: int
 
 
+class Stretch(NamedTuple):
+    axis: int
+    length: Length
+
+
 def replace_axis(shape: Shape, axis: int, length: Length) -> Shape:
     return (*shape[:axis], length, *shape[axis + 1 :])
 
@@ -78,6 +83,19 @@ def _broadcast_type(attributes: ToShape, x: Node) -> tuple[Shape, DType]:
     if x.ndim != len(shape) or any(old != 1 and old != new for old, new in zip(x.shape, shape, strict=True)):
         expect(False, "broadcast", f"only axes of length 1 stretch to {shape}", x)
     return shape, x.dtype
+
+
+def _stretch_type(attributes: Stretch, x: Node) -> tuple[Shape, DType]:
+    axis, new = attributes
+    expect(0 <= axis < x.ndim, "stretch", f"needs an axis {axis}", x)
+    old = x.shape[axis]
+    require_one_or(old, new, f"stretch: an axis of length {old} does not broadcast to {new}")
+    return replace_axis(x.shape, axis, new), x.dtype
+
+
+def stretch_step(length: Length) -> Length:
+    """How far a stretched axis moves in its operand's, which has this length."""
+    return minimum(length - 1, 1)
 
 
 def _slice_type(attributes: Window, x: Node) -> tuple[Shape, DType]:
@@ -129,6 +147,15 @@ def _broadcast_gradient(g: Node, _: Node, x: Node) -> Node:
     axes = tuple(axis for axis in range(x.ndim) if x.shape[axis] != g.shape[axis])
     wide = _converted(g, dtypes.computed_in(g.dtype))
     return _converted(by_parts(lambda part: reduce(part, combine="add", axes=axes), wide), g.dtype)
+
+
+def _stretch_gradient(g: Node, x: Node, axis: int) -> Node:
+    """It sums all of the axis or none of it, by making it two of which one has length 1."""
+    old, new = x.shape[axis], g.shape[axis]
+    times = 1 + (new - 1) * (1 - stretch_step(old)) * minimum(old, 1)
+    split = reshape(g, shape=(*x.shape[: axis + 1], times, *x.shape[axis + 1 :]))
+    like = reshape(x, shape=replace_axis(split.shape, axis + 1, 1))
+    return reshape(_broadcast_gradient(split, split, like), shape=x.shape)
 
 
 def _slice_gradient(step: Backward) -> Node:
@@ -193,6 +220,17 @@ broadcast: Primitive = Primitive(
     lambda draw: [broadcast(draw((1, 3, 1)), shape=(2, 3, 19))],
     cost=0,
     gradient=partials(_broadcast_gradient),
+)
+# Broadcasts an axis whose length may be either 1 or the new one.
+stretch: Primitive = Primitive(
+    "stretch",
+    Kind.VIEW,
+    _stretch_type,
+    lambda a, x: np.broadcast_to(x, replace_axis(x.shape, a.axis, a.length)),  # type: ignore[arg-type]
+    Stretch,
+    lambda draw: [stretch(draw((2, length, 19)), axis=1, length=3) for length in (1, 3)],
+    cost=0,
+    gradient=lambda step: [_stretch_gradient(step.cotangent, step.operands[0], step.attributes.axis)],
 )
 slice_: Primitive = Primitive(
     "slice",

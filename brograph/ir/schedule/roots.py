@@ -57,6 +57,8 @@ class _Path(NamedTuple):
             # What is repeated along the last axis is computed outside the inner loop.
             repeats = not (relation and relation[-1][1] and estimate(relation[-1][0]) >= 16)
             skips = not all(at_most(1, length) for length, is_repeated in pattern if is_repeated)
+        elif view.name == "stretch":
+            skips = True
         elif view.name == "windows":
             repeats, skips = view.attributes.size > view.attributes.stride, True
         elif view.name not in STRIDED_VIEWS:
@@ -149,6 +151,8 @@ class _Inliner:
             return "it is laid out so that its readers take whole vectors"
         if node.name == "copy" and any(use.root.name == "scatter" for use in uses):
             return "a scatter has too few tasks and lanes to compute it quickly"
+        if node.name == "stretch" and node.attributes.axis == node.ndim - 1 and any(path.repeats for path in paths):
+            return "its stride is not known, so its readers could not take whole vectors"
         if node.name in STRIDED_VIEWS or node in self.free:
             return None
         if node.name == "check" and (self.graph.updates or all(path.skips for path in paths)):

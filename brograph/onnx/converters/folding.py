@@ -11,7 +11,7 @@ import numpy as np
 import brograph as bg
 from brograph.onnx.registry import Call, Number, Numbers, Raw, folds
 from brograph.onnx.tensors import dtype_of
-from brograph.onnx.values import SMALL, Array, Known, Ratio, is_float, objects
+from brograph.onnx.values import SMALL, Array, Known, Ratio, is_float, is_int, is_known, is_one, objects
 
 
 def _each(function: Callable[..., Any], *arrays: Array) -> Array:
@@ -31,7 +31,6 @@ for _op, _function in {
     "Add": np.add,
     "Sub": np.subtract,
     "Mul": np.multiply,
-    "Equal": np.equal,
     "Less": np.less,
     "LessOrEqual": np.less_equal,
     "Greater": np.greater,
@@ -50,6 +49,22 @@ folds("Ceil")(lambda x: _each(math.ceil, x) if _is_symbolic(x) else np.ceil(x))
 folds("Abs")(lambda x: _each(lambda each: bg.maximum(*_lengths(each, -each)), x) if _is_symbolic(x) else np.abs(x))
 folds("Sqrt")(lambda x: np.sqrt(_concrete(x)))
 folds("Reciprocal")(lambda x: np.reciprocal(_concrete(x)))
+
+
+@folds("Equal")
+def equal(a: Array, b: Array) -> Any:
+    return _each(_same, a, b).astype(bool) if _is_symbolic(a, b) else np.equal(a, b)
+
+
+def _same(a: Any, b: Any) -> bool:
+    length, other = (a, b) if isinstance(a, bg.Dim) else (b, a)
+    if isinstance(length, bg.Dim) and is_int(other, -1) and not is_known(lambda: length < 0):
+        # PyTorch's `expand` looks for the -1 that stands for "as it is", which a computed length is not meant to be.
+        length.require_at_least(0, f"the length {length} must not be negative")
+    elif isinstance(length, bg.Dim) and is_int(other, 1):
+        # Its `squeeze` asks this, to choose a rank.
+        return is_one(length) or length == 1
+    return bool(a == b)
 
 
 def _concrete(x: Array) -> Array:

@@ -18,6 +18,8 @@ from brograph.onnx.values import (
     checked_axis,
     is_float,
     is_int,
+    is_known,
+    is_one,
     namespace,
     require_at_least,
     require_choice,
@@ -55,8 +57,8 @@ def flatten(x: Any, *, axis: int = 1) -> Any:
 @converts_and_folds("Squeeze")
 def squeeze(x: Any, axes: Numbers = None, *, call: Call) -> Any:
     if not axes:
-        axes = [axis for axis, length in enumerate(x.shape) if is_int(length, 1)]
-        for length in (each for each in x.shape if isinstance(each, bg.Dim)):
+        axes = [axis for axis, length in enumerate(x.shape) if is_one(length)]
+        for length in (each for each in x.shape if isinstance(each, bg.Dim) and not is_one(each)):
             # The axis stays, which is right for any length but 1.
             problem = f"{call.node}: it names no axes, so it would drop the one of length {length} where that is 1"
             advice = "give that length as 1 in compile, or call the model itself"
@@ -106,22 +108,21 @@ def split(x: Any, split: Numbers = None, *, call: Call, axis: int = 0, num_outpu
 
 
 def _bounded(start: Any, end: Any, step: int, length: Any) -> slice:
-    """ONNX's clamped slice, in terms of brograph's, which clamps only where it knows both the bound and the length."""
-    if step < 0 and isinstance(end, int) and end in _ENDS:
+    """ONNX's slice in terms of Python's."""
+    if isinstance(end, int) and end in _ENDS:
         end = None
-    if isinstance(length, int):
+    if step < 0 and not is_known(lambda: start >= 0):
         # Going backward, ONNX moves a start that lies before the axis on to its first element.
-        return slice(max(start, -length) if isinstance(start, int) else start, end, step)
+        is_negative = is_known(lambda: start < 0)
+        start = length - bg.minimum(-start, length) if is_negative else bg.maximum(start, -length)
+    if isinstance(length, int):
+        return slice(start, end, step)
 
     def bound(index: Any, is_start: bool) -> Any:
-        # A clamp would hide that `x[:1]` and `x[-1:]` have length 1, so they need an axis that is not empty.
-        if not isinstance(index, int) or abs(index) <= 1:
+        """No axis is as long as these, which a minimum would not know."""
+        if not isinstance(index, int) or abs(index) < min(_ENDS):
             return index
-        if abs(index) >= min(_ENDS):
-            return None if (index > 0) == (is_start == (step < 0)) else length if index > 0 else 0
-        if index < 0 and step < 0 and not is_start:
-            return index
-        return bg.minimum(index, length) if index > 0 else bg.maximum(length + index, 0)
+        return None if (index > 0) == (is_start == (step < 0)) else length if index > 0 else 0
 
     return slice(bound(start, True), bound(end, False), step)
 
@@ -141,9 +142,7 @@ def slice_(x: Any, starts: Numbers, ends: Numbers, axes: Numbers = None, steps: 
 
 @converts("Expand")
 def expand(x: Tensor, shape: Numbers) -> Tensor:
-    ndim = max(x.ndim, len(shape))
-    old, new = ([*[1] * (ndim - len(each)), *each] for each in (x.shape, shape))
-    return bg.broadcast_to(x, [have if is_int(want, 1) else want for have, want in zip(old, new, strict=True)])
+    return bg.broadcast_arrays(x, bg.zeros(shape, dtype=bg.bool))[0]
 
 
 @converts("Tile")

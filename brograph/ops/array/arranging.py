@@ -17,7 +17,7 @@ from brograph.ops.support.arguments import (
     as_sequence,
     require_choice,
 )
-from brograph.ops.support.broadcasting import common_shape, expand, restate, with_rank
+from brograph.ops.support.broadcasting import expand, joint_shape, restate, with_rank
 from brograph.ops.support.operands import TensorLike, as_node
 from brograph.tensor.tensor import Tensor
 
@@ -80,7 +80,7 @@ def unstack(x: TensorLike, /, *, axis: int = 0) -> tuple[Tensor, ...]:
 def broadcast_arrays(*arrays: TensorLike) -> list[Tensor]:
     """Each tensor in the shape that they all broadcast to."""
     nodes = [as_node("broadcast_arrays", each) for each in arrays]
-    shape = common_shape("broadcast_arrays", [node.shape for node in nodes] or [()])
+    shape = joint_shape("broadcast_arrays", nodes)
     return [Tensor(expand(node, shape)) for node in nodes]
 
 

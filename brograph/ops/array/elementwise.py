@@ -5,15 +5,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from brograph.ir import build, dtypes, lengths
+from brograph.ir import build, dtypes
 from brograph.ir.dtypes import DType
 from brograph.ir.lengths import Length, Sym
 from brograph.ir.node import Float, Node, Operand
 from brograph.ir.primitives import composites, elementwise as pointwise
 from brograph.ir.primitives.leaves import Full, full_
+from brograph.ir.requirements import larger, smaller
 from brograph.ops.support import complex_arithmetic
 from brograph.ops.support.arguments import DTypeLike, as_dtype, as_scalar
-from brograph.ops.support.broadcasting import common_shape, expand
+from brograph.ops.support.broadcasting import expand, joint_shape
 from brograph.ops.support.operands import (
     TensorLike,
     as_node,
@@ -71,7 +72,7 @@ def prepared(op: str, takes: _Takes, values: Sequence[TensorLike]) -> tuple[list
         dtype = float_dtype(dtype)
     if takes.compares:
         dtype = comparison_dtype(dtype, operands)
-    shape = common_shape(op, [operand.shape for operand in operands if isinstance(operand, Node)] or [()])
+    shape = joint_shape(op, [operand for operand in operands if isinstance(operand, Node)])
 
     def ready(operand: Operand) -> Node:
         stays_real = dtype == dtypes.complex64 and not (isinstance(operand, Node) and operand.dtype == dtype)
@@ -166,12 +167,12 @@ def _extreme(op: str, of_nodes: Callable[..., Node], of_lengths: Callable[..., L
 
 def maximum(x1: TensorLike, x2: TensorLike, /) -> Any:
     """The larger of each pair, or NaN if either is. Of two lengths (ints or Dims) it gives a length."""
-    return _extreme("maximum", pointwise.maximum, lengths.maximum, x1, x2)
+    return _extreme("maximum", pointwise.maximum, larger, x1, x2)
 
 
 def minimum(x1: TensorLike, x2: TensorLike, /) -> Any:
     """The smaller of each pair, or NaN if either is. Of two lengths (ints or Dims) it gives a length."""
-    return _extreme("minimum", pointwise.minimum, lengths.minimum, x1, x2)
+    return _extreme("minimum", pointwise.minimum, smaller, x1, x2)
 
 
 def equal(x1: TensorLike, x2: TensorLike, /) -> Tensor:
@@ -390,7 +391,7 @@ def where(condition: TensorLike, x1: TensorLike, x2: TensorLike, /) -> Tensor:
     mask = bool_node("where", "the condition", condition)
     operands = [as_operand("where", x1), as_operand("where", x2)]
     dtype = common_dtype("where", operands)
-    shape = common_shape("where", [each.shape for each in (mask, *operands) if isinstance(each, Node)])
+    shape = joint_shape("where", [each for each in (mask, *operands) if isinstance(each, Node)])
 
     def branch(operand: Operand) -> Node:
         if isinstance(operand, Node):

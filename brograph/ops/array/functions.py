@@ -4,7 +4,7 @@ from brograph.ir import build, dtypes
 from brograph.ir.node import Node, elementwise
 from brograph.ir.primitives import composites, elementwise as pointwise, functions
 from brograph.ops.array.elementwise import NUMBERS, REALS, apply
-from brograph.ops.support.broadcasting import common_shape, expand
+from brograph.ops.support.broadcasting import expand, joint_shape
 from brograph.ops.support.operands import TensorLike, as_operand, common_dtype, computable, float_dtype
 from brograph.tensor.tensor import Tensor
 
@@ -99,7 +99,7 @@ def nextafter(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     op = "nextafter"
     operands = [as_operand(op, x1), as_operand(op, x2)]
     dtype = float_dtype(common_dtype(op, operands))
-    shape = common_shape(op, [operand.shape for operand in operands if isinstance(operand, Node)] or [()])
+    shape = joint_shape(op, [operand for operand in operands if isinstance(operand, Node)])
     start, goal = (expand(computable(op, operand, dtype, shape), shape) for operand in operands)
     # The step is taken in the bits of `dtype` itself, even if that is a storage format.
     here, there = (functions.bits(build.convert(each, dtype)) for each in (start, goal))

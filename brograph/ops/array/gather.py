@@ -113,6 +113,6 @@ def slice_scatter(
     axis = as_axis(op, axis, node.ndim)
     if as_int(op, "step", step) < 1:
         raise ValueError(f"{op}: step must be positive, but got {step}")
-    run = resolve_slice(op, slice(start, end, step), node.shape[axis])
+    run = resolve_slice(op, slice(start, end, step), node, axis)
     window = build.axis_window(node, axis, run.start, run.length, run.step)
     return Tensor(updates.update_slice.make((node, _source(op, node, source, window.shape)), window))

@@ -97,7 +97,7 @@ def getitem(tensor: Tensor, key: Any) -> Tensor:
         if entry is None:
             shape.append(1)
         elif isinstance(entry, slice):
-            runs.append(resolve_slice(_OP, entry, x.shape[axis]))
+            runs.append(resolve_slice(_OP, entry, x, axis))
             shape.append(runs[-1].length)
         elif isinstance(entry, Node):
             index_next_axis(checked_positions(_OP, entry, x.shape[axis]))

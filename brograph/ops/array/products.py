@@ -6,7 +6,7 @@ from brograph.ir.lengths import product
 from brograph.ir.node import Node
 from brograph.ir.primitives import products
 from brograph.ops.array.quantized import is_direct, times_transpose, weight_node
-from brograph.ops.support.broadcasting import common_length, common_shape, expand, restate, shaped_as
+from brograph.ops.support.broadcasting import common_length, expand, joint_shape, restate, shaped_as
 from brograph.ops.support.operands import TensorLike, float_node, require_rank, rounded
 from brograph.tensor.backlog import watched
 from brograph.tensor.quantized import QuantizedTensor
@@ -27,7 +27,7 @@ def _product(op: str, left: Node, right: Node, mismatch: str) -> Node:
     if right.ndim == 2:
         rows = build.reshape(left, (product(left.shape[:-1]), depth))
         return build.reshape(products.matmul(rows, right), (*left.shape[:-1], columns))
-    batch = common_shape(op, [left.shape[:-2], right.shape[:-2]], "the leading axes")
+    batch = joint_shape(op, [left, right], "the leading axes", matrices=True)
     own_rows = left.shape[-2:-1]
     result = products.matmul(expand(left, (*batch, product(own_rows), depth)), expand(right, (*batch, depth, columns)))
     return build.reshape(result, (*batch, *own_rows, columns))

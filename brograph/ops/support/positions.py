@@ -7,10 +7,14 @@ from brograph.ir.lengths import Length, Shape
 from brograph.ir.node import Node, elementwise, full, labelled
 from brograph.ir.primitives import views
 from brograph.ir.primitives.elementwise import check
-from brograph.ir.requirements import require_at_most
+from brograph.ir.requirements import holds, is_loose, larger, require_at_most, smaller
 from brograph.ops.support.arguments import as_int, as_length
 from brograph.ops.support.broadcasting import aligned_to
 from brograph.ops.support.operands import TensorLike, integer_node
+from brograph.ops.support.stretching import follows_product
+
+# The characters of a length that may still be repeated in another.
+_PLAIN_LENGTH = 100
 
 
 def checked_positions(op: str, indices: Node, length: Length, from_end: bool = True) -> Node:
@@ -63,25 +67,47 @@ class Run(NamedTuple):
     length: Length
 
 
-def resolve_slice(op: str, part: slice, length: Length) -> Run:
-    """The positions that a slice stands for.
+def _clamped(index: Length, length: Length, lowest: int, assumes_sign: bool, message: str) -> Length:
+    """A slice's bound as a position from `lowest` to `length + lowest`.
+
+    Only minima are used, so that the lengths of `x[:1]` and `x[1:]` add up to that of `x`.
+    """
+    if assumes_sign and not holds(0, index):
+        require_at_most(*((index, -1) if holds(index, 0) else (0, index)), message)
+    ahead = smaller(index, length + lowest)
+    behind = length - smaller(-index, length - lowest)
+    if holds(0, index) or holds(index, -1):
+        return ahead if holds(0, index) else behind
+    is_negative = lengths.minimum(lengths.maximum(-index, 0), 1)
+    return larger(smaller(index + length * is_negative, length + lowest), lowest)
+
+
+def resolve_slice(op: str, part: slice, x: Node, axis: int) -> Run:
+    """The positions of an axis that a slice stands for.
 
     Ints are clamped to a known length, as in Python. Where the bound or the length is symbolic, a clamp would leave a
-    shape that equals no other, so the bound is required to lie inside the axis instead.
+    shape that equals no other, so the bound is required to lie inside the axis instead, unless lengths are loose.
     """
+    length = x.shape[axis]
     step = 1 if part.step is None else as_int(op, "a slice's step", part.step)
     if step == 0:
         raise ValueError(f"{op}: a slice's step must not be 0")
-    lowest, highest = (0, length) if step > 0 else (-1, length - 1)
+    lowest = 0 if step > 0 else -1
+    highest = length + lowest
 
     def resolved(bound: Any, default: Length) -> Length:
         if bound is None:
             return default
         index = as_length(op, "a slice's bound", bound)
         message = f"{op}: the slice bound {index} lies outside an axis of length {length}"
-        position = _from_start(index, length, message)
         if isinstance(index, int) and isinstance(length, int):
-            return lengths.minimum(lengths.maximum(position, lowest), highest)
+            return min(max(index + length * (index < 0), lowest), length + lowest)
+        if is_loose():
+            # A bound that may have either sign makes a long form, which would go through the rest of a network.
+            assumes_sign = not isinstance(index, int) and (len(str(length)) > _PLAIN_LENGTH or follows_product(x))
+            problem = f"{op}: the slice bound {index} must count from the same end of its axis at every call"
+            return _clamped(index, length, lowest, assumes_sign, problem)
+        position = _from_start(index, length, message)
         require_at_most(0, position, message)
         require_at_most(position, length, message)
         return position if step > 0 else lengths.minimum(position, highest)
@@ -89,6 +115,7 @@ def resolve_slice(op: str, part: slice, length: Length) -> Run:
     start = resolved(part.start, lowest if step > 0 else highest)
     stop = resolved(part.stop, highest if step > 0 else lowest)
     span = stop - start if step > 0 else start - stop
+    span = larger(span, 0) if is_loose() else span
     if lengths.at_most(span, 0):
         return Run(0, 1, 0)
     require_at_most(0, span, f"{op}: the slice from {start} to {stop} in steps of {step} ends before it starts")
