@@ -90,11 +90,10 @@ class Strided(NamedTuple):
 def digits(position: Length, lengths: Iterable[Length]) -> list[Length]:
     """The index along each axis of the element at `position`."""
     found: list[Length] = []
-    unit: Length = 1
+    # By one length at a time: a division by the product of two such as `n - 1` would not be seen to cancel.
     for axis, length in reversed(list(enumerate(lengths))):
-        digit = position if unit == 1 else position // unit if unit != 0 else 0
-        found.append(digit if axis == 0 else digit % length if length != 0 else 0)
-        unit = unit * length
+        found.append(position if axis == 0 else position % length if length != 0 else 0)
+        position = position if length == 1 else position // length if length != 0 else 0
     return found[::-1]
 
 

@@ -39,3 +39,10 @@ def test_a_map_at_each_edge(name, dtype="float32"):
 @pytest.mark.parametrize("name", ["padded", "repeated", "every_third"])
 def test_a_map_of_another_width(name, dtype):
     test_a_map_at_each_edge(name, dtype)
+
+
+def test_slices_of_symbolic_lengths_are_read_in_whole_vectors():
+    program = bg.compile(lambda x: x[:, 1:, 1:] - x[:, :-1, :-1], bg.Spec(("n", "rows", "columns"), "float32"))
+    assert "gather" not in bg.dump(program, "llvm")
+    x = whole(2, 5, 21)
+    assert_gives(program, [x], x[:, 1:, 1:] - x[:, :-1, :-1])
