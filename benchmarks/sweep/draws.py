@@ -270,7 +270,12 @@ class Draw:
         result = helper.make_empty_tensor_value_info(layer.nodes[-1].output[0])
         graph = helper.make_graph(layer.nodes, self.kind, inputs, [result], weights)
         model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 19)], ir_version=9)
-        return onnx.shape_inference.infer_shapes(model)
+        model = onnx.shape_inference.infer_shapes(model)
+        # With `ceil_mode`, ONNX may infer a window too many, of which ONNX Runtime would warn at each call.
+        del model.graph.value_info[:]
+        for dim in model.graph.output[0].type.tensor_type.shape.dim:
+            dim.Clear()
+        return model
 
 
 def draw(seed: int, index: int) -> Draw:

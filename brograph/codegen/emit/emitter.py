@@ -165,9 +165,15 @@ class Scope:
             self.write(_access().load_near(name, type, pointer, position.text, int(position.step), mask))
         elif is_spaced and mask is None:
             self.write(_access().load_apart(name, type, pointer, position.text, position.step))
+        elif is_spaced or position.form is Lanes.VARYING:
+            at = self.vector(position, dtypes.int64)
+            if mask and guard is None and not self.emitter.has_mask_registers:
+                # A masked gather is a branch for each lane. Those beyond the end can as well read what the first does.
+                self.write(_access().first_elsewhere(f"{name}.at", type.of("int64"), at, mask))
+                at, mask = f"%{name}.at", None
+            self.write(_access().load(name, type, pointer, at, True, mask))
         else:
-            at = self.vector(position, dtypes.int64) if is_spaced else position.text
-            self.write(_access().load(name, type, pointer, at, is_spaced or position.form is Lanes.VARYING, mask))
+            self.write(_access().load(name, type, pointer, position.text, False, mask))
         return Register(f"%{name}", Lanes.VARYING if position.form else Lanes.UNIFORM)
 
     def store(

@@ -46,6 +46,7 @@ class _Path(NamedTuple):
     shape: Shape | None = None
     # Whether it leads to a piece that may be a small part of a concat, as the new rows of a cache are.
     is_sliver: bool = False
+    is_gathered: bool = False
 
     def through(self, view: Node, position: int) -> "_Path":
         operand = view.operands[position]
@@ -67,7 +68,8 @@ class _Path(NamedTuple):
         tangles = self.tangles + (self.shape not in (None, view.shape))
         is_sliver = self.is_sliver or (view.name == "concat" and _may_be_sliver(operand, view))
         repeats, skips = self.repeats or repeats, self.skips or skips
-        return _Path((*self.steps, step), relation, repeats, skips, tangles, operand.shape, is_sliver)
+        is_gathered = self.is_gathered or view.name == "gather"
+        return _Path((*self.steps, step), relation, repeats, skips, tangles, operand.shape, is_sliver, is_gathered)
 
 
 def _may_be_sliver(piece: Node, concat: Node) -> bool:
@@ -104,10 +106,14 @@ class _Inliner:
         self.free: dict[Node, int] = {}
         # Roughly the work for one element, if nothing is stored that need not be.
         self.cost: Counter[Node] = Counter()
+        # What is computed, position by position, from a gather.
+        self.after_gather: set[Node] = set()
         for node in graph.nodes:
             follows = node.kind is Kind.ELEMENTWISE or node.name == "reshape"
             if node.primitive.has_epilogue or (follows and not self.after_product.isdisjoint(node.operands)):
                 self.after_product.add(node)
+            if node.name == "gather" or (follows and not self.after_gather.isdisjoint(node.operands)):
+                self.after_gather.add(node)
             is_plain = node.primitive.group == "map" and node.name not in ("input", "check")
             if is_plain:
                 below = sum(self.cost[operand] for operand in set(node.operands))
@@ -179,6 +185,10 @@ class _Inliner:
             is_nested = node.name == "concat" and len(uses) > 2 and any(each.name == "concat" for each in node.operands)
             if is_nested or node.primitive.cost > _CHEAP or self.repeated[root] > _MAX_REPEATED:
                 return "each element would be computed many times"
+            if node in self.after_gather and any(path.is_gathered for path in paths):
+                return "it is one value to store, where the gathers behind it would be several"
+            if _is_slow_table(node) and 16 * estimate(node.size) <= estimate(size):
+                return "it is a small table of 64-bit arithmetic"
         return None
 
     def _is_only_reduced(self, node: Node, uses: list[_Use]) -> bool:
@@ -241,6 +251,11 @@ def _decodes_bytes(node: Node) -> bool:
         if node.name == name and node.operands[1].name in ("full", "broadcast"):
             node = node.operands[0]
     return node.name == "convert" and node.operands[0].dtype in _BYTES
+
+
+def _is_slow_table(node: Node) -> bool:
+    is_wide = any(each.dtype in (dtypes.int64, dtypes.float64) for each in node.operands)
+    return is_wide and node.kind is Kind.ELEMENTWISE and sum(length != 1 for length in node.shape) == 1
 
 
 def _can_be_widened_on_the_way(left: Node, layout: Matrices) -> bool:

@@ -147,7 +147,12 @@ def _resized(x: Tensor, method: _Method, targets: dict[int, tuple[Any, Any, Any]
     require_choice("the mode", method.mode, ("nearest", "linear", "cubic"))
     y = x if method.mode == "nearest" else widened(x)
     counts = {axis: count for axis, (count, _, _) in targets.items()}
-    for axis, (count, scale, region) in targets.items():
+    # A gather along the last axis costs most, so it is done where the image is smallest.
+    shrinks = any(scale and scale < 1 for _, scale, _ in targets.values()) or any(
+        isinstance(gain := count - x.shape[axis], int) and gain < 0 for axis, count in counts.items()
+    )
+    for axis in sorted(targets, reverse=not shrinks):
+        count, scale, region = targets[axis]
         length = x.shape[axis]
         # ONNX Runtime copies a tensor whose shape stays the same, whatever the scales, and some axes by themselves.
         is_alone = scale in (None, 1) or method.antialias
