@@ -32,6 +32,7 @@ def loops(x, index):
         "float64": bg.gelu(wide) + bg.sigmoid(wide) + bg.tan(wide / 8),
         "float_division": x // 0.75 + x % 0.75 + bg.maximum(x, 0.5),
         "integers": whole // (whole % 5 - 2) + (whole << 2) + whole**2,
+        "pool": bg.max_pool2d(x, 3, stride=2, padding=1),
         "turned": x.mT + 1,
         "interleaved": bg.repeat(x[..., ::2], 3, axis=2),
         "float16": x.astype("float16"),

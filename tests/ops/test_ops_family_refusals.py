@@ -138,7 +138,7 @@ def test_each_tensor_must_fit_the_others(name):
         assert_refused(ValueError, name, {key: np.ones([length + 3 for length in value.shape], value.dtype)})
 
 
-@pytest.mark.parametrize("name", sorted(set(GOOD_CALLS) - {*SHUFFLES, "unfold", "interpolate"}))
+@pytest.mark.parametrize("name", sorted(set(GOOD_CALLS) - {*SHUFFLES, "unfold", "interpolate", "max_pool2d"}))
 def test_the_first_tensor_must_be_of_its_kind(name):
     key, value = next(iter(tensors_of(name).items()))
     assert_refused(TypeError, name, {key: value.astype("int32" if value.dtype.kind == "f" else "float32")})

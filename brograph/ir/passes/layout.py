@@ -16,7 +16,7 @@ from brograph.ir.primitives import views
 Axes = tuple[int, ...]
 
 _MOVABLE = frozenset(
-    {"reduce", "slice", "broadcast", "concat", "gather", "windows", "reshape", "scatter", "update_slice"}
+    {"reduce", "slice", "broadcast", "concat", "gather", "windows", "reshape", "scatter", "update_slice", "pool"}
 )
 
 
@@ -80,6 +80,8 @@ def _moved(node: Node, axes: Axes) -> tuple[Node, Axes] | None:
     attributes: Any = node.attributes
     if node.name == "reshape":
         return _split_before(node, axes) or _merged_before(node, axes)
+    if node.name == "pool" and axes[attributes.axis + 1] != axes[attributes.axis] + 1:
+        return None
     operands = tuple(_unpermuted(operand, axes) for operand in node.operands)
     if node.name == "reduce":
         attributes = attributes._replace(axes=tuple(sorted(axes[axis] for axis in attributes.axes)))

@@ -63,7 +63,7 @@ def _rows(group: Group, pattern: Pattern, target: Target) -> Launch:
         along = lengths.index("inner", lines) * span + loop_index("lane", span)
         return body, _fill_roots(body, kept.at(row) + reduced.at(along), row)
 
-    body, stores, lines, span = _without_dividing_lanes(build, row_length)
+    body, stores, lines, span = without_dividing_lanes(build, row_length)
     # Two accumulators hide the latency of each other's additions.
     lanes = _lanes(body, target) * (2 if estimate(span) >= 256 else 1)
     # A row that may be most of a huge operand is not kept between stages, unless the result is as large anyway.
@@ -99,7 +99,7 @@ def _scatter(group: Group, target: Target) -> Launch:
         lines, lanes, narrowest = product(kept.shape), 1, 4
         body, _ = build(lines, span)
     else:
-        body, _, lines, span = _without_dividing_lanes(build, product(kept.shape))
+        body, _, lines, span = without_dividing_lanes(build, product(kept.shape))
         only_moves = sum(node.primitive.cost for node in group.inlined) <= _SCALAR_SCATTER_COST
         lanes = 1 if only_moves and body.looks_up_along("lane") else _lanes_along(span, body, target)
         narrowest = _MIN_SCATTER_WIDTH
@@ -120,7 +120,7 @@ def _columns(group: Group, pattern: Pattern, fill: _Filler, target: Target) -> L
         column = lengths.index("outer", lines) * span + loop_index("lane", span)
         return body, fill(body, kept.at(column) + reduced.at(lengths.index("inner", depth)), column)
 
-    body, stores, lines, span = _without_dividing_lanes(build, product(kept.shape))
+    body, stores, lines, span = without_dividing_lanes(build, product(kept.shape))
     if group.kind == "map" and (
         launch := _interleaved(body, lines, span, target) or _turned(body, lines, span, target)
     ):
@@ -146,7 +146,7 @@ def _by_rows(group: Group, lines: Length, between: Length, span: Length) -> tupl
         position = (row * between + lengths.index("middle", between)) * span + loop_index("lane", span)
         return body, _fill_roots(body, position, position)
 
-    body, _, outer, rows = _without_dividing_lanes(build, lines, "row")
+    body, _, outer, rows = without_dividing_lanes(build, lines, "row")
     return body, outer, rows
 
 
@@ -208,7 +208,7 @@ def _in_rectangles(
     return body.launch(spec, ceil_div(lines, per_task) * pieces, sizes, others)
 
 
-def _without_dividing_lanes(
+def without_dividing_lanes(
     build: Callable[[Length, Length], tuple[KernelBody, list[int]]], size: Length, loop: str = "lane"
 ) -> tuple[KernelBody, list[int], Length, Length]:
     """Cuts `size` into lines that are as long as they can be while no position divides the index along a line."""

@@ -13,19 +13,22 @@ from brograph.onnx.converters.layers.windows import Windows, windows
 from brograph.onnx.converters.reductions import extreme_value
 from brograph.onnx.converters.shapes import pad_last_axes
 from brograph.onnx.registry import Call, Ints, Numbers, converts
-from brograph.onnx.values import is_float, widened
+from brograph.onnx.values import widened
 
 
 def _is_plain(x: Tensor, found: Windows) -> bool:
     """Whether a pooling op of brograph's takes these windows as they are."""
-    fits = found.is_even and all(0 <= pad <= size // 2 for pad, size in zip(found.before, found.kernel, strict=True))
-    return fits and x.ndim <= 4 and is_float(x.dtype) and set(found.dilations) == {1}
+    # Only "SAME" gives symbolic padding, and never too much.
+    ends = zip([*found.before, *found.after], [*found.kernel] * 2, strict=True)
+    fits = all(0 <= pad <= size // 2 for pad, size in ends if isinstance(pad, int))
+    return fits and x.ndim <= 4 and set(found.dilations) == {1}
 
 
 def _pool2d(pool: Callable[..., Any], x: Tensor, found: Windows, **options: Any) -> Tensor:
+    pads = list(zip(found.before, found.after, strict=True))
     if x.ndim == 4:
-        return pool(x, found.kernel, stride=found.strides, padding=found.before, **options)
-    y = pool(x[:, :, None], (1, *found.kernel), stride=(1, *found.strides), padding=(0, *found.before), **options)
+        return pool(x, found.kernel, stride=found.strides, padding=pads, **options)
+    y = pool(x[:, :, None], (1, *found.kernel), stride=(1, *found.strides), padding=(0, *pads), **options)
     return y[:, :, 0]
 
 
