@@ -68,6 +68,7 @@ from brograph.ops.array.elementwise import (
     add as add,
     astype as astype,
     atan2 as atan2,
+    bitcast as bitcast,
     bitwise_and as bitwise_and,
     bitwise_invert as bitwise_invert,
     bitwise_left_shift as bitwise_left_shift,

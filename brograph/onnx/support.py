@@ -131,5 +131,6 @@ def _is_of_type(value: Any, kind: Any) -> bool:
     if isinstance(kind, types.UnionType):
         return value is not None and any(_is_of_type(value, each) for each in typing.get_args(kind))
     if typing.get_origin(kind) is list:
-        return isinstance(value, list) and all(_is_of_type(each, *typing.get_args(kind)) for each in value)
+        # A list of a file's holds one type, and may be as long as a forest has nodes.
+        return isinstance(value, list) and all(_is_of_type(each, *typing.get_args(kind)) for each in value[:1])
     return kind is Any or isinstance(value, int | float if kind is float else typing.get_origin(kind) or kind)

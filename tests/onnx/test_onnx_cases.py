@@ -57,7 +57,7 @@ def test_labels_that_are_strings_are_refused():
         ({"nodes_truenodeids": [1, 0, 0, 0, 0, 0]}, "a tree has a cycle"),
         ({"nodes_truenodeids": [9, 0, 3, 0, 0, 0]}, "tree 0 has no node 9"),
         ({"nodes_featureids": [0]}, "nodes_featureids must have 6 entries"),
-        ({"nodes_featureids": [2, 0, 0, 0, 0, 0]}, "2 is out of range"),
+        ({"nodes_featureids": [2, 0, 0, 0, 0, 0]}, "reads the feature 2, but there are 2"),
         ({"nodes_nodeids": [0] * 6}, "an id of its own"),
         ({"target_ids": [0, 0, 0, 1]}, "not for 1 targets"),
     ],

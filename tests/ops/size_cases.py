@@ -84,6 +84,7 @@ ELEMENTWISE = [
     as_numpy("where", FLAGS, ROW, COLUMN),
     as_numpy("clip", X, ROW, COLUMN),
     as_numpy("astype", POSITIVE, call=then("int16")),
+    case("bitcast", lambda x: x.astype(np.float32).view(np.int32), X, call=then("int32")),
     case("rsqrt", lambda x: x**-0.5, POSITIVE),
     case("erf", erf, X),
     case("stop_gradient", lambda x: x, X),

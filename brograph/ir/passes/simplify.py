@@ -7,6 +7,7 @@ from brograph.ir.graph import Graph
 from brograph.ir.indexing import Strided, without_reshapes
 from brograph.ir.lengths import product
 from brograph.ir.node import Kind, Node, full, stretch
+from brograph.ir.passes.ranges import always_holds
 from brograph.ir.primitives import reductions, views
 
 # The operand that leaves the other as it is. For floats there is nothing to gain: theirs are kernel arguments.
@@ -19,6 +20,8 @@ def simplify(graph: Graph) -> Graph:
     def rule(node: Node) -> Node:
         if node.name != "check" or 0 in node.shape:
             return _simplified(node)
+        if always_holds(node.operands[1]):
+            return node.operands[0]
         checks.append(node)
         return node
 

@@ -14,7 +14,7 @@ from brograph.onnx.converters import (
     shapes,
     signal,
 )
-from brograph.onnx.converters.classical import linear, trees
+from brograph.onnx.converters.classical import encoders, linear, trees
 from brograph.onnx.converters.layers import (
     attention,
     convolution,

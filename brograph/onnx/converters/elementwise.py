@@ -8,7 +8,7 @@ from typing import Any
 import brograph as bg
 from brograph import Tensor
 from brograph.onnx.converters.folding import cast_known, clip_bounds
-from brograph.onnx.registry import DeclinedError, Raw, converts
+from brograph.onnx.registry import Raw, converts
 from brograph.onnx.tensors import dtype_of
 from brograph.onnx.values import Known, OnnxValue, as_tensor, is_float, require_choice, scalar_of, widened
 
@@ -178,6 +178,5 @@ def cast_like(x: Raw, like: Raw, *, saturate: int = 1, round_mode: str = "up") -
 @converts("BitCast")
 def bit_cast(x: Tensor, *, to: int) -> Tensor:
     dtype = dtype_of(to)
-    if dtype != x.dtype and not (dtype.kind in "iu" and x.dtype.kind in "biu" and dtype.itemsize == x.dtype.itemsize):
-        raise DeclinedError(f"{x.dtype} to {dtype}")
-    return x.astype(dtype)
+    bits = bg.bitcast(x.astype(bg.uint8) if x.dtype == bg.bool else x, bg.uint8 if dtype == bg.bool else dtype)
+    return bits.astype(dtype)

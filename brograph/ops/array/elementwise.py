@@ -410,6 +410,14 @@ def astype(x: TensorLike, dtype: DTypeLike, /, *, copy: bool = True, device: str
     return Tensor(build.convert(as_node("astype", x), as_dtype("astype", dtype)))
 
 
+def bitcast(x: TensorLike, dtype: DTypeLike, /) -> Tensor:
+    """Reads the bits of each element as `dtype`, which must be as wide. Neither type may be bool or complex."""
+    node, wanted = as_node("bitcast", x), as_dtype("bitcast", dtype)
+    if node.dtype.itemsize != wanted.itemsize or {node.dtype.kind, wanted.kind} & {"b", "c"}:
+        raise TypeError(f"bitcast: needs two real types of one width, but got {node.dtype} and {wanted}")
+    return Tensor(pointwise.bitcast(node, dtype=wanted))
+
+
 def stop_gradient(x: TensorLike, /) -> Tensor:
     """The value of `x`, as a constant when differentiating."""
     return Tensor(composites.stop_gradient(as_node("stop_gradient", x)))

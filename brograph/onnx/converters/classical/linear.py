@@ -29,16 +29,16 @@ _TRANSFORMS = {
 }
 
 
-def transformed(scores: Tensor, name: str) -> Tensor:
+def transformed(scores: Tensor, name: str, dtype: Any = bg.float32) -> Tensor:
     if name == "PROBIT":
         raise DeclinedError("the transform PROBIT")
     require_choice("post_transform", name, _TRANSFORMS)
-    return _TRANSFORMS[name](scores).astype(bg.float32)
+    return _TRANSFORMS[name](scores).astype(dtype)
 
 
-def regressed(scores: Tensor, name: str) -> Tensor:
+def regressed(scores: Tensor, name: str, dtype: Any = bg.float32) -> Tensor:
     """ONNX Runtime leaves a single target as it is."""
-    return transformed(scores, name if scores.shape[1] > 1 or name == "PROBIT" else "NONE")
+    return transformed(scores, name if scores.shape[1] > 1 or name == "PROBIT" else "NONE", dtype)
 
 
 def samples(x: Tensor) -> Tensor:
