@@ -295,6 +295,7 @@ def _plainly_nonnegative(value: Length) -> bool:
     return all(factor >= 0 and all(map(_atom_nonnegative, term)) for term, factor in terms_of(value).items())
 
 
+@functools.lru_cache(maxsize=2048)
 def _atom_nonnegative(atom: Atom) -> bool:
     if atom.kind in ("symbol", "index", "%"):
         return True

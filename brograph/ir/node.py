@@ -119,7 +119,7 @@ class Primitive:
     computes_operands: bool = False
     # How the kernel wants operands that are weights. None if a view of one will do.
     weights: WeightUse | None = None
-    # How much larger than its weights a folded result may be.
+    # How much larger than the weights behind it a folded result may be, or with `weights` a folded operand.
     growth: int = 1
 
     def __post_init__(self) -> None:

@@ -46,18 +46,17 @@ def epilogue(batch: Scope, roots: list[int], products: int) -> tuple[str, dict[s
     return row.take(), steps
 
 
-def wanted_rows(batch: Scope) -> tuple[str, list[tuple[Type, str, str, str]]]:
+def wanted_rows(batch: Scope, row: str, next_row: str, column: str) -> tuple[str, list[tuple[Type, str, str, str]]]:
     """Code that finds where a block's first two rows start in each buffer of which the epilogue touches a whole tile.
 
     With it come the type, the pointer and the two positions, for each such buffer.
     """
     ops, found = batch.emitter.ops, {}
-    lane = Register("%columns.start")
-    scopes = [batch.inside(inner=Register(row), lane=lane) for row in ("%rows.start", "%second_row")]
+    scopes = [batch.inside(inner=Register(each), lane=Register(column)) for each in (row, next_row)]
     for op in ops:
         behind = [ops[each] for each in needed_for(ops, op.operands[:1], set())] if op.name in ("load", "store") else []
         indices = {each.detail for each in behind if each.name == "index"}
-        if indices >= {"inner", "lane"} and all(each.name not in ("load", "given") for each in behind):
+        if "lane" in indices and len(indices) > 1 and all(each.name not in ("load", "given") for each in behind):
             for scope in scopes:
                 scope.hoist(op.operands[:1])
             pointer = str(batch.emitter.word[op.detail if op.name == "load" else op.detail[0]])

@@ -65,6 +65,15 @@ def packable(right: Node) -> tuple[Node, bool] | None:
     return (matrix, matrix is not right) if is_weight else None
 
 
+def fixed_nodes(graph: Graph) -> set[Node]:
+    """Those that depend on no input but weights."""
+    fixed: set[Node] = set()
+    for node in graph.nodes:
+        if node.attributes.weight if node.name == "input" else fixed.issuperset(node.operands):
+            fixed.add(node)
+    return fixed
+
+
 def _worth_folding(graph: Graph) -> list[Node]:
     # For each value that is the same on every call, the bytes of the largest weight behind it.
     behind: dict[Node, int] = {}
@@ -108,6 +117,8 @@ def _saves_work(node: Node, users: list[Node], source_bytes: int) -> bool:
         if WeightUse.PACKED not in as_second or packable(node):
             return False
         source_bytes *= without_reshapes(node).primitive.growth
+    else:
+        source_bytes *= max((user.primitive.growth for user in users if user.primitive.weights), default=1)
     largest = source_bytes * len(node.operands) if node.name == "concat" else source_bytes
     return _bytes(node) <= max(largest, _SMALL_BYTES)
 

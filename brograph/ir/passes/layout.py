@@ -38,11 +38,13 @@ def choose_layouts(graph: Graph) -> Graph:
         is_held = node.kind is Kind.ELEMENTWISE and any(
             each in given and each.name not in ("broadcast", "full", "permute") for each in node.operands
         )
+        # A value for each channel or each pixel has no layout of its own to pass on.
+        is_held |= node.name == "broadcast" and sum(length != 1 for length in node.operands[0].shape[1:]) < 2
         if orders and not is_held and (moved := _moved(node, orders[0])) is not None:
             settled.add(moved[0])
             return build.permute(*moved)
         follows = node.kind in (Kind.ELEMENTWISE, Kind.VIEW, Kind.REDUCTION) and node.name != "permute"
-        if node.primitive.has_epilogue or (follows and not settled.isdisjoint(node.operands)):
+        if node.primitive.has_epilogue or node.name == "copy" or (follows and not settled.isdisjoint(node.operands)):
             settled.add(node)
         elif given.issuperset(node.operands):
             given.add(node)
@@ -57,7 +59,7 @@ def _moves_last_axis(node: Node) -> bool:
 
 
 def _can_move(node: Node) -> bool:
-    return node.kind is Kind.ELEMENTWISE or node.name in _MOVABLE
+    return (node.kind is Kind.ELEMENTWISE and node.name != "copy") or node.name in _MOVABLE
 
 
 def _undone_later(graph: Graph) -> set[Node]:

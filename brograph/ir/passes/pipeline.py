@@ -11,6 +11,7 @@ from brograph.ir.passes.decompose import decompose
 from brograph.ir.passes.fold import Folded, fold_constants
 from brograph.ir.passes.layout import choose_layouts
 from brograph.ir.passes.patterns import find_patterns
+from brograph.ir.passes.planes import use_planes
 from brograph.ir.passes.products import shape_products
 from brograph.ir.passes.quantized import find_quantized_products
 from brograph.ir.passes.reductions import split_reductions
@@ -24,6 +25,7 @@ PASSES: dict[str, Callable[[Graph], Graph | tuple[Graph, list[Folded]]]] = {
     "patterns": find_patterns,
     # After `patterns`, which knows only plain products, and before those that take convolutions to be of floats.
     "quantized": find_quantized_products,
+    "planes": use_planes,
     "winograd": use_winograd,
     # Early, so that the other passes need not know composites.
     "decompose": decompose,

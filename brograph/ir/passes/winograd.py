@@ -5,61 +5,52 @@ over the channels, and interpolated back.
 """
 
 import functools
+from collections.abc import Mapping
 
 import numpy as np
 from numpy.polynomial import polynomial
 
 from brograph.ir import build, dtypes
 from brograph.ir.graph import Graph
-from brograph.ir.lengths import estimate
 from brograph.ir.node import Array, Float, Node
+from brograph.ir.passes.convolution_costs import SIDES, Sizes, cost_as_product, cost_in_tiles
+from brograph.ir.passes.fold import fixed_nodes
 from brograph.ir.primitives.convolutions.tiles import FromTiles, Matrix, from_tiles, to_tiles
 from brograph.ir.primitives.products import matmul
 
-# For each side of a tile of results, the points besides infinity. These lose fewer digits than the integers do.
-_POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
-# In multiply-adds that take as long: reading a weight from memory, and moving one value through a transform.
-_WEIGHT_COST = 14
-_TRANSFORM_COST = 32
+# For each size of a tile, the points besides infinity. These lose fewer digits than the integers do.
+_POINTS = {
+    4: (0, 1, -1),
+    5: (0.375, -0.375, 1.25, -1.25),
+    6: (0, 0.625, -0.625, 1.5, -1.5),
+    7: (0.25, -0.25, 0.875, -0.875, 2, -2),
+    8: (0, 0.5, -0.5, 1, -1, 2, -2),
+}
 
 
 def use_winograd(graph: Graph) -> Graph:
     if not any(node.name == "convolution" for node in graph.nodes):
         return graph
-    fixed: set[Node] = set()
+    fixed = fixed_nodes(graph)
 
-    def rule(node: Node) -> Node:
-        if node.attributes.weight if node.name == "input" else fixed.issuperset(node.operands):
-            fixed.add(node)
-        elif node.name == "convolution" and node.operands[1] in fixed and (side := _best_side(node)):
-            return _in_tiles(node, side)
-        return node
+    def rule(node: Node, new: Mapping[Node, Node]) -> Node:
+        side = _best_side(node) if node.name == "convolution" and node.operands[1] in fixed else None
+        node = node.with_operands(tuple([new[operand] for operand in node.operands]))
+        return _in_tiles(node, side) if side else node
 
-    return graph.rewritten(rule)
+    return graph.rebuilt(rule)
 
 
 def _best_side(node: Node) -> int | None:
-    options, filters = node.attributes, node.operands[1]
-    is_plain = options.strides == options.dilations == (1, 1) and options.groups == 1 and filters.shape[:2] == (3, 3)
-    if not is_plain or not node.dtype == filters.dtype == dtypes.float32:
+    if not node.dtype == node.operands[1].dtype == dtypes.float32:
         return None
-    height, width, made = map(estimate, node.shape[1:])
-    # A batch that is left open is most often one image, for which reading larger weights is not repaid.
-    batch = node.shape[0] if isinstance(node.shape[0], int) else 1
-    given = estimate(filters.shape[2])
-
-    def cost(side: int | None) -> int:
-        if side is None:
-            return 9 * given * made * max(batch * height * width, _WEIGHT_COST)
-        tiles = batch * -(-height // side) * -(-width // side)
-        return (side + 2) ** 2 * (given * made * max(tiles, _WEIGHT_COST) + tiles * (given + made) * _TRANSFORM_COST)
-
-    return min([None, *_POINTS], key=cost)
+    sizes = Sizes.of(node)
+    return min([None, *SIDES], key=lambda side: cost_in_tiles(sizes, side) if side else cost_as_product(sizes))
 
 
 def _in_tiles(node: Node, side: int) -> Node:
     image, filters = node.operands
-    evaluate_image, evaluate_filter, interpolate = _matrices(side)
+    evaluate_image, evaluate_filter, interpolate = toom_cook(side, 3)
     back = FromTiles(interpolate, node.shape)
     (top, _), (left, _) = node.attributes.pads
     tiles = to_tiles(image, matrix=evaluate_image, step=side, margins=(top, left), grid=back.grid)
@@ -69,9 +60,9 @@ def _in_tiles(node: Node, side: int) -> Node:
 
 
 @functools.cache
-def _matrices(side: int) -> tuple[Matrix, ...]:
-    """Toom and Cook's construction, with the divisions in the filters' matrix, which is applied only once."""
-    points = np.array(_POINTS[side], float)
+def toom_cook(side: int, taps: int) -> tuple[Matrix, ...]:
+    """The matrices for the image, the filters and `side` results. The filters', applied only once, has the divisions."""
+    points = np.array(_POINTS[side + taps - 1], float)
     others = [polynomial.polyfromroots(np.delete(points, at)) for at in range(len(points))]
     image = np.array([*(np.append(each, 0) for each in others), polynomial.polyfromroots(points)])
     scales = np.array([*map(polynomial.polyval, points, others), 1])
@@ -81,5 +72,5 @@ def _matrices(side: int) -> tuple[Matrix, ...]:
 
     return tuple(
         tuple(tuple(map(Float, row)) for row in matrix)
-        for matrix in (image, powers(3) / scales[:, None], powers(side).T)
+        for matrix in (image, powers(taps) / scales[:, None], powers(side).T)
     )

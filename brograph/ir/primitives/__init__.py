@@ -20,4 +20,4 @@ from brograph.ir.primitives import (
     updates,
     views,
 )
-from brograph.ir.primitives.convolutions import convolution, depthwise, pools, tiles, windows
+from brograph.ir.primitives.convolutions import convolution, depthwise, planar, pools, tiles, windows

@@ -84,6 +84,7 @@ class _Use(NamedTuple):
 
 
 _DIRECT = _Path()
+_BY_LINES = "lines"
 _BY_KERNEL = _Path(("kernel",), ELSEWHERE)
 
 
@@ -159,6 +160,8 @@ class _Inliner:
             return "a scatter has too few tasks and lanes to compute it quickly"
         if node.name == "stretch" and node.attributes.axis == node.ndim - 1 and any(path.repeats for path in paths):
             return "its stride is not known, so its readers could not take whole vectors"
+        if _scatters_lines(node) and any(path.steps[:1] == (_BY_LINES,) for path in paths):
+            return "a kernel of its own rearranges it faster than the convolution that reads it"
         if node.name in STRIDED_VIEWS or node in self.free:
             return None
         if node.name == "check" and (self.graph.updates or all(path.skips for path in paths)):
@@ -228,6 +231,8 @@ class _Inliner:
                     base = base.operands[0]
                 operand, path = self._stored(base, root), _BY_KERNEL
                 self.groups[root].strided[root, position] = operand, layout
+            elif root.name == "planar" and position == 0:
+                path = _Path((_BY_LINES,), ELSEWHERE, skips=True)
             elif root.primitive.computes_operands:
                 path = _Path(((root, position),), ELSEWHERE, skips=True)
             elif root.kind in (Kind.KERNEL, Kind.EAGER) or (kind == "update" and position == 0):
@@ -256,6 +261,21 @@ def _decodes_bytes(node: Node) -> bool:
 def _is_slow_table(node: Node) -> bool:
     is_wide = any(each.dtype in (dtypes.int64, dtypes.float64) for each in node.operands)
     return is_wide and node.kind is Kind.ELEMENTWISE and sum(length != 1 for length in node.shape) == 1
+
+
+def _scatters_lines(node: Node) -> bool:
+    """Whether it is a view of which a line is more than a plain read of one line, or of one value."""
+    if node.name == "permute":
+        return bool(node.attributes.axes[-1] != node.ndim - 1)
+    if node.name == "slice":
+        return bool(node.attributes.steps[-1:] != (1,))
+    if node.name == "broadcast":
+        # Pixels that are repeated a few times, as opposed to a value for each channel.
+        *_, lines, span = 1, 1, *node.operands[0].shape
+        return node.ndim > 3 and lines != 1 and span != node.shape[-1] and at_most(node.shape[-1], 16)
+    if node.name == "concat":
+        return len(node.operands) > 2 or node.attributes.axis == node.ndim - 1
+    return node.kind is Kind.VIEW
 
 
 def _can_be_widened_on_the_way(left: Node, layout: Matrices) -> bool:

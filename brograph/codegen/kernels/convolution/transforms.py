@@ -32,15 +32,14 @@ class Transform(KernelSpec):
         entry, roots = Scope(emitter), effects(emitter.ops)
         entry.hoist(roots)
         row, step = epilogue(entry, roots, 1)
-        # A factor of 1 comes first, where it saves the multiplication.
-        terms = [
-            sorted(((at, factor) for at, factor in enumerate(line) if factor), key=_is_scaled) for line in self.matrix
-        ]
+        terms = terms_of(self.matrix)
         return emitter.render("transform", entry=entry.take(), row=row, step=step, terms=terms, block=_BLOCK_CHANNELS)
 
 
-def _is_scaled(term: tuple[int, float]) -> bool:
-    return float(term[1]) != 1
+def terms_of(matrix: Matrix) -> list[list[tuple[int, float]]]:
+    """Each row's columns and factors, but for zeros. A factor of 1 comes first, where it saves the multiplication."""
+    rows = ([(at, factor) for at, factor in enumerate(row) if factor] for row in matrix)
+    return [sorted(row, key=lambda term: float(term[1]) != 1) for row in rows]
 
 
 @lowers("to_tiles", "from_tiles")

@@ -53,7 +53,7 @@ class Matmul(KernelSpec):
         batch.hoist([*roots, *(start for each in self.products for start in each.starts.values())])
         code = [_product_code(batch, n, each) for n, each in enumerate(self.products)]
         row, step = epilogue(batch, roots, len(self.products))
-        corners, wanted = wanted_rows(batch)
+        corners, wanted = wanted_rows(batch, "%rows.start", "%second_row", "%columns.start")
         # Rows of bytes lie close enough together for the CPU to fetch them by itself.
         wanted = [each for each in wanted if each[0].dtype.itemsize > 1]
         values = {"code": code, "row": row, "step": step, "corners": corners, "wanted": wanted[:_MAX_WANTED]}

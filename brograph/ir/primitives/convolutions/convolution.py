@@ -32,7 +32,7 @@ class Convolution(NamedTuple):
     groups: int
 
     def slides(self, weight: Node) -> list[Slide]:
-        return _slides(self, weight)
+        return slides_of(self, weight)
 
 
 class Transposed(NamedTuple):
@@ -50,7 +50,7 @@ def _attributes(slides: Sequence[Slide], groups: int) -> Convolution:
     return Convolution(strides, dilations, tuple((slide.before, slide.after) for slide in slides), groups)
 
 
-def _slides(attributes: Convolution | Transposed, weight: Node) -> list[Slide]:
+def slides_of(attributes: Convolution | Transposed, weight: Node) -> list[Slide]:
     axes: Any = zip(weight.shape[:-2], attributes.strides, attributes.dilations, attributes.pads, strict=True)
     return [Slide(size, stride, dilation, *pads) for size, stride, dilation, pads in axes]
 
@@ -158,7 +158,7 @@ def convolve_transposed(y: Node, weight: Node, slides: Sequence[Slide], groups: 
 def _transposed_type(attributes: Transposed, y: Node, weight: Node) -> tuple[Shape, DType]:
     _expect_fit("transposed_convolution", attributes, y, weight)
     expect(len(attributes.lengths) == y.ndim - 2, "transposed_convolution", "needs a length for each spatial axis", y)
-    for slide, length, given in zip(_slides(attributes, weight), attributes.lengths, y.shape[1:-1], strict=True):
+    for slide, length, given in zip(slides_of(attributes, weight), attributes.lengths, y.shape[1:-1], strict=True):
         message = f"transposed_convolution: {slide} does not take an axis of {length} to one of {given}"
         require_at_most(0, length, message)
         require_equal(slide.windows(length), given, message)
@@ -166,12 +166,12 @@ def _transposed_type(attributes: Transposed, y: Node, weight: Node) -> tuple[Sha
 
 
 def _decompose_transposed(attributes: Transposed, y: Node, weight: Node) -> Node:
-    return by_phases(y, weight, _slides(attributes, weight), attributes.groups, attributes.lengths, convolve)
+    return by_phases(y, weight, slides_of(attributes, weight), attributes.groups, attributes.lengths, convolve)
 
 
 def _transposed_gradient(step: Backward) -> Gradients:
     (y, weight), g, groups = step.operands, step.cotangent, step.attributes.groups
-    slides = _slides(step.attributes, weight)
+    slides = slides_of(step.attributes, weight)
     for axis, slide in enumerate(slides, 1):
         if not (at_most(0, slide.before) and at_most(0, slide.after)):  # A convolution pads, but does not crop.
             g = span(g, axis, -slide.before, slide.before + g.shape[axis] + slide.after)

@@ -30,7 +30,7 @@ class _Phases(NamedTuple):
 
 
 def by_phases(y: Node, weight: Node, slides: Sequence[Slide], groups: int, lengths: Shape, convolve: Convolve) -> Node:
-    kinds = [_kinds_of_phase(slide) for slide in slides]
+    kinds = [kinds_of_phase(slide) for slide in slides]
     parts = [_phase_sums(y, weight, slides, groups, lengths, chosen, convolve) for chosen in itertools.product(*kinds)]
     for axis, each in reversed(list(enumerate(kinds))):
         parts = [build.concat(parts[at : at + len(each)], 2 * axis + 2) for at in range(0, len(parts), len(each))]
@@ -40,7 +40,7 @@ def by_phases(y: Node, weight: Node, slides: Sequence[Slide], groups: int, lengt
     return result
 
 
-def _kinds_of_phase(slide: Slide) -> list[_Phases]:
+def kinds_of_phase(slide: Slide) -> list[_Phases]:
     taps, longer = divmod(slide.size, slide.period)
     kinds = _Phases(0, longer, taps + 1), _Phases(longer, slide.period - longer, taps)
     return [kind for kind in kinds if kind.number and kind.taps]
