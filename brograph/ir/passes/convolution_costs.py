@@ -83,7 +83,9 @@ def cost_as_product(sizes: Sizes) -> float:
     columns = _with_idle_lanes(sizes.outputs * phases) / phases
     products = sizes.taps * sizes.inputs * columns * max(pixels, _WEIGHT)
     is_padded = any(slide.before != 0 or slide.after != 0 for slide in sizes.slides)
-    copied = is_padded * sizes.inputs * math.prod(sizes.given) + (1 + 2 * sizes.transposed) * sizes.outputs * math.prod(sizes.made)
+    copied = is_padded * sizes.inputs * math.prod(sizes.given) + (1 + 2 * sizes.transposed) * sizes.outputs * math.prod(
+        sizes.made
+    )
     return sizes.groups * (products + sizes.batch * copied * _COPY)
 
 

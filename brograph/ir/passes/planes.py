@@ -77,7 +77,9 @@ def _evaluated(filters: Node, matrix: Matrix) -> Node:
     """Each chunk of the last axis at the matrix's points, which become an axis before the inputs."""
     points, chunk = len(matrix), len(matrix[0])
     filters = build.pad(filters, -1, 0, -filters.shape[-1] % chunk)
-    cells = build.concat([full(cell, (1,), filters.dtype) for column in zip(*matrix, strict=True) for cell in column], 0)
+    cells = build.concat(
+        [full(cell, (1,), filters.dtype) for column in zip(*matrix, strict=True) for cell in column], 0
+    )
     values = matmul(build.reshape(filters, (filters.size // chunk, chunk)), build.reshape(cells, (chunk, points)))
     groups, outputs = filters.shape[:2]
     return build.transpose(build.reshape(values, (groups, outputs, product(filters.shape[2:]) // chunk, points)))
@@ -123,7 +125,9 @@ class _Regions:
         while pending:
             node, is_last = pending.pop()
             users = self.graph.users[node]
-            if node in self.results or any(not _follows(each) and each.name not in _CONVOLUTIONS for each in (node, *users)):
+            if node in self.results or any(
+                not _follows(each) and each.name not in _CONVOLUTIONS for each in (node, *users)
+            ):
                 self.ties[number, _LAST if is_last else _FIRST] += cost_of_turning(node.shape)
             neighbours = [(user, user) for user in users] + [(operand, node) for operand in node.operands]
             for neighbour, step in neighbours:

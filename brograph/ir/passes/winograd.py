@@ -61,7 +61,7 @@ def _in_tiles(node: Node, side: int) -> Node:
 
 @functools.cache
 def toom_cook(side: int, taps: int) -> tuple[Matrix, ...]:
-    """The matrices for the image, the filters and `side` results. The filters', applied only once, has the divisions."""
+    """The matrices for the image, the filters and `side` results. The filters', applied once, has the divisions."""
     points = np.array(_POINTS[side + taps - 1], float)
     others = [polynomial.polyfromroots(np.delete(points, at)) for at in range(len(points))]
     image = np.array([*(np.append(each, 0) for each in others), polynomial.polyfromroots(points)])

@@ -64,7 +64,7 @@ class Shuffle(Routine):
 
 @dataclass(frozen=True)
 class Combine(Routine):
-    """Multiplies planes by a matrix. Column `j` takes plane `j % ways`, and in it the place `j // ways * run` further on."""
+    """Multiplies planes by a matrix. Column `j` takes plane `j % ways`, from `j // ways * run` places further on."""
 
     vector: Type
     matrix: Matrix

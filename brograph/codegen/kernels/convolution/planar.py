@@ -169,7 +169,10 @@ def _axes(group: Group, node: Node) -> tuple[_Axis, _Axis]:
     """An image whose pixels are convolved one by one is a single line, unless finding them would take divisions."""
     attributes, given, made = node.attributes, node.operands[0].shape[2:], node.shape[2:]
     single = _Axis.plain(Slide(1), 1, 1)
-    down, across = [single, *map(_Axis.transposed if attributes.transposed else _Axis.plain, attributes.slides, given, made)][-2:]
+    down, across = [
+        single,
+        *map(_Axis.transposed if attributes.transposed else _Axis.plain, attributes.slides, given, made),
+    ][-2:]
     if attributes.matrices:
         return down, across.in_tiles(attributes.side, attributes.points, attributes.taps[-1])
     if given == made and all(slide == Slide(1) for slide in attributes.slides):
@@ -223,8 +226,7 @@ def _cuts(node: Node, down: _Axis, across: _Axis, tile: Tile, most: int) -> _Cut
     # Outputs are shared out first, for as long as each unit still repays what it stages.
     repaying = -(-_STAGED_USES * staged // (depth + down.sums * across.sums * _MOVE_PRODUCTS))
     free_shares, most_shares = (
-        1 << max(bundles * bundle // outputs, 1).bit_length() - 1
-        for outputs in (max(repaying, _MIN_SHARE), _MIN_SHARE)
+        1 << max(bundles * bundle // outputs, 1).bit_length() - 1 for outputs in (max(repaying, _MIN_SHARE), _MIN_SHARE)
     )
     images, places = maximum(node.shape[0] * groups, 1), maximum(down.turns * across.turns, 1)
     # Even numbers, since a few units would otherwise leave one of two threads idle.
@@ -299,6 +301,8 @@ def lower(group: Group, target: Target) -> Launch:
         "dealt": across.step * plane,
     }
     sizes = {name: (size + slack) * node.dtype.itemsize for name, size in regions.items()}
-    offsets, scratch = scratch_regions(wanted=_MAX_WANTED * 8 + 8, offsets=blocks.inputs * down.taps * across.taps * 8, **sizes)
+    offsets, scratch = scratch_regions(
+        wanted=_MAX_WANTED * 8 + 8, offsets=blocks.inputs * down.taps * across.taps * 8, **sizes
+    )
     spec = _spec(body, operand, node, down, across, Correlate(choose_dot(node.dtype, target), tile))
     return body.launch(spec, tasks, {"columns": across.made}, arguments | offsets, scratch)

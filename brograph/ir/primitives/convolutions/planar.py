@@ -51,7 +51,7 @@ class Planar(NamedTuple):
 
 
 def _planar_type(attributes: Planar, x: Node, weight: Node) -> tuple[Shape, DType]:
-    slides, transposed, shape, matrices = attributes
+    slides, _, shape, matrices = attributes
     expect_dtype("planar", dtypes.WIDE_FLOATS, x, weight)
     fits = (
         x.ndim - 2 == len(shape) - 1 == len(slides) in (1, 2)
