@@ -4,7 +4,7 @@ A permutation that follows a product is moved after whatever comes next, until i
 any other that is sure to meet one, as that of an image which arrives with its channels last.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from brograph.ir import build
@@ -29,7 +29,11 @@ def choose_layouts(graph: Graph) -> Graph:
     # Values that no product leads to, such as an optimiser's moments. They are read and written in the user's order.
     given: set[Node] = set()
 
-    def rule(node: Node) -> Node:
+    def rule(written: Node, new: Mapping[Node, Node]) -> Node:
+        node = written.with_operands(tuple([new[operand] for operand in written.operands]))
+        if _fixes_layout(written):
+            settled.add(node)
+            return node
         if node.name == "permute" and node.operands[0].name == "permute":
             return _unpermuted(node.operands[0], _inverse(node.attributes.axes))
         turned = list(filter(_moves_last_axis, node.operands))
@@ -44,13 +48,13 @@ def choose_layouts(graph: Graph) -> Graph:
             settled.add(moved[0])
             return build.permute(*moved)
         follows = node.kind in (Kind.ELEMENTWISE, Kind.VIEW, Kind.REDUCTION) and node.name != "permute"
-        if node.primitive.has_epilogue or node.name == "copy" or (follows and not settled.isdisjoint(node.operands)):
+        if node.primitive.has_epilogue or (follows and not settled.isdisjoint(node.operands)):
             settled.add(node)
         elif given.issuperset(node.operands):
             given.add(node)
         return node
 
-    return graph.rewritten(rule)
+    return graph.rebuilt(rule)
 
 
 def _moves_last_axis(node: Node) -> bool:
@@ -58,8 +62,12 @@ def _moves_last_axis(node: Node) -> bool:
     return node.name == "permute" and node.attributes.axes[-1] != node.ndim - 1
 
 
+def _fixes_layout(node: Node) -> bool:
+    return node.name == "copy" and node.operands[0].name == "permute"
+
+
 def _can_move(node: Node) -> bool:
-    return (node.kind is Kind.ELEMENTWISE and node.name != "copy") or node.name in _MOVABLE
+    return node.kind is Kind.ELEMENTWISE or node.name in _MOVABLE
 
 
 def _undone_later(graph: Graph) -> set[Node]:
@@ -68,7 +76,9 @@ def _undone_later(graph: Graph) -> set[Node]:
     results = set(graph.results)
     for node in reversed(graph.nodes):
         if node not in results and all(
-            _moves_last_axis(user) or user.name == "reduce" or (user in found and _can_move(user))
+            _moves_last_axis(user)
+            or user.name == "reduce"
+            or (user in found and _can_move(user) and not _fixes_layout(user))
             for user in graph.users[node]
         ):
             found.add(node)
