@@ -9,7 +9,7 @@ from brograph.ir.node import Node, elementwise, full
 from brograph.ir.primitives import composites
 from brograph.ir.primitives.convolutions.pools import pooling, winners
 from brograph.ir.primitives.elementwise import copy
-from brograph.ir.requirements import require_at_most
+from brograph.ir.requirements import is_loose, larger, require_at_most, smaller
 from brograph.ir.sliding import Slide
 from brograph.ops.array.reductions import without_axes
 from brograph.ops.support.arguments import LengthLike, as_length
@@ -66,12 +66,18 @@ def _pool_slides(op: str, kernel_size: Any, stride: Any, padding: Any, dilation:
 
 
 def _fitted(op: str, slides: list[Slide], x: Node, ceil_mode: bool) -> list[Slide]:
+    for slide, length in zip(slides, x.shape[-2:], strict=True):
+        overhang = 2 * slide.stride - 1 if is_loose() else slide.stride - 1 if ceil_mode else 0
+        require_windows(op, [slide._replace(after=slide.after + overhang)], (length,))
     if ceil_mode:
-        for slide, length in zip(slides, x.shape[-2:], strict=True):
-            require_windows(op, [slide._replace(after=slide.after + slide.stride - 1)], (length,))
         return list(map(with_last_window, slides, x.shape[-2:]))
-    require_windows(op, slides, x.shape[-2:])
-    return slides
+    return list(map(_with_first_window, slides, x.shape[-2:])) if is_loose() else slides
+
+
+def _with_first_window(slide: Slide, length: Length) -> Slide:
+    """Pads an axis that is shorter than a window. It has one if it lacks less than a stride, and else none."""
+    lacking = larger(slide.reach - (slide.before + length + slide.after), 0)
+    return slide._replace(after=slide.after + smaller(lacking, slide.stride - 1))
 
 
 def _require_no_empty_window(op: str, slide: Slide, length: Length) -> None:

@@ -62,7 +62,8 @@ def _pooled_type(attributes: Pool, x: Node) -> tuple[Shape, DType]:
     expect(fits and combine in _COMBINE and 0 <= axis < x.ndim - 1, "pool", f"cannot take {attributes}", x)
     shape = list(x.shape)
     for each, slide in enumerate(slides, axis):
-        slide.require_fits("pool", shape[each])
+        # There may be no window at all.
+        slide._replace(after=slide.after + slide.stride).require_fits("pool", shape[each])
         shape[each] = slide.windows(shape[each])
     return tuple(shape), x.dtype
 

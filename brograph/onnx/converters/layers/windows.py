@@ -33,7 +33,9 @@ class Windows(NamedTuple):
         for length, span, stride, before, after in zip(
             self.lengths, self.spans, self.strides, self.before, self.after, strict=True
         ):
-            count = (length + before + after - span + (stride - 1 if ceil_mode else 0)) // stride + 1
+            spare = length + before + after - span
+            # ONNX Runtime rounds towards zero, so an axis that lacks less than a stride has a window.
+            count = (spare + (stride - 1 if ceil_mode else bg.minimum(bg.maximum(-spare, 0), stride - 1))) // stride + 1
             # Rounding up adds no window that starts in the padding.
             counts.append(bg.minimum(count, (length + before + stride - 1) // stride) if ceil_mode else count)
         return counts
@@ -50,7 +52,8 @@ class Windows(NamedTuple):
     def tap(self, padded: bg.Tensor, axis: int, number: int, count: Any) -> bg.Tensor:
         """Element `number` of each of `count` windows along a spatial axis of `(N, C, ...)`."""
         first, stride = number * self.dilations[axis], self.strides[axis]
-        return padded[along(axis + 2, slice(first, first + (count - 1) * stride + 1, stride))]
+        taps = padded[along(axis + 2, slice(first, bg.maximum(first + (count - 1) * stride + 1, 0), stride))]
+        return taps.reshape((*padded.shape[: axis + 2], count, *padded.shape[axis + 3 :]))
 
 
 def windows(
