@@ -215,7 +215,7 @@ def attended(w):
         options, error = [*options, f"attn_mask={bias}"], error + bias.known.error
     if w.chance(0.2):
         options.append(f"kv_len=bg.take({w.leaf([5], 'int32', (0, 20))}, {w.indices([], 5)})")
-    options += [each for each in ("is_causal=True", "window_size=(3, 20)", "softcap=2.0") if w.chance(0.2)]
+    options += [o for o in ("is_causal=True", "window_size=(3, 20)", "softcap=2.0", "sinks=1.0") if w.chance(0.2)]
     known = Known(v.known.bound + 1, False, v.known.error + 2 * error * v.known.bound)
     y = w.let(f"bg.scaled_dot_product_attention({q}, {k}, {v}, {', '.join(options)})", known)
     w.one_of(binary, _heads_split)(w, y)

@@ -117,7 +117,7 @@ def _transposes(node: Node) -> bool:
 
 def _with_shared_heads(attention: Node) -> Node:
     """Gives an axis of its own to the query heads that share a key and value head, so that those need no copies."""
-    queries, keys, values, bias, first, stop, *scalars = attention.operands
+    keys, values = attention.operands[1:3]
     groups = set()
     for stored in (keys, values):
         split = stored.operands[0] if stored.name == "reshape" else stored
@@ -127,11 +127,11 @@ def _with_shared_heads(attention: Node) -> Node:
     if len(groups) > 1:
         return attention
     leading, rank = groups.pop(), keys.ndim - 2
-    tensors = (
-        _view(views.reshape(each, shape=leading + each.shape[rank:]))
-        for each in (queries, keys, values, bias, first, stop)
+    operands = tuple(
+        _view(views.reshape(each, shape=leading + each.shape[rank:])) if each.shape else each
+        for each in attention.operands
     )
-    return _reshaped(attention.primitive.make((*tensors, *scalars), attention.attributes), attention)
+    return _reshaped(attention.primitive.make(operands, attention.attributes), attention)
 
 
 def _reshaped(x: Node, like: Node) -> Node:

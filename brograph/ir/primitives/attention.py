@@ -37,11 +37,12 @@ class AttentionOperands(NamedTuple):
     stop: Any  # (..., q) int64: ...up to `stop`. Keys from the largest `stop` on are never read.
     scale: Any  # 0-d
     cap: Any  # 0-d; if `capped`, a scaled score s becomes cap * tanh(s / cap)
+    sinks: Any = None  # (..., q), if given: the score of one more key, whose value is zeros
 
 
 def _attention_type(_: Attention, *operands: Node) -> tuple[Shape, DType]:
-    queries, keys, values, bias, first, stop, scale, cap = operands
-    expect_dtype("attention", dtypes.WIDE_FLOATS, queries, bias, scale, cap)
+    queries, keys, values, bias, first, stop, scale, cap, *sinks = operands
+    expect_dtype("attention", dtypes.WIDE_FLOATS, queries, bias, scale, cap, *sinks)
     for stored in (keys, values):
         if dtypes.computed_in(stored.dtype) != queries.dtype:
             expect_dtype("attention", dtypes.WIDE_FLOATS, queries, stored)
@@ -53,13 +54,14 @@ def _attention_type(_: Attention, *operands: Node) -> tuple[Shape, DType]:
         and bias.shape == (*queries.shape[:-1], keys.shape[-2])
         and first.shape == stop.shape == queries.shape[:-1]
         and scale.shape == cap.shape == ()
+        and [each.shape for each in sinks] in ([], [first.shape])
     )
     expect(fits, "attention", "shapes must fit together", *operands)
     return (*queries.shape[:-1], values.shape[-1]), queries.dtype
 
 
 def _attention(attributes: Attention, *operands: Array) -> Array:
-    queries, keys, values, bias, first, stop, scale, cap = operands
+    queries, keys, values, bias, first, stop, scale, cap, sinks = AttentionOperands(*operands)
     position = np.arange(keys.shape[-2])
     in_range = (first[..., None] <= position) & (position < stop[..., None])
     scores = queries @ keys.astype(queries.dtype).swapaxes(-1, -2) * scale
@@ -71,6 +73,8 @@ def _attention(attributes: Attention, *operands: Array) -> Array:
     peak = scores.max(-1, keepdims=True, initial=-np.inf)
     weights = np.exp(scores - np.where(peak == -np.inf, 0, peak))
     mass = weights.sum(-1, keepdims=True)
+    if sinks is not None:
+        mass = mass + np.exp(sinks[..., None] - np.where(peak == -np.inf, np.inf, peak))
     read = np.where(np.expand_dims(in_range.any(-2), -1), values.astype(queries.dtype), 0)
     result = weights / np.where(mass == 0, np.nan if attributes.blind_is_nan else 1, mass) @ read
     return np.where(np.isnan(mass), 0, result) if attributes.drops_nan else result
@@ -78,7 +82,7 @@ def _attention(attributes: Attention, *operands: Array) -> Array:
 
 def _attention_from_primitives(attributes: Attention, *operands: Node) -> Node:
     """Stores the scores. What the kernel never reads is replaced by zeros, since a weight of 0 does not cancel NaN."""
-    queries, keys, values, bias, first, stop, scale, cap = operands
+    queries, keys, values, bias, first, stop, scale, cap, sinks = AttentionOperands(*operands)
     first, stop = (build.reshape(end, (*end.shape, 1)) for end in (first, stop))
     is_read = build.positions(keys.shape, -2) < build.reduce(stop, "maximum", [-2])
     keys, values = (build.where(is_read, build.widen(stored), 0) for stored in (keys, values))
@@ -90,7 +94,9 @@ def _attention_from_primitives(attributes: Attention, *operands: Node) -> Node:
         scores = build.where(bias <= HIDING_BIAS, 0, scores)
     position = build.positions(scores.shape, -1)
     scores = build.where((first <= position) & (position < stop), scores + bias, -np.inf)
-    weights = composites.softmax(scores, axis=scores.ndim - 1)
+    if sinks is not None:
+        scores = build.concat([scores, build.reshape(sinks, first.shape)], -1)
+    weights = build.narrow(composites.softmax(scores, axis=scores.ndim - 1), scores.ndim - 1, 0, keys.shape[-2])
     if attributes.blind_is_nan:
         weights = build.where(build.reduce(weights, "add", [-1]) > 0, weights, np.nan)
     if attributes.drops_nan:
@@ -99,8 +105,8 @@ def _attention_from_primitives(attributes: Attention, *operands: Node) -> Node:
 
 
 def _attention_rule(step: Backward) -> Gradients:
-    queries, keys, values, bias, first, stop, scale, _ = step.operands
-    if any(step.attributes) or any(step.wanted[3:]):
+    queries, keys, values, bias, first, stop, scale, _, sinks = AttentionOperands(*step.operands)
+    if sinks is not None or any(step.attributes) or any(step.wanted[3:]):
         return autodiff.through(_attention_from_primitives, step)
     parts = _three_gradients(queries, keys, values, step.cotangent, bias, first, stop, scale)
     return [*(build.convert(part, like.dtype) for part, like in zip(parts, step.operands, strict=False)), *[None] * 5]
@@ -115,6 +121,7 @@ def _attention_samples(draw: Any) -> list[Node]:
     return [
         *(attention(*tensors, *bounds, *scalars, capped=capped) for capped in (False, True)),
         attention(*one_query, *its_bounds, *scalars, capped=False),
+        attention(*tensors, *bounds, *scalars, draw((2, 11)), capped=False),
     ]
 
 

@@ -128,10 +128,10 @@ def _leading_axes(op: str, shapes: Sequence[Shape], enable_gqa: bool) -> tuple[S
     return (*batch, heads), (*batch, shared)
 
 
-def _in_groups(problem: _Problem) -> list[Node]:
-    """The tensors, the bias and the ends. A grouped head axis is split: the shared head, and the queries of each."""
+def _in_groups(problem: _Problem, *others: Node) -> list[Node]:
+    """The tensors, the bias, the ends and any others. A grouped head axis becomes the shared head and its queries."""
     q, *of_keys = problem.tensors
-    per_query = [problem.bias, problem.first, problem.stop]
+    per_query = [problem.bias, problem.first, problem.stop, *others]
     shared, rank = of_keys[0].shape[:-2], q.ndim - 2
     if shared == q.shape[:-2]:
         return [q, *of_keys, *per_query]
@@ -209,6 +209,7 @@ def scaled_dot_product_attention(
     softcap: float | None = None,
     cu_seqlens_q: TensorLike = None,
     cu_seqlens_k: TensorLike = None,
+    sinks: TensorLike = None,
 ) -> Tensor:
     """`softmax(scale * q @ k.mT + attn_mask) @ v` over the keys that each query sees; zeros if it sees none.
 
@@ -222,12 +223,19 @@ def scaled_dot_product_attention(
     - `j >= kv_len`. Such rows may hold anything, even NaN, and `q_offset` then defaults to `kv_len - Lq`, not 0;
     - `cu_seqlens_q` and `cu_seqlens_k`, the boundaries of packed sequences, put the two in different sequences.
 
-    `kv_len` and `q_offset` are ints, or integer tensors that broadcast to the axes before the heads.
+    `kv_len` and `q_offset` are ints, or integer tensors that broadcast to the axes before the heads. `sinks`, which
+    broadcasts to `(..., H)`, is the score of one more key that every query sees, and whose value is zeros.
     """
+    op = "scaled_dot_product_attention"
     options = is_causal, scale, enable_gqa, (kv_len, q_offset), window_size, softcap, (cu_seqlens_q, cu_seqlens_k)
-    problem = _checked("scaled_dot_product_attention", {"q": q, "k": k, "v": v}, attn_mask, *options)
-    result = attention(*_in_groups(problem), problem.scale, problem.softcap, capped=softcap is not None)
-    return rounded(build.reshape(result, (*problem.first.shape, result.shape[-1])), problem.dtype)
+    problem = _checked(op, {"q": q, "k": k, "v": v}, attn_mask, *options)
+    rows, extra = problem.first.shape, []
+    if sinks is not None:
+        scores = aligned_to(op, "sinks", build.convert(float_node(op, "sinks", sinks), problem.scale.dtype), rows[:-1])
+        extra = [build.broadcast(build.reshape(scores, (*scores.shape, 1)), rows)]
+    grouped = _in_groups(problem, *extra)
+    result = attention(*grouped[:6], problem.scale, problem.softcap, *grouped[6:], capped=softcap is not None)
+    return rounded(build.reshape(result, (*rows, result.shape[-1])), problem.dtype)
 
 
 def attention_weights(

@@ -77,6 +77,29 @@ def test_every_variant_runs_in_the_tiled_kernel(options):
     assert kernels.count("attention kernel") == 1 and "matmul" not in kernels
 
 
+@pytest.mark.parametrize("is_eager", [True, False])
+def test_a_sink_is_one_more_key_whose_value_is_zeros(is_eager):
+    q, k, v = operands(kv_heads=2, keys=300)
+    sinks = np.float32([-np.inf, 0.5, 4, 200])
+
+    def by_padding(q, sinks):
+        bias = bg.where(bg.arange(301) == 0, sinks[:, None, None], 0)
+        keys, values = (bg.pad(each, (0, 0, 1, 0)) for each in (k, v))
+        return attend(q, keys, values, bias, enable_gqa=True, kv_len=[1, 291])
+
+    def with_sinks(q, sinks):
+        return attend(q, k, v, enable_gqa=True, kv_len=[0, 290], sinks=sinks)
+
+    def values_and_slopes(function):
+        slopes = bg.grad(lambda *given: bg.sin(function(*given)).sum(), (0, 1))(q, np.float32([-1, 0.5, 4, 9]))
+        return [each.numpy() for each in (function(q, bg.asarray(sinks)), *slopes)]
+
+    expected = values_and_slopes(by_padding)
+    with bg.options(eager=is_eager):
+        for found, wanted in zip(values_and_slopes(with_sinks), expected, strict=True):
+            np.testing.assert_allclose(found, wanted, atol=1e-5)
+
+
 def test_leading_axes_broadcast():
     q, k, v = operands()
     assert_matches(attend(q[0, 0], k[0, 0], v[0, 0], kv_len=4), reference(q, k, v, kv_len=4)[0, 0], "float32")

@@ -24,6 +24,7 @@ _BLOCK_QUERIES = 128
 _BLOCK_CAUSAL_QUERIES = 64
 _BLOCK_KEYS = 256
 _FEW_QUERIES = 4
+_MOST_SUMS = 12
 _TASK_PRODUCTS = 2**16
 _LOOPS = ("outer", "inner", "key", "lane")
 
@@ -75,6 +76,8 @@ class Attention(KernelSpec):
     epilogue_start: int
     drops_nan: bool
     blind_is_nan: bool
+    # The op that gives a query's sink, if it has one.
+    sink: int | None
 
     def callees(self) -> tuple[Unit, ...]:
         routines = self.pack_keys, self.score, self.pack_values, self.weigh, self.dots, self.weigh_in_place
@@ -85,6 +88,10 @@ class Attention(KernelSpec):
         roots = effects(self.ops, self.epilogue_start)
         batch, code = self.scoring.code(Scope(emitter), roots)
         row, steps = epilogue(batch, roots, 1)
+        if self.sink is not None:
+            query = batch.inside(inner=Register("%inner"))
+            query.hoist([self.sink])
+            code["sink"] = query.take(), query.values[self.sink].text
         return emitter.render("attention", row=row, step=steps, few_rows=_FEW_QUERIES, **code)
 
 
@@ -127,6 +134,7 @@ class _Lowering:
             self.arguments |= {name: pointer, f"{name}_stride": down, f"{name}_step": across}
             self.strides[name] = down, across
             starts.append(start)
+        self.row = lengths.index("outer", self.batch) * self.rows + lengths.index("inner", self.rows)
         self.scoring = self._scoring(operands, tuple(starts))
         self.dot = choose_dot(self.dtype, target)
         # How many keys a call sees is rarely known, and one tile for all lengths means one kernel.
@@ -136,8 +144,7 @@ class _Lowering:
         self.block_rows = even_blocks(self.rows, _BLOCK_CAUSAL_QUERIES if is_causal else _BLOCK_QUERIES, 1)
 
     def _scoring(self, operands: AttentionOperands, starts: tuple[int, ...]) -> Scoring:
-        body, dtype = self.body, self.dtype
-        row = lengths.index("outer", self.batch) * self.rows + lengths.index("inner", self.rows)
+        body, dtype, row = self.body, self.dtype, self.row
         bounds = body.value(operands.first, row), body.value(operands.stop, row)
         scale = body.value(operands.scale, 0)
         score = body.add("multiply", dtype, body.add("given", dtype, detail="dot"), scale)
@@ -167,9 +174,11 @@ class _Lowering:
             return None, None
         steps = {name: across for name, (_, across) in self.strides.items()}
         dots = RowDots(self.dot, self.stored["keys"]) if steps["queries"] == steps["keys"] == 1 else None
-        if steps["values"] != 1 or self.columns % value_tile.width != 0:
+        if steps["values"] != 1 or not isinstance(self.columns, int) or self.columns % value_tile.lanes != 0:
             return dots, None
-        low_tile = replace(value_tile, rows=_FEW_QUERIES)
+        # One row has enough sums in flight only if it takes most of a value at once.
+        vectors = self.columns // value_tile.lanes
+        low_tile = replace(value_tile, rows=1, vectors=max(n for n in range(1, _MOST_SUMS + 1) if vectors % n == 0))
         return dots, Multiply(
             self.dot, low_tile, "rows", unit_step=True, right="in_place", stored=self.stored["values"]
         )
@@ -193,6 +202,7 @@ def lower(group: Group, target: Target) -> Launch:
     operands, attributes = AttentionOperands(*node.operands), node.attributes
     operands = operands if attributes.capped else operands._replace(cap=None)
     shared = _Lowering(group, operands, ("queries", "keys", "values"), target)
+    sink = None if operands.sinks is None else shared.body.value(operands.sinks, shared.row)
     epilogue_start = len(shared.body.ops)
     lower_epilogue(shared.body, [node])
     key_tile, value_tile = shared.key_tile, choose_tile(shared.columns, shared.dot, target)
@@ -203,7 +213,7 @@ def lower(group: Group, target: Target) -> Launch:
     in_place = shared.in_place(value_tile)
     nan_rules = attributes.drops_nan, attributes.blind_is_nan
     return shared.launch(
-        Attention(tuple(shared.body.ops), shared.scoring, *routines, *in_place, epilogue_start, *nan_rules),
+        Attention(tuple(shared.body.ops), shared.scoring, *routines, *in_place, epilogue_start, *nan_rules, sink),
         shared.batch * blocks,
         shared.block_rows,
         # A vector more than a block, since a row's last vector may start anywhere.

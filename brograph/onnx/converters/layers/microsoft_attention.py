@@ -168,10 +168,11 @@ def rotary(
 
 def _appended(past: Tensor | None, new: Tensor, start: Tensor, total: Any) -> Tensor:
     """A cache of `total` rows, in which each sequence has its `new` rows from its own `start` on."""
-    row = bg.arange(total)[:, None] - start[:, None, None, None]
-    fresh = bg.take_along_axis(new, bg.clip(row, 0, new.shape[2] - 1), axis=2)
-    old = 0 if past is None else bg.pad(past, (0, 0, 0, total - past.shape[2]))
-    return bg.where(row < 0, old, bg.where(row < new.shape[2], fresh, 0))
+    room = bg.zeros((*new.shape[:2], total - (0 if past is None else past.shape[2]), new.shape[3]), dtype=new.dtype)
+    if past is None:
+        return bg.kv_cache_update(room, new, start)
+    is_kept = bg.arange(total)[:, None] < start[:, None, None, None]
+    return bg.kv_cache_update(bg.where(is_kept, bg.concat([past, room], axis=2), 0), new, start)
 
 
 @converts("com.microsoft.GroupQueryAttention")
@@ -221,29 +222,21 @@ def group_query_attention(
             positions = bg.where(is_first, positions[0, 0] + bg.arange(count), positions)
         angles = bg.embedding(positions, cos), bg.embedding(positions, sin)
         q, k = rotated(q, *angles, rotary_interleaved), rotated(k, *angles, rotary_interleaved)
+    if past_key is not None and past_value is not None:
+        past_value = past_value.reshape(past_key.shape)
     k, v = _appended(past_key, k, start, total), _appended(past_value, v, start, total)
-    keys, values, window = k, v, local_window_size
-    if head_sink is not None or smooth_softmax == 1:
-        # A sink is one more key, before the others, with a score of its own and a value of zeros. No window hides it.
-        keys, values = (bg.pad(each, (0, 0, 1, 0)) for each in (k, v))
-        scores = bg.zeros((1, total), dtype=q.dtype) if attention_bias is None else attention_bias
-        if window > 0:
-            behind = start[:, None, None, None] + bg.arange(count)[:, None] - bg.arange(total)
-            scores = bg.where(behind < window, scores, -bg.inf)
-        sinks = 0 if head_sink is None else head_sink[:, None, None]
-        attention_bias = bg.where(bg.arange(total + 1) == 0, sinks, bg.pad(scores, (1, 0)))
-        lengths, start, window = lengths + 1, start + 1, -1
     y = bg.scaled_dot_product_attention(
         q,
-        keys,
-        values,
+        k,
+        v,
         attention_bias,
         is_causal=True,
         scale=scale or None,
         enable_gqa=True,
         kv_len=lengths,
         q_offset=start,
-        window_size=(window - 1 if window > 0 else -1, -1),
+        window_size=(local_window_size - 1 if local_window_size > 0 else -1, -1),
         softcap=softcap or None,
+        sinks=0.0 if head_sink is None and smooth_softmax == 1 else head_sink,
     )
     return join_heads(y), k, v
