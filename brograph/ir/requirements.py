@@ -35,7 +35,7 @@ def loose_lengths() -> Iterator[None]:
     """Treats symbolic lengths as NumPy treats known ones, in a `with` block: slices clamp, and a 1 broadcasts.
 
     A `compile` in the block also lets axes that share a name differ, unless the function makes them meet. Lengths
-    become minima and maxima, of which less can be proved.
+    become minima and maxima, of which less can be proved. A pool's window may be longer than its input, as in ONNX.
     """
     token = _loose.set(True)
     try:
@@ -125,5 +125,5 @@ def require_equal(first: Length, second: Length, message: str) -> None:
 def require_one_or(length: Length, other: Length, message: str) -> None:
     """Requires `length` to broadcast to `other`."""
     mismatch = (length - 1) * (other - length)
-    require_at_most(mismatch, 0, message)
-    require_at_most(0, mismatch, message)
+    # Not an equation, which would be solved for one of the two cases.
+    require_at_most(lengths.maximum(mismatch, -mismatch), 0, message)

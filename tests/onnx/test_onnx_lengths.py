@@ -161,6 +161,51 @@ def test_expand_as_pytorch_writes_it(deployed):
         assert_close(program(random(n)), [np.broadcast_to(WEIGHT[:1], (n - 1, 2))])
 
 
+@pytest.mark.parametrize(
+    ("pool", "expected"),
+    [
+        ("MaxPool <kernel_shape = [3]>", {2: [], 3: [3], 4: [3, 4]}),
+        ("MaxPool <kernel_shape = [2], strides = [2]>", {1: [1], 5: [2, 4]}),
+        ("MaxPool <kernel_shape = [5], strides = [2], ceil_mode = 1>", {2: [], 4: [4], 6: [5, 6]}),
+        ("MaxPool <kernel_shape = [3], strides = [2], dilations = [2]>", {2: [], 3: [], 4: [3], 7: [5, 7]}),
+        ("AveragePool <kernel_shape = [5], strides = [2]>", {2: [], 3: [], 4: [2.5], 7: [3, 5]}),
+        ("AveragePool <kernel_shape = [5], strides = [3], pads = [1, 1]>", {1: [1], 2: [1.5], 6: [2.5, 4.5]}),
+    ],
+)
+def test_a_window_may_be_longer_than_its_input(deployed, pool, expected):
+    """The values are ONNX Runtime's."""
+    text = f"g (float[1, 1, n] x) => (float[1, 1, m] y) {{ y = {pool} (x) }}"
+    inputs = [np.arange(1, length + 1, dtype=np.float32)[None, None] for length in expected]
+    wanted = [np.float32([[values]]) for values in expected.values()]
+    with bg.options(eager=True):
+        assert_close([load(parse(text))(x)[0] for x in inputs], wanted)
+    program = deployed(text)
+    assert_close([program(x)[0] for x in inputs], wanted)
+
+
+def test_a_length_that_a_weight_fixes_becomes_that_number(deployed):
+    program = deployed("g (float[n, k] x) => (float[n, 2] y) { t = Tanh(x) y = MatMul(t, w) }", w=WEIGHT)
+    assert "tanh(%0) : float32[n, 2]" in bg.dump(program, "equalities")
+    assert_close(program(random(5, 2)), [np.tanh(random(5, 2)) @ WEIGHT])
+    with pytest.raises(ValueError, match="with k = 3"):
+        program(random(5, 3))
+
+
+def test_a_length_that_a_reshape_fixes_becomes_that_number(deployed):
+    text = "g (float[n, k] x) => (float[n, k] y, float[n, 2, 3] z) { y = Softmax(x) z = Reshape(y, shape) }"
+    program = deployed(text, shape=ints(0, 2, 3))
+    assert "axis=1) : float32[n, 6]" in bg.dump(program, "equalities")
+    y = np.exp(random(4, 6)) / np.exp(random(4, 6)).sum(1, keepdims=True)
+    assert_close(program(random(4, 6)), [y, y.reshape(4, 2, 3)])
+
+
+def test_a_length_that_may_broadcast_is_not_taken_to_be_one(deployed):
+    text = "g (float[a] x, float[b] past) => (float[c] y) { all = Concat <axis = 0> (past, x) y = Add(all, x) }"
+    program = deployed(text)
+    assert_close(program(random(3), random(0)), [2 * random(3)])
+    assert_close(program(random(1), random(2)), [np.concatenate([random(2), random(1)]) + random(1)])
+
+
 def test_a_name_that_reads_as_an_expression_is_only_a_name():
     proto = parse("g (float[past] x, float[m] y, float[k] z) => (float[a] out) { out = Concat <axis = 0> (x, y, z) }")
     for info, name in zip(proto.graph.input[1:], ("past + 1", "floor(past/2)"), strict=True):

@@ -8,6 +8,7 @@ from brograph.ir.passes.buffers import own_buffers
 from brograph.ir.passes.carries import drop_dead_carries
 from brograph.ir.passes.common import merge_common
 from brograph.ir.passes.decompose import decompose
+from brograph.ir.passes.equalities import use_equalities
 from brograph.ir.passes.fold import Folded, fold_constants
 from brograph.ir.passes.layout import choose_layouts
 from brograph.ir.passes.patterns import find_patterns
@@ -21,6 +22,8 @@ from brograph.ir.passes.winograd import use_winograd
 
 # The passes from graph to graph. Each gives a new graph, and `fold` also the weights that it took out.
 PASSES: dict[str, Callable[[Graph], Graph | tuple[Graph, list[Folded]]]] = {
+    # First, so that every other pass sees the numbers.
+    "equalities": use_equalities,
     # These look for whole composites: softmax, and convolution.
     "patterns": find_patterns,
     # After `patterns`, which knows only plain products, and before those that take convolutions to be of floats.

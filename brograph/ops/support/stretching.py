@@ -40,7 +40,7 @@ def joint_length(first: Side, second: Side, axis: int, message: str, for_product
     """What two different lengths, of which neither is the int 1, broadcast to. A product reads through any stride."""
     a, b = first.shape[axis], second.shape[axis]
     costly = [not for_product and follows_product(*side.nodes) for side in (first, second)]
-    if (for_product or any(costly)) and namesakes.agree(a, b):
+    if (holds(a, b) and holds(b, a)) or ((for_product or any(costly)) and namesakes.agree(a, b)):
         stretches = [False, False]
     else:
         stretches = [_may_stretch(first, second, axis, costly[0]), _may_stretch(second, first, axis, costly[1])]
