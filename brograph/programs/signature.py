@@ -80,7 +80,7 @@ class Signature:
     def flatten(self, positional: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
         """A value for each input. A tree may be given whole, or else leaf by leaf."""
         if not positional and named.keys() == self._names.keys():
-            return [named[name] for name in self._names]
+            return list(map(named.__getitem__, self._names))
         flat = not any(value is None or isinstance(value, (*trees.BRANCHES, Mapping)) for value in positional)
         if flat and not named and len(positional) == len(self.inputs):
             return list(positional)

@@ -87,13 +87,16 @@ class _Loaded:
 class Runnable:
     """A traced function and its code. `values` are those of `traced.read` that `executable` has as weights."""
 
-    __slots__ = ("_keep_contents", "_loaded", "_read", "_single", "_written", "traced")
+    __slots__ = ("_keep_contents", "_loaded", "_read", "_row", "_single", "_written", "traced")
 
     def __init__(self, traced: Traced, executable: Executable, values: Sequence[Tensor]) -> None:
         self.traced = traced
         self._read, self._written = traced.read, traced.written
         self._loaded = _Loaded(executable, values)
-        self._single = isinstance(traced.results, Spec)
+        self._single = isinstance(results := traced.results, Spec)
+        # The type of the results, if they are a plain tuple or list of tensors.
+        is_row = type(results) in (tuple, list) and all(isinstance(each, Spec) for each in results)
+        self._row = type(results) if is_row else None
         graph = traced.graph
         outputs = set(graph.outputs)
         updated = [graph.inputs[position] for position in graph.updates.values()]
@@ -128,6 +131,8 @@ class Runnable:
             result = _new(Tensor)
             result._value = outputs[0]
             return result
+        if self._row:
+            return self._row(map(Tensor, outputs))
         return trees.filled(self.traced.results, map(Tensor, outputs).__next__)
 
     def _run_writing(self, bound: Bound, arrays: list[Array]) -> list[Array]:

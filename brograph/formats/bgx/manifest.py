@@ -176,9 +176,11 @@ def _leaf_of(spec: Spec) -> Leaf:
 
 
 def spec_of_leaf(leaf: Leaf) -> Spec:
-    known = {each.axis: {"min": each.min, "max": each.max, "typical": each.typical} for each in leaf.symbols}
+    known = {
+        each.axis: functools.partial(Symbol, min=each.min, max=each.max, typical=each.typical) for each in leaf.symbols
+    }
     shape = [
-        each if isinstance(each, int) or axis in leaf.expressions else Symbol(each, **known.get(axis, {}))
+        each if isinstance(each, int) or axis in leaf.expressions else known.get(axis, Symbol)(each)
         for axis, each in enumerate(leaf.shape)
     ]
     return Spec(shape, leaf.dtype, leaf.name)

@@ -21,6 +21,8 @@ from brograph.system.recent import Recent
 
 PROVIDER = "CPUExecutionProvider"
 _MOST_PROGRAMS = 16
+_NO_NAMES: frozenset[str] = frozenset()
+_NO_CHANGE = contextlib.nullcontext()
 
 
 class InferenceSession:
@@ -58,7 +60,7 @@ class InferenceSession:
         # By the optional inputs that are fed. The model stands in for a program that cannot be compiled.
         self._programs: Recent[bg.Program | Model] = Recent(_MOST_PROGRAMS)
         with self._threads():
-            self._program(frozenset())
+            self._program(_NO_NAMES)
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
@@ -67,14 +69,12 @@ class InferenceSession:
         if run_options is not None and run_options.terminate:
             raise RuntimeError("run: its options have `terminate` set")
         names = output_names or self._description.output_names
-        if unknown := [name for name in names if name not in self._positions]:
-            raise ValueError(f"run: the model has no output {unknown[0]!r}: it gives {list(self._positions)}")
-        if unknown := [name for name in input_feed if name not in self._specs]:
-            raise ValueError(f"run: the model has no input {unknown[0]!r}: it takes {list(self._specs)}")
-        if missing := self._required - input_feed.keys():
-            raise ValueError(f"run: the inputs {sorted(missing)} are missing from the feed {list(input_feed)}")
+        for name in output_names or ():
+            if name not in self._positions:
+                raise ValueError(f"run: the model has no output {name!r}: it gives {list(self._positions)}")
+        optional = _NO_NAMES if input_feed.keys() == self._required else self._optional_in(input_feed)
         with self._threads():
-            results = self._results({name: self._input(name, value) for name, value in input_feed.items()})
+            results = self._results({name: self._input(name, value) for name, value in input_feed.items()}, optional)
             return [self._output(name, results[self._positions[name]]) for name in names]
 
     def run_with_ort_values(
@@ -162,7 +162,14 @@ class InferenceSession:
 
     def _threads(self) -> contextlib.AbstractContextManager[None]:
         count = self._options.intra_op_num_threads
-        return bg.options(threads=count) if count > 0 else contextlib.nullcontext()
+        return bg.options(threads=count) if count > 0 else _NO_CHANGE
+
+    def _optional_in(self, feed: Mapping[str, Any]) -> frozenset[str]:
+        if unknown := [name for name in feed if name not in self._specs]:
+            raise ValueError(f"run: the model has no input {unknown[0]!r}: it takes {list(self._specs)}")
+        if missing := self._required - feed.keys():
+            raise ValueError(f"run: the inputs {sorted(missing)} are missing from the feed {list(feed)}")
+        return frozenset(feed.keys() - self._required)
 
     def _program(self, optional: frozenset[str]) -> bg.Program | Model:
         if (program := self._programs.use(optional)) is not None:
@@ -173,13 +180,15 @@ class InferenceSession:
             program = self._model
         return self._programs.put(optional, program)
 
-    def _results(self, feed: dict[str, Any]) -> Any:
-        program = self._program(frozenset(feed.keys() - self._required))
+    def _results(self, feed: dict[str, Any], optional: frozenset[str]) -> Any:
+        program = self._program(optional)
         if program is not self._model:
             # A program refuses lengths that it was not made for, such as a 1 that has to broadcast. The model takes
             # those, and says what is wrong with any others.
-            with contextlib.suppress(ValueError, TypeError):
+            try:
                 return program(**feed)
+            except (ValueError, TypeError):
+                pass
         return self._model(**feed)
 
     def _input(self, name: str, value: Any) -> Any:

@@ -1,5 +1,6 @@
 """A classifier's `ZipMap` outputs. The model gives the probabilities, and the session pairs them with their labels."""
 
+import itertools
 from typing import Any
 
 import onnx
@@ -35,4 +36,4 @@ def maps_type(labels: Labels) -> str:
 def as_maps(labels: Labels, probabilities: Array) -> list[dict[Any, float]]:
     if probabilities.ndim not in (1, 2) or probabilities.shape[-1] != len(labels):
         raise ValueError(f"ZipMap has {len(labels)} labels, but got probabilities of shape {probabilities.shape}")
-    return [dict(zip(labels, row, strict=True)) for row in probabilities.reshape(-1, len(labels)).tolist()]
+    return list(map(dict, map(zip, itertools.repeat(labels), probabilities.reshape(-1, len(labels)).tolist())))

@@ -51,7 +51,7 @@ class _Forest:
         for name in set(names):
             require_choice("a node's mode", name, _MODE_NUMBERS)
         modes = _column({"nodes_modes": list(map(_MODE_NUMBERS.get, names))}, "nodes_modes", trees)
-        inner = modes >= 0
+        inner: Array = modes >= 0
         numbers = np.where(inner, np.cumsum(inner) - 1, -np.cumsum(~inner))
         self._by_key = trees[order], ids[order], numbers[order]
         self._roots = numbers[np.sort(np.unique(trees, return_index=True)[1])]
