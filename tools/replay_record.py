@@ -28,7 +28,7 @@ from brograph.codegen import llvm
 from brograph.codegen.render import render
 from brograph.codegen.target import parse_target
 from brograph.compiler.planner import make_plan
-from brograph.export.table import symbolic_table
+from brograph.export.table import exported_table
 from brograph.ir.graph import Graph
 from brograph.ir.node import PRIMITIVES
 from brograph.ir.text import parse_graph
@@ -143,7 +143,7 @@ class Recorder:
             text = renamed(unit.source(self.target), self.symbols)
             (self.folder / f"{self.symbols[symbol]}.ll").write_text(text)
         fields = {field.name: getattr(planned.plan, field.name) for field in dataclasses.fields(planned.plan)}
-        fields["table"] = tuple(symbolic_table(planned.plan))
+        fields["table"] = tuple(exported_table(planned.plan))
         lines = [f"{key}: {each!r}" for key, value in fields.items() for each in items_of(value)]
         text = re.sub(r"bg_\w+", lambda match: self.symbols[match[0]], "\n".join(lines))
         (self.folder / f"{name}.plan").write_text(text + "\n")

@@ -94,7 +94,7 @@ def where_stored(decided: Schedule, node: Node, names: Mapping[Node, str]) -> st
 
 
 def step_title(kind: str) -> str:
-    return {"eager": "eager step", "loop": "loop"}.get(kind, f"{kind} kernel")
+    return {"eager": "eager step", "loop": "loop", "measure": "length"}.get(kind, f"{kind} kernel")
 
 
 def _kernels_text(decided: Schedule) -> str:

@@ -1,22 +1,29 @@
 """Takes a graph through the passes and the lowering, and writes down the result as a plan."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 from brograph.codegen.kernels.joined import Joined
 from brograph.codegen.lower import SteadySizes, kernel_for, lower
 from brograph.codegen.target import Target
 from brograph.codegen.units import Pointer, Unit
+from brograph.compiler.sizing import Cells, Sizer
 from brograph.ir import lengths
-from brograph.ir.graph import Graph
+from brograph.ir.bodies import is_sized_apart, resized_positions
+from brograph.ir.graph import Graph, defined_by
 from brograph.ir.indexing import without_reshapes
 from brograph.ir.lengths import Length
 from brograph.ir.node import Node
 from brograph.ir.passes.fold import Folded, composed
+from brograph.ir.primitives.control import lengths_in
 from brograph.ir.schedule.groups import Group
 from brograph.ir.schedule.scheduler import Schedule, schedule
 from brograph.ir.text import print_graph
-from brograph.runtime.plan import EagerStep, Fold, Jump, KernelStep, Output, Place, Plan, Weight, looped
+from brograph.runtime.plan import HEAP_TOP, EagerStep, Fold, Jump, KernelStep, Output, Place, Plan, Sizing, Weight
+
+_Step: TypeAlias = KernelStep | Sizer | Jump | EagerStep
 
 
 @dataclass
@@ -37,25 +44,42 @@ def make_plan(graph: Graph, target: Target, steady: SteadySizes | None = None) -
     arrays = {node: n for n, node in enumerate(node for node in graph.inputs if not node.attributes.weight)}
     weights = [node for node in graph.inputs if node.attributes.weight]
     planner = _Planner(target, steady, len(weights) - len(decided.folded), decided.folded)
-    outside = {order.owner(node): Place("output", number) for number, node in enumerate(order.outputs)}
+    owners = list(map(order.owner, order.outputs))
+    outside = {node: Place("output", number) for number, node in enumerate(owners) if node not in decided.arena.slot_of}
     outside |= {node: Place("input", number) for node, number in arrays.items()}
+    found = {name for node in graph.nodes for name in defined_by(node)}
     scope = _Scope(planner, decided, outside, {node: number for number, node in enumerate(weights)})
+    # The others are checked before the run.
+    scope.pending = [each for each in graph.requirements if not found.isdisjoint(each.symbols)]
+    requirements = tuple(each for each in graph.requirements if found.isdisjoint(each.symbols))
+    first = planner.sizer
     with lengths.typically(decided.fusion.graph.typical):
-        spans = [scope.steps_for(step) for step in order.steps]
+        spans = [scope.steps_for(number) for number in range(len(order.steps))]
+    steps = [step.finished() if isinstance(step, Sizer) else step for step in itertools.chain([first], *spans)]
+    cells, opening = planner.cells, steps.pop(0)
+    assert isinstance(opening, Sizing)
+    is_sized = cells.count > HEAP_TOP + 1
+    if is_sized:
+        steps.insert(0, opening._replace(instructions=(*cells.opening, *opening.instructions)))
+    ends = list(itertools.accumulate(map(len, spans), initial=int(is_sized)))
     writes = [any(order.owner(node) in arrays for group in step for node in group.writes) for step in order.steps]
     plan = Plan(
-        steps=tuple(step for span in spans for step in span),
+        steps=tuple(steps),
+        span_ends=tuple(ends[1:]),
         symbols=tuple(planner.symbols.values()),
         input_count=len(arrays),
         outputs=tuple(
-            Output(node.shape, node.dtype, arrays.get(order.owner(stored)))
-            for node, stored in zip(graph.outputs, order.outputs, strict=True)
+            Output(node.shape, node.dtype, arrays.get(owner), None if owner in outside else scope.place(Pointer(owner)))
+            for node, owner in zip(graph.outputs, owners, strict=True)
         ),
         weights=tuple(planner.weights),
         folds=tuple(Fold(print_graph(each.graph), each.sources) for each in planner.folded),
         slots=tuple(planner.slots),
-        requirements=graph.requirements,
-        first_write=sum(map(len, spans[: [*writes, True].index(True)])),
+        cell_count=cells.count if is_sized else 0,
+        given=tuple(cells.given),
+        measured=tuple(each for each in cells.of_symbol.items() if each[0] not in cells.given),
+        requirements=requirements,
+        first_write=ends[[*writes, True].index(True)],
         extras=tuple(sorted({extra for unit in planner.symbols for extra in unit.extras(target)})),
     )
     return Planned(plan, {symbol: unit for unit, symbol in planner.symbols.items()}, decided, scope.place)
@@ -68,7 +92,14 @@ class _Planner:
         self.target, self.steady, self.given, self.folded = target, steady, given, list(folded)
         self.weights: dict[Weight, int] = {}
         self.symbols: dict[Unit, str] = {}
-        self.slots: list[tuple[Length, ...]] = []
+        self.slots: list[int] = []
+        self.cells = Cells()
+        # The last one so far, which computes what the next steps need.
+        self.sizer = Sizer(self.cells)
+
+    def new_sizer(self) -> Sizer:
+        self.sizer = Sizer(self.cells)
+        return self.sizer
 
     def symbol(self, unit: Unit) -> str:
         if unit not in self.symbols:
@@ -91,36 +122,77 @@ class _Scope:
     ) -> None:
         self.planner, self.schedule, self.order = planner, decided, decided.order
         self.outside, self.sources = outside, sources
-        self.first_slot = len(planner.slots)
-        planner.slots += map(tuple, decided.arena.slots)
+        # The requirements that wait for lengths which are still to be found, and those lengths.
+        self.pending = list(self.order.graph.requirements)
+        self._unknown = {name for node in self.order.graph.nodes for name in defined_by(node)}
+        self._slots = [self._new_slot(number) for number in range(len(decided.arena.slots))]
 
-    def steps_for(self, groups: list[Group]) -> Sequence[KernelStep | Jump | EagerStep]:
-        return [self._eager(groups[0])] if groups[0].kind == "eager" else self._native(groups)
+    def steps_for(self, number: int) -> list[_Step]:
+        groups, arena = self.order.steps[number], self.schedule.arena
+        for slot in arena.opened[number]:
+            if self._slots[slot].kind == "heap":
+                self.planner.sizer.allocate(self._slots[slot], arena.slots[slot])
+        root = groups[0].roots[0]
+        if groups[0].kind == "eager":
+            return [self._eager(groups[0])]
+        if groups[0].kind not in ("loop", "measure"):
+            return [self._kernel(groups)]
+        steps = self._loop(root) if groups[0].kind == "loop" else []
+        if not is_sized_apart(root):
+            return steps
+        sizer = self.planner.new_sizer()
+        if groups[0].kind == "measure":
+            sizer.measure(defined_by(root)[0], self.place(Pointer(without_reshapes(root.operands[0]))))
+        self._unknown.difference_update(defined_by(root))
+        self.check_requirements()
+        return [*steps, sizer]
+
+    def check_requirements(self) -> None:
+        pending, self.pending = self.pending, []
+        for requirement in pending:
+            if self._unknown.isdisjoint(requirement.symbols):
+                self.planner.sizer.require(requirement)
+            else:
+                self.pending.append(requirement)
 
     def place(self, pointer: Pointer) -> Place:
-        owner, offset = self.order.owner(pointer.node), pointer.offset * pointer.node.dtype.itemsize
+        owner = self.order.owner(pointer.node)
         if owner in self.sources:
             weight, weights = Weight(self.sources[owner], pointer.layout), self.planner.weights
-            return Place("weight", weights.setdefault(weight, len(weights)), offset)
-        if owner in self.outside:
-            return self.outside[owner]._replace(offset=offset)
-        return Place("slot", self.first_slot + self.schedule.arena.slot_of[owner], offset)
+            start = Place("weight", weights.setdefault(weight, len(weights)))
+        else:
+            start = self.outside.get(owner) or self._slots[self.schedule.arena.slot_of[owner]]
+        return self.planner.sizer.moved(start, pointer.offset * pointer.node.dtype.itemsize)
 
-    def _native(self, groups: list[Group]) -> list[KernelStep | Jump]:
-        return self._loop(groups[0].roots[0]) if groups[0].kind == "loop" else [self._kernel(groups)]
+    def _new_slot(self, number: int) -> Place:
+        sizes: Any = self.schedule.arena.slots[number]
+        if number in self.schedule.arena.handed_on or not all(isinstance(size, int) for size in sizes):
+            return self.planner.cells.new_heap_place()
+        self.planner.slots.append(max(sizes))
+        return Place("slot", len(self.planner.slots) - 1)
 
-    def _loop(self, loop: Node) -> list[KernelStep | Jump]:
-        body = self.schedule.bodies[loop]
-        inputs = body.order.graph.inputs
-        pairs = list(zip(inputs, loop.operands, strict=False))
+    def _loop(self, loop: Node) -> list[_Step]:
+        planner, body = self.planner, self.schedule.bodies[loop]
+        graph = body.order.graph
+        pairs = list(zip(graph.inputs, loop.operands, strict=False))
         outside = {node: self.place(Pointer(without_reshapes(x))) for node, x in pairs if not node.attributes.weight}
         sources = {node: self.sources[operand] for node, operand in pairs if node.attributes.weight}
         captured = list(sources.values())
-        for node, fold in zip(inputs[len(pairs) :], body.folded, strict=True):
-            sources[node] = self.planner.add_fold(fold.graph, [captured[source] for source in fold.sources])
-        scope = _Scope(self.planner, body, outside, sources)
-        flag = outside[inputs[len(loop.attributes.results) - 1]]
-        return looped(flag, [step for groups in body.order.steps for step in scope._native(groups)])
+        for node, fold in zip(graph.inputs[len(pairs) :], body.folded, strict=True):
+            sources[node] = planner.add_fold(fold.graph, [captured[source] for source in fold.sources])
+        scope = _Scope(planner, body, outside, sources)
+        planner.sizer.assign(lengths_in(loop.attributes, (node.shape for node in loop.operands)))
+        # Otherwise the body is sized once, with what is around it.
+        steps: list[_Step] = [planner.new_sizer()] if is_sized_apart(loop) else []
+        scope.check_requirements()
+        steps += (step for number in range(len(body.order.steps)) for step in scope.steps_for(number))
+        if defined_by(loop):
+            steps.append(sizer := planner.new_sizer())
+            sizer.assign(lengths_in(loop.attributes, (node.shape for node in graph.outputs)))
+            for position in resized_positions(loop):
+                sizer.swap(outside[graph.inputs[position]], scope.place(Pointer(body.order.outputs[position])))
+        flag = outside[graph.inputs[len(loop.attributes.results) - 1]]
+        return [Jump(flag, False, len(steps) + 2), *steps, Jump(flag, True, -len(steps))]
 
     def _kernel(self, groups: list[Group]) -> KernelStep:
         launches = [lower(group, self.planner.target) for group in groups]
@@ -134,12 +206,13 @@ class _Scope:
         scratch_bytes: Length = 0
         for launch in launches:
             scratch_bytes = lengths.maximum(scratch_bytes, launch.scratch_bytes)
+        sizer = self.planner.sizer
         return KernelStep(
             self.planner.symbol(unit),
-            lengths.total(launch.tasks for launch in launches),
-            scratch_bytes,
+            sizer.word(lengths.total(launch.tasks for launch in launches)),
+            sizer.scratch(scratch_bytes),
             launches[0].flush_subnormals,
-            tuple(self.place(each) if isinstance(each, Pointer) else each for each in arguments),
+            tuple(self.place(each) if isinstance(each, Pointer) else sizer.word(each) for each in arguments),
             tuple(check for launch in launches for check in launch.checks),
         )
 

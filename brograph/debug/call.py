@@ -5,6 +5,7 @@ from typing import Any
 
 from brograph.ir.buffer import Buffer, aligned_empty
 from brograph.ir.graph import Graph
+from brograph.ir.interpret import Lengths
 from brograph.ir.node import Array, Node
 from brograph.programs.program import Program
 from brograph.tensor.state import read_together
@@ -39,8 +40,7 @@ def call_of(program: Program, inputs: tuple[Any, ...]) -> Call:
     values = zip(signature.inputs, signature.flatten(inputs, {}), strict=True)
     arguments, _ = prepare([dense_argument(value, f"program: input {spec.name!r}") for spec, value in values])
     symbols = signature.symbols(arguments)
-    for requirement in traced.graph.requirements:
-        requirement.check(symbols)
+    Lengths(symbols, traced.graph)
     buffers = buffers_of(read_together(traced.written + traced.read))
     written, read = buffers[: len(traced.written)], buffers[len(traced.written) :]
     return Call(traced.graph, arguments, [each.borrow() for each in written], [*read, *traced.constants], symbols)

@@ -130,7 +130,7 @@ def check(program: Program, *inputs: Any, keep: dict[str, Array] | None = None) 
 
 def _reference(call: Call, graph: Graph, folded: list[Folded]) -> Reference:
     values = [*call.input_values().values(), *(_fold_reference(call, each).values[0] for each in folded)]
-    return Reference(dict(zip(graph.inputs, values, strict=True)), graph.outputs, call.symbols)
+    return Reference(dict(zip(graph.inputs, values, strict=True)), graph.outputs, call.symbols, graph)
 
 
 def _fold_reference(call: Call, fold: Folded) -> Reference:
@@ -178,15 +178,15 @@ class _KernelCheck:
         reads = [list(dict.fromkeys(node for group in step for node in group.reads)) for step in self.steps]
         last_reader = {node: number for number, nodes in enumerate(reads) for node in nodes}
         pauses = self.compiled.bind(self.call.symbols).stepwise(self.call.arrays(), options.THREADS.get())
-        view = next(pauses)
+        self.view = next(pauses)
 
         def memory(node: Node) -> Array:
-            return view(self.planned.place(Pointer(node)), node.shape, node.dtype)
+            return self.view(self.planned.place(Pointer(node)), node.shape, node.dtype)
 
         for number, step in enumerate(self.steps):
             yield from self._check_operands(number, reads[number], memory)
             try:
-                next(pauses)
+                self.view = next(pauses)
                 yield from self._check_results(number, step, memory)
             except IndexError as error:
                 yield Finding("kernel", number, summarise(step).source, f"it refuses what eager accepts: {error}")
@@ -217,19 +217,19 @@ class _KernelCheck:
         for node in reads:
             if node not in self.values:
                 # No step stores uninitialised memory, or a copy that an update in place spares.
-                (self.values[node],) = Reference(self.values, [node], self.call.symbols).values
+                (self.values[node],) = Reference(self.values, [node], self.view.symbols).values
                 if node.name == "empty":
                     memory(node)[...] = self.values[node]
             is_weight = node.name == "input" and node.attributes.weight
             if not is_weight and memory(node).tobytes() != np.asarray(self.values[node]).tobytes():
                 detail = f"{self.names[node]} is overwritten, or not yet written, when kernel {number} reads it"
-                is_in_arena = self.planned.place(Pointer(node)).kind == "slot"
+                is_in_arena = self.planned.place(Pointer(node)).kind in ("slot", "heap")
                 yield Finding("pass", "memory" if is_in_arena else "order", node.source, detail)
 
     def _check_results(self, number: int, step: list[Group], memory: Callable[[Node], Array]) -> Iterator[Finding]:
         written = [node for group in step for node in group.writes]
         reads = {node for group in step for node in group.reads}
-        reference, summary = Reference(self.values, written, self.call.symbols), summarise(step)
+        reference, summary = Reference(self.values, written, self.view.symbols), summarise(step)
         for position, node in enumerate(written):
             got, name = memory(node).copy(), self.names[node]
             self.values[node] = got

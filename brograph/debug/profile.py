@@ -114,15 +114,14 @@ def profile(program: Program, *inputs: Any, seconds: float = 0.5) -> Profile:
     planned, compiled = driver.build_afresh(call.graph, call.weights)
     bound = compiled.bind(call.symbols)
     # The first run pays for fresh pages and for starting the threads.
-    bound.profile(call.arrays(), threads)
+    _, lengths = bound.profile(call.arrays(), threads)
     runs: list[list[int]] = []
     deadline = time.perf_counter() + seconds
     while len(runs) < _MIN_RUNS or (len(runs) < _MAX_RUNS and time.perf_counter() < deadline):
-        runs.append(bound.profile(call.arrays(), threads))
+        runs.append(bound.profile(call.arrays(), threads)[0])
     steps = zip(planned.schedule.order.steps, planned.plan.span_symbols(), zip(*runs, strict=True), strict=True)
     kernels = [
-        _kernel_time(number, groups, symbol, times, call.symbols)
-        for number, (groups, symbol, times) in enumerate(steps)
+        _kernel_time(number, groups, symbol, times, lengths) for number, (groups, symbol, times) in enumerate(steps)
     ]
     return Profile(kernels, len(runs), threads, call.symbols)
 

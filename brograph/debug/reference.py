@@ -7,6 +7,7 @@ moved by as much as rounding could move it, and an element may be as far off as 
 
 import functools
 import itertools
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,9 +17,10 @@ import ml_dtypes
 import numpy as np
 
 from brograph.ir import dtypes
-from brograph.ir.graph import in_order
-from brograph.ir.interpret import prepared, run_reference
+from brograph.ir.graph import Graph, in_order
+from brograph.ir.interpret import Lengths, prepared, run_reference
 from brograph.ir.node import Array, Kind, Node
+from brograph.ir.primitives.control import lengths_in
 
 # In units of the dtype's epsilon. Halves are only ever rounded to, never computed in.
 _TOLERANCE, _HALF_TOLERANCE = 64, 1
@@ -51,14 +53,24 @@ class Mismatch:
 class Reference:
     """The values of `wanted`, computed from those that are `known`. There are no composites between the two."""
 
-    def __init__(self, known: Mapping[Node, Array], wanted: Sequence[Node], symbols: Mapping[str, int]) -> None:
-        self._nodes, self._wanted, self._symbols = in_order(wanted, known), wanted, symbols
+    def __init__(
+        self,
+        known: Mapping[Node, Array],
+        wanted: Sequence[Node],
+        symbols: Mapping[str, int],
+        whole: Graph | None = None,
+    ) -> None:
+        """If they are the outputs of a `whole` graph, that finds and checks lengths too."""
+        self._nodes = in_order([*(whole.definers if whole else ()), *wanted], known)
+        self._wanted, self._given, self._whole = wanted, symbols, whole
         used = {*wanted, *(operand for node in self._nodes for operand in node.operands)}
         self._known = {node: known[node] for node in used if node in known}
         self.values = self._run(lambda node, operands, value: value)
 
     def mismatch(self, number: int, got: Array) -> Mismatch | None:
         expected = self.values[number]
+        if got.shape != expected.shape:
+            return Mismatch(got.size, got.size, (), f"of shape {got.shape}", expected.shape)
         wrong = _distance(got, expected) > _tolerance(expected)
         if wrong.any():
             wrong &= _distance(got, expected) > _tolerance(expected) + 2 * self._spreads[number]
@@ -95,10 +107,11 @@ class Reference:
         for direction in directions:
             try:
                 moved = self._run(functools.partial(self._moved, direction))
-            except IndexError:  # An index that is computed from floats was moved out of its range.
+            except (IndexError, ValueError):  # An index or a length that is computed from floats was moved too far.
                 continue
             for spread, value, other in zip(spreads, self.values, moved, strict=True):
-                np.maximum(spread, _distance(other, value), out=spread)
+                if other.shape == value.shape:
+                    np.maximum(spread, _distance(other, value), out=spread)
         return spreads
 
     def _moved(self, direction: Callable[[Any], Any], node: Node, operands: list[Any], value: Any) -> Any:
@@ -122,6 +135,7 @@ class Reference:
             return np.asarray(value + step * direction(value.shape), node.dtype)
 
     def _run(self, adjust: _Adjust) -> list[Array]:
+        self._symbols = Lengths(self._given, self._whole)
         return self._evaluate(self._nodes, self._known, self._wanted, adjust)
 
     def _evaluate(
@@ -136,6 +150,7 @@ class Reference:
             else:
                 value = run_reference(node, operands, self._symbols)
             values[node] = adjust(node, operands, value)
+            self._symbols.note(node, values[node])
             for operand in node.operands:
                 unread[operand] -= 1
                 if not unread[operand]:
@@ -146,9 +161,12 @@ class Reference:
         """Adjusts the nodes of the body as well, since rounding builds up from one step to the next."""
         body = prepared(loop.attributes.body.graph)
         carries, captured = operands[: len(body.outputs)], operands[len(body.outputs) :]
+        outer = self._symbols
         while carries[-1]:
+            self._symbols = Lengths(outer | lengths_in(loop.attributes, (each.shape for each in carries)), body)
             known = dict(zip(body.inputs, carries + captured, strict=True))
             carries = self._evaluate(body.nodes[len(known) :], known, body.outputs, adjust)
+        self._symbols = outer
         return tuple(carries)
 
 
@@ -160,7 +178,7 @@ def has_nan(value: Any) -> bool:
 
 
 def largest_difference(got: Array, expected: Array) -> float:
-    return float(_distance(got, expected).max(initial=0))
+    return float(_distance(got, expected).max(initial=0)) if got.shape == expected.shape else math.inf
 
 
 def _in_turn(*signs: int) -> Callable[[Any], Any]:

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from brograph.codegen.render import render
 from brograph.codegen.target import HWCAP_BITS, Target
 from brograph.export.interface import MESSAGE_BYTES, STATUSES, Interface
-from brograph.export.table import symbolic_table
+from brograph.export.table import exported_table
 from brograph.export.weights import WeightFile
 from brograph.ir import lengths
-from brograph.ir.lengths import Atom, Length, Sym
+from brograph.ir.lengths import Atom, Length
 from brograph.ir.primitives.elementwise import Check
 from brograph.ir.requirements import Requirement
 from brograph.runtime.plan import Plan
@@ -77,19 +77,20 @@ class Message(NamedTuple):
 
 
 def entry_source(interface: Interface, plan: Plan, weight_file: WeightFile, target: Target) -> str:
-    table = symbolic_table(plan)
+    table = exported_table(plan)
     return render(
         "export",
         interface=interface,
         table=table,
         kernels=list(dict.fromkeys(word for word in table.words if isinstance(word, str))),
-        words=[word if isinstance(word, str) else 0 if isinstance(word, Sym) else int(word) for word in table.words],
-        patches=[(position, word) for position, word in enumerate(table.words) if isinstance(word, Sym)],
+        given=list(map(lengths.symbol, plan.given)),
+        measured_cells=[cell for _, cell in plan.measured],
+        places=[each.place for each in plan.outputs],
         requirements=[(each.small, each.large, _requirement_message(each)) for each in plan.requirements],
-        checks=[(_check_message(check), places) for check, places in table.checks.items()],
+        failures=[(*_failure(cause), places) for cause, places in table.failures.items()],
         first_write=plan.first_write,
         weight_file=weight_file,
-        values=Values([field.name for field in interface.lengths]),
+        values=Values([*(field.name for field in interface.lengths), *(name for name, _ in plan.measured)]),
         strings=Strings(),
         status={name: number for number, name in enumerate(STATUSES)},
         message_bytes=MESSAGE_BYTES,
@@ -99,8 +100,15 @@ def entry_source(interface: Interface, plan: Plan, weight_file: WeightFile, targ
     )
 
 
+def _failure(cause: Check | Requirement | None) -> tuple[str, Message]:
+    """A status and its message."""
+    if cause is None:
+        return "NO_MEMORY", Message("a call with these lengths needs more bytes than any machine has", [])
+    return "BAD_VALUE", _check_message(cause) if isinstance(cause, Check) else _requirement_message(cause)
+
+
 def _requirement_message(requirement: Requirement) -> Message:
-    names = sorted(lengths.symbols_of(requirement.small) | lengths.symbols_of(requirement.large))
+    names = requirement.symbols
     values = ", ".join(f"{_literal(name)} = %lld" for name in names)
     return Message(f"{_literal(requirement.message)}, with {values}", [lengths.symbol(name) for name in names])
 

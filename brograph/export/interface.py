@@ -47,6 +47,8 @@ class Field(NamedTuple):
     identifier: str
     shape: Shape = ()
     dtype: DType | None = None
+    # Whether it is an output whose size only the run finds, and which the run therefore allocates.
+    is_measured: bool = False
 
     @property
     def elements(self) -> Length:
@@ -72,11 +74,16 @@ class Interface(NamedTuple):
     def of(cls, manifest: Manifest, plan: Plan, prefix: str) -> "Interface":
         inputs, results = (trees.leaves(restore_tree(tree)) for tree in (manifest.parameters, manifest.results))
         keys = {state.number: state.key for state in manifest.states}
+        pairs = list(zip(results, plan.outputs, strict=False))
+        outputs = _fields((spec.name, each.shape, each.dtype) for spec, each in pairs)
         return cls(
             prefix,
             _fields((name, (), None) for name in symbols_in(inputs)),
             _fields((spec.name, shape_of(spec), spec.dtype) for spec in inputs),
-            _fields((spec.name, each.shape, each.dtype) for spec, each in zip(results, plan.outputs, strict=False)),
+            [
+                field._replace(is_measured=each.place is not None)
+                for field, (_, each) in zip(outputs, pairs, strict=True)
+            ],
             _fields((keys[number], value.shape, value.dtype) for number, value in enumerate(manifest.written)),
             [state.number for state in manifest.states if state.is_entropy and state.number < len(manifest.written)],
         )

@@ -3,15 +3,17 @@
 Whatever works on bodies calls itself once for each level of nesting, but never along a graph.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
-from brograph.ir import lengths
+from brograph.ir import lengths, scopes
 from brograph.ir.dtypes import DType
-from brograph.ir.graph import Graph
+from brograph.ir.graph import Graph, defined_by, in_order
 from brograph.ir.lengths import Length, Shape
-from brograph.ir.node import PRIMITIVES, Kind, Node, next_serial
+from brograph.ir.node import PRIMITIVES, Kind, Node, blaming, next_serial
+from brograph.ir.requirements import Requirement, collecting, require_at_most
+from brograph.ir.scopes import Scope
 
 Type: TypeAlias = tuple[Shape, DType]
 
@@ -28,8 +30,8 @@ class Body:
                     f"the custom_op {node.attributes.label} is a Python function, which cannot run inside scan, cond "
                     "or while_loop: call it outside, or write the loop in Python"
                 )
-        if graph.requirements or graph.updates:
-            raise ValueError("a body has no requirements or updates: they belong to the outermost graph")
+        if graph.updates:
+            raise ValueError("a body has no updates: they belong to the outermost graph")
         self.graph, self._hash = graph, hash(graph.structure)
 
     def __eq__(self, other: object) -> bool:
@@ -62,19 +64,78 @@ def types_of(nodes: Sequence[Node]) -> tuple[Type, ...]:
     return tuple((node.shape, node.dtype) for node in nodes)
 
 
-def enclose(compute: Callable[[list[Node]], Sequence[Node]], types: Sequence[Type]) -> tuple[Body, list[Node]]:
+def is_sized_apart(node: Node) -> bool:
+    """Whether running `node` defines lengths, or checks some, so that what follows cannot be sized before it."""
+    graphs = [body.graph for body in bodies_of(node)]
+    return bool(defined_by(node)) or any(each.requirements or any(map(is_sized_apart, each.nodes)) for each in graphs)
+
+
+def resized_positions(loop: Node) -> list[int]:
+    """Which carries may change their shapes."""
+    _, results, defines = loop.attributes
+    return [position for position, (shape, _) in enumerate(results) if any(length in defines for length in shape)]
+
+
+def mentioned(value: Any) -> set[str]:
+    """The symbolic lengths that an attribute, or a tuple of them, takes from outside itself."""
+    if isinstance(value, lengths.Sym):
+        return lengths.symbols_of(value)
+    if isinstance(value, Body):
+        graph = value.graph
+        used = mentioned((*((node.shape, node.attributes) for node in graph.nodes), *graph.requirements))
+        return used.difference(*map(defined_by, graph.nodes))
+    if not isinstance(value, tuple):
+        return set()
+    used = set().union(*[mentioned(item) for item in value if type(item) is not int])
+    return used - mentioned(value.defines) if hasattr(value, "defines") else used
+
+
+def needed_definers(scope: Scope, roots: Sequence[Node], requirements: Iterable[Requirement]) -> list[Node]:
+    """Those of the scope whose lengths `roots` or `requirements` come to use, in order."""
+    if not scope.definers:
+        return []
+    reached: set[Node] = set()
+    used = mentioned(tuple(requirements))
+
+    def reach(nodes: Sequence[Node]) -> None:
+        for node in in_order(nodes, reached):
+            reached.add(node)
+            used.update(mentioned((node.shape, node.attributes)))
+
+    reach(roots)
+    needed = []
+    for node in reversed(scope.definers):
+        if node in reached or not used.isdisjoint(defined_by(node)):
+            needed.append(node)
+            reach([node])
+    return needed[::-1]
+
+
+def enclose(
+    compute: Callable[[list[Node]], Sequence[Node]], types: Sequence[Type], may_not_run: bool = False
+) -> tuple[Body, list[Node]]:
     """The body that `compute` builds from parameters of these types, and the values that it captures.
 
     Those are the nodes that were made before the call, and leaves. Their inputs follow the parameters'. All other work
-    stays inside even if no parameter leads to it, since a branch that is not taken must not run its checks.
+    stays inside even if no parameter leads to it, since a branch that is not taken must not run its checks. If it
+    `may_not_run` it also keeps all that it requires of lengths, and otherwise what concerns its own.
     """
     start = next_serial()
     parameters = [_input(f"parameter{number}", *each) for number, each in enumerate(types)]
-    outputs = compute(parameters)
+    with scopes.of_body() as scope, collecting() as required:
+        outputs = compute(parameters)
+    own = {name for node in scope.definers for name in defined_by(node)}
+    staying: dict[tuple[Length, Length], Requirement] = {}
+    for each in required:
+        if may_not_run or not own.isdisjoint(each.symbols):
+            staying.setdefault((each.small, each.large), each)
+        else:
+            require_at_most(*each)
+    definers = needed_definers(scope, outputs, staying.values())
     # Copies, which stay as they are when a tensor is realized.
     copies = {node: _input(node.attributes.name, node.shape, node.dtype) for node in parameters}
     captured: list[Node] = []
-    stack = list(outputs)[::-1]
+    stack = [*definers, *outputs][::-1]
     while stack:
         node = stack.pop()
         if node in copies:
@@ -86,22 +147,36 @@ def enclose(compute: Callable[[list[Node]], Sequence[Node]], types: Sequence[Typ
             stack += [node, *waiting[::-1]]
         else:
             copies[node] = _copied(node, copies, {})
-    inputs = tuple(copies[node] for node in (*parameters, *captured))
-    return Body(Graph(inputs, tuple(copies[node] for node in outputs))), captured
+    inputs, results, kept = (
+        tuple(map(copies.__getitem__, each)) for each in (parameters + captured, outputs, definers)
+    )
+    return Body(Graph(inputs, results, tuple(staying.values()), kept=kept)), captured
 
 
 def replay(graph: Graph, operands: Sequence[Node], symbols: Mapping[str, Length] | None = None) -> list[Node]:
-    """The outputs of a copy of `graph` that reads `operands`, and in which lengths have the values `symbols`."""
-    new = dict(zip(graph.inputs, operands, strict=True))
-    for node in graph.nodes[len(new) :]:
-        new[node] = _copied(node, new, symbols or {})
-    return [new[node] for node in graph.outputs]
+    """The outputs of a copy of `graph` that reads `operands`, and in which lengths have the values `symbols`.
+
+    What it defines and requires of lengths goes to the function or body that is being traced.
+    """
+    copy = with_inputs(graph, operands, symbols)
+    for requirement in copy.requirements:
+        require_at_most(*requirement)
+    if copy.definers:
+        scope = scopes.current()
+        assert scope is not None, "only a function or a body can define lengths"
+        scope.definers += copy.definers
+    return list(copy.outputs)
 
 
 def with_inputs(graph: Graph, inputs: Sequence[Node], symbols: Mapping[str, Length] | None = None) -> Graph:
-    results = replay(Graph(graph.inputs, graph.results), inputs, symbols)
-    count = len(graph.outputs)
-    return replace(graph, inputs=tuple(inputs), outputs=tuple(results[:count]), kept=tuple(results[count:]))
+    new = dict(zip(graph.inputs, inputs, strict=True))
+    for node in graph.nodes[len(new) :]:
+        new[node] = _copied(node, new, symbols or {})
+    outputs, kept = (tuple(new[node] for node in nodes) for nodes in (graph.outputs, graph.kept))
+    with collecting() as required, blaming(None):
+        for requirement in graph.requirements:
+            require_at_most(*substituted(requirement, symbols or {}))
+    return replace(graph, inputs=tuple(inputs), outputs=outputs, requirements=tuple(required), kept=kept)
 
 
 def substituted(value: Any, symbols: Mapping[str, Length]) -> Any:

@@ -92,7 +92,7 @@ def of_scan(step: Backward, make_scan: Callable[..., list[Node]]) -> Gradients:
     body, carries, scanned, length, reverse, results = step.attributes
     operands, first_captured = step.operands, carries + scanned
     # An output for each of the scan's results.
-    graph = Graph(body.graph.inputs, body.graph.outputs + body.graph.inputs[:carries])
+    graph = replace(body.graph, outputs=body.graph.outputs + body.graph.inputs[:carries])
     active = _active_inputs(graph, carries, step)
     carried = [position for position in active if position < carries]
     summed = [position for position in active if position >= first_captured]
@@ -101,7 +101,9 @@ def of_scan(step: Backward, make_scan: Callable[..., list[Node]]) -> Gradients:
 
     saved = [PRIMITIVES["result"](step.result, position=each) for each in range(len(body.graph.outputs), len(results))]
     stacks = [*saved, *operands[carries:first_captured]]
-    graph, products = _with_products_given(graph, stacks, operands[first_captured:])
+    # What a step computes can be stacked only if its shape is the same at every step.
+    is_even = not graph.definers
+    graph, products = _with_products_given(graph, stacks, operands[first_captured:]) if is_even else (graph, [])
     postponed: dict[int, _Postponed] = {}
 
     def back(state: list[Node], rows: list[Node]) -> list[Node]:
@@ -114,7 +116,7 @@ def of_scan(step: Backward, make_scan: Callable[..., list[Node]]) -> Gradients:
         ]
         results = [*(found[position] for position in carried), *totals, *(found[position] for position in stacked)]
         for position in summed:
-            if later := _postponed(found[position], results, len(state)):
+            if is_even and (later := _postponed(found[position], results, len(state))):
                 postponed[position] = later
         return results
 
@@ -155,7 +157,9 @@ def _pulled_back(
     outputs = replay(graph, [variables.get(position, node) for position, node in enumerate(operands)])
     chosen = list(variables.values())
     pullback = autodiff.Pullback([outputs[position] for position in given], chosen, fixed=operands)
-    return dict(zip(variables, autodiff.or_zeros(pullback(list(given.values())), chosen), strict=True))
+    # A branch spells a length in its own way.
+    shaped = [build.reshape(cotangent, outputs[position].shape) for position, cotangent in given.items()]
+    return dict(zip(variables, autodiff.or_zeros(pullback(shaped), chosen), strict=True))
 
 
 def _active_inputs(graph: Graph, carries: int, step: Backward) -> list[int]:

@@ -1,12 +1,14 @@
 """A whole graph, and the walks over it. No walk recurses."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from brograph.ir.buffer import Buffer
+from brograph.ir.lengths import symbols_of
 from brograph.ir.node import Float, Node, blaming, type_text
 from brograph.ir.requirements import Requirement, collecting
 from brograph.system.errors import CompilerError
@@ -21,7 +23,8 @@ class Graph:
     requirements: tuple[Requirement, ...] = ()
     # Output position -> position of the input whose buffer it may take over: a state's new and old value.
     updates: Mapping[int, int] = field(default_factory=dict)
-    # Checks that must still run, though a rewrite has left no output that depends on them.
+    # What must run though no output has it as an operand: the nodes that define lengths (`ir.scopes`), in order, and
+    # checks that a rewrite has cut off.
     kept: tuple[Node, ...] = ()
     # The values of symbolic lengths that it is tuned for.
     typical: tuple[tuple[str, int], ...] = ()
@@ -34,7 +37,17 @@ class Graph:
     @functools.cached_property
     def nodes(self) -> list[Node]:
         """The inputs, and then all that the results depend on, each after its operands."""
-        return in_order(self.inputs + self.results)
+        return in_order(self.inputs + self.definers + self.results)
+
+    @property
+    def definers(self) -> tuple[Node, ...]:
+        return tuple(filter(defined_by, self.kept))
+
+    @functools.cached_property
+    def stages(self) -> dict[Node, int]:
+        """For each node, how many definers come before it. It may lean on what is required of their lengths."""
+        counts = itertools.accumulate((bool(defined_by(node)) for node in self.nodes), initial=0)
+        return dict(zip(self.nodes, counts, strict=False))
 
     @functools.cached_property
     def users(self) -> dict[Node, list[Node]]:
@@ -68,6 +81,11 @@ class Graph:
         form, _, buffers = outline(self.inputs + self.results)
         counts = len(self.inputs), len(self.outputs)
         return form, tuple(buffers), *counts, self.requirements, tuple(self.updates.items()), self.typical
+
+
+def defined_by(node: Node) -> list[str]:
+    """The symbolic lengths that get their values when `node` runs."""
+    return [name for length in getattr(node.attributes, "defines", ()) for name in symbols_of(length)]
 
 
 def outline(roots: Sequence[Node], limit: float = math.inf) -> tuple[Hashable, list[Node], list[Buffer]]:

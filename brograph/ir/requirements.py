@@ -18,8 +18,14 @@ class Requirement(NamedTuple):
 
     def check(self, values: Mapping[str, int]) -> None:
         if lengths.evaluate(self.small, values) > lengths.evaluate(self.large, values):
-            names = sorted(lengths.symbols_of(self.small) | lengths.symbols_of(self.large))
-            raise ValueError(f"{self.message}, with " + ", ".join(f"{name} = {values[name]}" for name in names))
+            raise self.error(values)
+
+    def error(self, values: Mapping[str, int]) -> ValueError:
+        return ValueError(f"{self.message}, with " + ", ".join(f"{name} = {values[name]}" for name in self.symbols))
+
+    @property
+    def symbols(self) -> list[str]:
+        return sorted(lengths.symbols_of(self.small) | lengths.symbols_of(self.large))
 
 
 _collected: ContextVar[dict[Requirement, None] | None] = ContextVar("requirements", default=None)

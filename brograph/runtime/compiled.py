@@ -1,7 +1,6 @@
 """Runs a plan: native code, with NumPy only for the steps of custom ops."""
 
 import contextlib
-import functools
 import itertools
 import math
 import time
@@ -15,32 +14,56 @@ import numpy as np
 from brograph.ir.buffer import Buffer, aligned_empty
 from brograph.ir.dtypes import DType
 from brograph.ir.interpret import bind_lengths
-from brograph.ir.lengths import Shape
+from brograph.ir.lengths import Shape, evaluate
 from brograph.ir.node import Array
 from brograph.ir.primitives.custom import custom
 from brograph.runtime import runner as native
 from brograph.runtime.counters import Counters
 from brograph.runtime.executable import Outcome, Progress, followed, write_back
 from brograph.runtime.loader import Library
-from brograph.runtime.plan import EagerStep, Fold, KernelStep, Place, Plan
+from brograph.runtime.plan import EagerStep, Fold, KernelStep, Output, Place, Plan, Sizing
 from brograph.runtime.table import TableBuilder
 from brograph.runtime.watched import Watched
 from brograph.system.mapping import files_of
 
 # Aligning a smaller output costs more than it saves.
 _ALIGNED_BYTES = 2**14
-# A workspace of this size is freed with the last program that needed it.
+# A workspace of this size is freed with any program that may have needed it.
 _LARGE_ARENA_BYTES = 2**26
 # More than any address space, and little enough that no offset or count overflows.
 _IMPOSSIBLE_BYTES = 2**60
 
 
-class Code(NamedTuple):
-    """A plan whose functions are in memory."""
+class _Segment(NamedTuple):
+    """Consecutive native steps from step `start` on, or one eager step."""
 
-    plan: Plan
-    library: Library
-    runner: native.Runner
+    start: int
+    table: native.Table | None
+
+
+class Code:
+    """A plan whose functions are in memory, and its tables, which serve all weights and lengths."""
+
+    def __init__(self, plan: Plan, library: Library, runner: native.Runner) -> None:
+        self.plan, self.library, self.runner = plan, library, runner
+        self.builder = TableBuilder(plan, library.__getitem__)
+        _require_possible(self.builder.arena_bytes)
+        self.segments = self.segments_of(range(len(plan.steps)))
+        self.launches = sum(isinstance(step, KernelStep) for step in plan.steps)
+        self.updated = [each.updates for each in plan.outputs if each.updates is not None]
+        self.calls_after_writing = any(isinstance(step, EagerStep) for step in plan.steps[plan.first_write :])
+        is_plain = len(self.segments) == 1 and not self.updated and not plan.measured
+        self.only_table = self.segments[0].table if is_plain else None
+
+    def segments_of(self, numbers: range) -> list[_Segment]:
+        segments = []
+        for is_eager, run in itertools.groupby(numbers, lambda number: isinstance(self.plan.steps[number], EagerStep)):
+            some = list(run)
+            if is_eager:
+                segments += [_Segment(number, None) for number in some]
+            else:
+                segments.append(_Segment(some[0], self.builder.table(range(some[0], some[-1] + 1))))
+        return segments
 
 
 @dataclass(eq=False)
@@ -53,12 +76,16 @@ class Compiled:
     fold: Callable[[Fold, Sequence[Buffer]], Buffer]
     counters: Counters
 
+    def __post_init__(self) -> None:
+        self.references, self._files = native.references(self.arrays), files_of(self.arrays)
+        if self.code.plan.cell_count or self.code.builder.arena_bytes > _LARGE_ARENA_BYTES:
+            weakref.finalize(self, native.release_workspaces, _LARGE_ARENA_BYTES)
+
     def bind(self, symbols: Mapping[str, int]) -> Any:
-        plan = self.code.plan
-        for requirement in plan.requirements:
+        for requirement in self.code.plan.requirements:
             requirement.check(symbols)
-        bound, files = Bound(self, dict(symbols)), files_of(self.arrays)
-        return Watched(bound, files, any(each.updates is not None for each in plan.outputs)) if files else bound
+        bound = Bound(self, dict(symbols))
+        return Watched(bound, self._files, bool(self.code.updated)) if self._files else bound
 
     def with_weights(self, weights: Sequence[Buffer]) -> "Compiled":
         plan = self.code.plan
@@ -69,37 +96,20 @@ class Compiled:
         return Compiled(self.code, [arrays[each] for each in plan.weights], self.fold, self.counters)
 
 
-class _Segment(NamedTuple):
-    """Consecutive native steps from step `start` on, or one eager step."""
-
-    start: int
-    table: native.Table | None
-
-
 class Bound:
     def __init__(self, compiled: Compiled, symbols: dict[str, int]) -> None:
-        self._compiled = compiled
-        self._plan = plan = compiled.code.plan
-        self._runner, self._counters = compiled.code.runner, compiled.counters
-        self._builder = builder = TableBuilder(plan, symbols, compiled.code.library.__getitem__)
-        self._output_arrays, self._arena_bytes = builder.output_arrays, builder.arena_bytes
-        self._constants = native.references(compiled.arrays)
-        self._fresh = [self._maker(each.shape, each.dtype) for each in plan.outputs if each.updates is None]
-        _require_possible(self._arena_bytes)
-        self._scratch_bytes = 0
-        self._segments = self._make_segments()
-        self._launches = sum(isinstance(step, KernelStep) for step in plan.steps)
-        self._updated = [each.updates for each in plan.outputs if each.updates is not None]
-        self._calls_after_writing = any(isinstance(step, EagerStep) for step in plan.steps[plan.first_write :])
-        is_plain = len(self._segments) == 1 and not self._updated
-        self._only_table = self._segments[0].table if is_plain else None
-        if self._arena_bytes > _LARGE_ARENA_BYTES:
-            weakref.finalize(self, native.release_workspaces, _LARGE_ARENA_BYTES)
+        self._code = code = compiled.code
+        self._plan, self._runner, self._counters = code.plan, code.runner, compiled.counters
+        self._symbols, self._only_table, self._launches = symbols, code.only_table, code.launches
+        self._fixed = [*compiled.arrays, np.array([symbols[name] for name in code.plan.given], np.int64)]
+        self._constants = compiled.references + native.references(self._fixed[-1:])
+        made = (each for each in code.plan.outputs if each.updates is None and each.place is None)
+        self._fresh = [_maker(bind_lengths(each.shape, symbols), each.dtype) for each in made]
 
     def run(self, arrays: Sequence[Array], threads: int) -> list[Array]:
         outputs = [make(shape, dtype) for make, shape, dtype in self._fresh]
         if self._only_table is None:
-            if self._calls_after_writing:
+            if self._code.calls_after_writing:
                 return self._run_aside(arrays, outputs, threads)
             return self._run_in_segments([*arrays, *outputs], threads)
         self._counters.kernel_launches += self._launches
@@ -111,29 +121,36 @@ class Bound:
 
     def _run_aside(self, arrays: Sequence[Array], outputs: list[Array], threads: int) -> list[Array]:
         """On copies of the updated inputs, since a custom op that fails after a write would leave them half done."""
-        copies = {number: aligned_empty(arrays[number].shape, arrays[number].dtype) for number in self._updated}
+        copies = {number: aligned_empty(arrays[number].shape, arrays[number].dtype) for number in self._code.updated}
         for number, copy in copies.items():
             copy[...] = arrays[number]
-        self._run_in_segments([*(copies.get(number, each) for number, each in enumerate(arrays)), *outputs], threads)
+        stand_ins = [copies.get(number, each) for number, each in enumerate(arrays)]
+        results = self._run_in_segments([*stand_ins, *outputs], threads)
         write_back(arrays, [(arrays[number], copy) for number, copy in copies.items()])
-        every = [*arrays, *outputs]
-        return [every[number] for number in self._output_arrays]
+        pairs = zip(results, self._plan.outputs, strict=True)
+        return [result if output.updates is None else arrays[output.updates] for result, output in pairs]
+
+    def _workspace(self, threads: int) -> native.Workspace:
+        return self._runner.workspace(self._code.builder.arena_bytes, 0, threads)
 
     def _run_in_segments(self, arrays: list[Array], threads: int) -> list[Array]:
         self._counters.kernel_launches += self._launches
-        progress = followed.get(id(arrays[self._plan.input_count - 1])) if self._updated else None
-        with self._runner.workspace(self._arena_bytes, self._scratch_bytes, threads) as workspace:
-            for start, table in self._segments:
+        progress = followed.get(id(arrays[self._plan.input_count - 1])) if self._code.updated else None
+        with self._workspace(threads) as workspace:
+            for start, table in self._code.segments:
                 try:
                     if table is None:
-                        self._call(self._plan.steps[start], arrays, workspace.arena)
+                        self._call(self._plan.steps[start], arrays, workspace)
                     elif progress and start + table.step_count > self._plan.first_write:
                         self._write(start, table, arrays, threads, workspace, progress)
                     else:
                         self._runner.run(table, arrays, threads, self._constants, workspace)
                 except native.KernelFault as fault:
-                    raise self._refusal(fault, start) from None
-        return [arrays[number] for number in self._output_arrays]
+                    raise self._refusal(fault, start, workspace) from None
+            numbers = self._code.builder.output_arrays
+            view = self._viewer(arrays, workspace) if self._plan.measured else None
+            pairs: Any = zip(numbers, self._plan.outputs, strict=True)
+            return [view.copy(each) if view and number is None else arrays[number] for number, each in pairs]
 
     def _write(
         self,
@@ -170,77 +187,95 @@ class Bound:
         finally:
             progress.outcome = outcome
 
-    def profile(self, arrays: Sequence[Array], threads: int) -> list[int]:
-        """Runs the plan, and returns the nanoseconds that each of its spans took."""
+    def profile(self, arrays: Sequence[Array], threads: int) -> tuple[list[int], dict[str, int]]:
+        """Runs the plan. Returns the nanoseconds that each of its spans took, and the values of its lengths."""
         arrays = [*arrays, *(make(shape, dtype) for make, shape, dtype in self._fresh)]
-        with self._runner.workspace(self._arena_bytes, self._scratch_bytes, threads) as workspace:
-            times = [each for segment in self._segments for each in self._timed(segment, arrays, threads, workspace)]
-        return [sum(times[span.start : span.stop]) for span in self._plan.spans()]
+        with self._workspace(threads) as workspace:
+            times = [each for part in self._code.segments for each in self._timed(part, arrays, threads, workspace)]
+            return [sum(times[span.start : span.stop]) for span in self._plan.spans()], self._lengths(workspace)
 
-    def stepwise(self, arrays: Sequence[Array], threads: int) -> Iterator[Callable[[Place, Shape, DType], Array]]:
-        """Runs the plan, pausing before the first span and after each. Yields a function that views any place."""
+    def stepwise(self, arrays: Sequence[Array], threads: int) -> Iterator["Viewer"]:
+        """Runs the plan, pausing before the first span and after each."""
         arrays = [*arrays, *(make(shape, dtype) for make, shape, dtype in self._fresh)]
-        with self._runner.workspace(self._arena_bytes, self._scratch_bytes, threads) as workspace:
-            view = functools.partial(self._view, arrays, workspace.arena)
-            yield view
-            for span in self._plan.spans():
-                steps = self._plan.steps[span.start : span.stop]
-                table = None if isinstance(steps[0], EagerStep) else self._table(steps)
-                self._timed(_Segment(span.start, table), arrays, threads, workspace)
-                yield view
+        spans = self._plan.spans()
+        # Nothing on the heap has a place before the first sizing.
+        opening = int(bool(spans) and isinstance(self._plan.steps[0], Sizing))
+        with self._workspace(threads) as workspace:
+            for span in [range(opening), *(range(max(opening, span.start), span.stop) for span in spans)]:
+                for segment in self._code.segments_of(span):
+                    self._timed(segment, arrays, threads, workspace)
+                yield self._viewer(arrays, workspace)
 
     def _timed(self, segment: _Segment, arrays: list[Array], threads: int, workspace: native.Workspace) -> list[int]:
         if segment.table is None:
             began = time.perf_counter_ns()
-            self._call(self._plan.steps[segment.start], arrays, workspace.arena)
+            self._call(self._plan.steps[segment.start], arrays, workspace)
             return [time.perf_counter_ns() - began]
         try:
             return self._runner.profile(segment.table, arrays, threads, self._constants, workspace)
         except native.KernelFault as fault:
-            raise self._refusal(fault, segment.start) from None
+            raise self._refusal(fault, segment.start, workspace) from None
 
-    def _view(self, arrays: list[Array], arena: Array, place: Place, shape: Shape, dtype: DType) -> Array:
-        base, offset = self._builder.argument(place)
-        memory = arena if base == native.ARENA else [*arrays, *self._compiled.arrays][base - native.FIRST_ARRAY]
-        return np.ndarray(bind_lengths(shape, self._builder.symbols), dtype, memory.reshape(-1).view(np.uint8), offset)
+    def _lengths(self, workspace: native.Workspace | None) -> dict[str, int]:
+        """One that the run has not yet measured has any value."""
+        if workspace is None:
+            return self._symbols
+        return self._symbols | {name: workspace.cell(number) for name, number in self._plan.measured}
 
-    def _call(self, step: Any, arrays: list[Array], arena: Array) -> None:
+    def _viewer(self, arrays: list[Array], workspace: native.Workspace) -> "Viewer":
+        return Viewer(self._code.builder, [*arrays, *self._fixed], workspace, self._lengths(workspace))
+
+    def _call(self, step: Any, arrays: list[Array], workspace: native.Workspace) -> None:
         assert isinstance(step, EagerStep) and custom.reference is not None
-        view = functools.partial(self._view, arrays, arena)
+        view = self._viewer(arrays, workspace)
         self._counters.eager_ops += 1
         # Copies, since the function may keep an operand, whose memory is used again.
         operands = [view(*operand).copy() for operand in step.operands]
-        results = custom.reference(bind_lengths(step.custom, self._builder.symbols), *operands)
+        results = custom.reference(bind_lengths(step.custom, view.symbols), *operands)
         for place, result in zip(step.results, results, strict=True):
             if place is not None:
                 view(place, result.shape, result.dtype)[...] = result
 
-    def _refusal(self, fault: native.KernelFault, start: int) -> IndexError:
-        step = self._plan.steps[start + fault.step]
+    def _refusal(self, fault: native.KernelFault, start: int, workspace: native.Workspace | None = None) -> Exception:
+        step, symbols = self._plan.steps[start + fault.step], self._lengths(workspace)
+        if isinstance(step, Sizing):
+            if fault.check == 1:
+                return MemoryError("a call with these lengths needs more bytes than any machine has")
+            return step.requirements[fault.check - 2].error(symbols)
         assert isinstance(step, KernelStep)
         check = step.checks[fault.check - 1]
-        return check.error(fault.value, self._builder.value(check.limit))
+        return check.error(fault.value, evaluate(check.limit, symbols))
 
-    def _make_segments(self) -> list[_Segment]:
-        segments = []
-        for is_eager, run in itertools.groupby(enumerate(self._plan.steps), lambda it: isinstance(it[1], EagerStep)):
-            numbered: list[Any] = list(run)
-            if is_eager:
-                segments += [_Segment(number, None) for number, _ in numbered]
-                continue
-            table = self._table([step for _, step in numbered])
-            self._scratch_bytes = max(self._scratch_bytes, table.scratch_bytes)
-            segments.append(_Segment(numbered[0][0], table))
-        return segments
 
-    def _table(self, steps: Sequence[Any]) -> native.Table:
-        return native.Table(map(self._builder.step, steps), self._arena_bytes, self._builder.scratch_bytes(steps))
+class Viewer(NamedTuple):
+    """The memory of a run that is between two steps."""
 
-    def _maker(self, shape: Shape, dtype: DType) -> tuple[Callable[..., Array], tuple[int, ...], DType]:
-        lengths = tuple(map(self._builder.value, shape))
-        size = math.prod(lengths) * dtype.itemsize
-        _require_possible(size)
-        return aligned_empty if size >= _ALIGNED_BYTES else np.empty, lengths, dtype
+    builder: TableBuilder
+    arrays: list[Array]
+    workspace: native.Workspace
+    symbols: dict[str, int]
+
+    def __call__(self, place: Place, shape: Shape, dtype: DType) -> Array:
+        base, offset = self.builder.argument(place._replace(cell=0))
+        offset += self.workspace.cell(place.cell) if place.cell else 0
+        memory = self.workspace.arena if base == native.ARENA else self.arrays[base - native.FIRST_ARRAY]
+        return np.ndarray(bind_lengths(shape, self.symbols), dtype, memory.reshape(-1).view(np.uint8), offset)
+
+    def copy(self, output: Output) -> Array:
+        assert output.place is not None
+        value = self(output.place, output.shape, output.dtype)
+        make, shape, dtype = _maker(value.shape, value.dtype)
+        result = make(shape, dtype)
+        result[...] = value
+        return result
+
+
+def _maker(shape: tuple[int, ...], dtype: DType) -> tuple[Callable[..., Array], tuple[int, ...], DType]:
+    # A length is negative only in a call that a branch's requirement will refuse.
+    shape = shape if min(shape, default=0) >= 0 else (0,)
+    size = math.prod(shape) * dtype.itemsize
+    _require_possible(size)
+    return aligned_empty if size >= _ALIGNED_BYTES else np.empty, shape, dtype
 
 
 def _require_possible(size: int) -> None:

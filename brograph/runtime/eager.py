@@ -7,7 +7,7 @@ import numpy as np
 
 from brograph.ir.buffer import Buffer
 from brograph.ir.graph import Graph
-from brograph.ir.interpret import interpret
+from brograph.ir.interpret import Lengths, interpret
 from brograph.ir.node import Array
 from brograph.runtime.counters import counters
 from brograph.runtime.executable import write_back
@@ -23,9 +23,7 @@ class Interpreted:
     symbols: Mapping[str, int] = field(default_factory=dict)
 
     def bind(self, symbols: Mapping[str, int]) -> "Interpreted":
-        for requirement in self.graph.requirements:
-            requirement.check(symbols)
-        return replace(self, symbols=dict(symbols))
+        return replace(self, symbols=Lengths(symbols, self.graph))
 
     def with_weights(self, weights: Sequence[Buffer]) -> "Interpreted":
         return replace(self, weights=weights)

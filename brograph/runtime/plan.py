@@ -1,33 +1,84 @@
 """A compiled graph as plain data: what to call, with what, and where each value lives. It holds no code or weights."""
 
-from collections.abc import Sequence
+import enum
+import itertools
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from brograph.ir.buffer import Layout
 from brograph.ir.dtypes import DType
-from brograph.ir.lengths import Length, Shape
+from brograph.ir.lengths import Shape
 from brograph.ir.primitives.custom import Custom
 from brograph.ir.primitives.elementwise import Check
 from brograph.ir.requirements import Requirement
 
+# The cell that counts the bytes taken from the heap. No cell has the number 0.
+HEAP_TOP = 1
+
+
+class Cell(NamedTuple):
+    """A word that a `Sizing` fills. Steps have one for each symbolic length, so one table serves every call."""
+
+    number: int
+
 
 class Place(NamedTuple):
-    """`offset` bytes into one of the call's arrays, of the plan's outputs or weights, or of the arena's slots."""
+    """`offset` bytes, and as many as `cell` holds, into some memory.
 
-    kind: Literal["input", "output", "weight", "slot"]
-    number: int
-    offset: Length = 0
+    That is one of the call's arrays, of the plan's outputs or weights, or of the arena's slots; the array of the call's
+    lengths; or the heap, which follows the slots and holds the values of symbolic size.
+    """
+
+    kind: Literal["input", "output", "weight", "slot", "lengths", "heap"]
+    number: int = 0
+    offset: int = 0
+    cell: int = 0
 
 
 class KernelStep(NamedTuple):
     symbol: str
-    tasks: Length
-    scratch_bytes: Length
+    tasks: int | Cell
+    # Where that is symbolic, a `Sizing` reserves it.
+    scratch_bytes: int
     flush_subnormals: bool
-    arguments: tuple[Place | Length, ...]
+    arguments: tuple[Place | Cell | int, ...]
     # What it means when the kernel returns 1, 2, ...
     checks: tuple[Check, ...]
+
+
+class Operation(enum.IntEnum):
+    """Most give the cell `to` a value, from the cell `left` and the operand."""
+
+    SET = 0
+    # The `int64` at a place.
+    LOAD = 1
+    ADD = 2
+    MULTIPLY = 3
+    DIVIDE = 4
+    MODULO = 5
+    MIN = 6
+    MAX = 7
+    # Unless `left` is at most the operand, fails with the number `to`.
+    REQUIRE = 8
+    # `to` has a value's offset in the heap, and the next cell its room. If that is less than the operand, it moves.
+    ALLOCATE = 9
+    # Comes last. Asks for an arena that holds the heap, which is at the operand, and for `left` bytes of scratch.
+    RESERVE = 10
+
+
+class Instruction(NamedTuple):
+    operation: int
+    to: int
+    left: int
+    operand: Place | Cell | int
+
+
+class Sizing(NamedTuple):
+    """Computes the lengths and places that the steps up to the next one use."""
+
+    instructions: tuple[Instruction, ...]
+    # What it means when it fails with 2, 3, ... With 1, a size is beyond any machine.
+    requirements: tuple[Requirement, ...]
 
 
 class Jump(NamedTuple):
@@ -39,19 +90,6 @@ class Jump(NamedTuple):
     flag: Place
     when: bool
     distance: int
-    # How many arguments the steps from this one up to that one have, with the sign of `distance`.
-    arguments_passed: int
-
-    @property
-    def arguments(self) -> tuple[Place, int, int, int]:
-        return self.flag, int(self.when), self.distance, self.arguments_passed
-
-
-def looped(flag: Place, body: Sequence[KernelStep | Jump]) -> list[KernelStep | Jump]:
-    """The steps that repeat `body` while `flag` is true."""
-    inside = sum(len(step.arguments) for step in body)
-    back = Jump(flag, True, -len(body), -inside)
-    return [Jump(flag, False, len(body) + 2, inside + 2 * len(back.arguments)), *body, back]
 
 
 class EagerStep(NamedTuple):
@@ -67,6 +105,8 @@ class Output(NamedTuple):
     dtype: DType
     # The call's array that it is written over, if it is a state's new value.
     updates: int | None
+    # Where the run leaves it, if its size is not known beforehand.
+    place: Place | None = None
 
 
 class Weight(NamedTuple):
@@ -85,15 +125,21 @@ class Fold(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    steps: tuple[KernelStep | Jump | EagerStep, ...]
+    steps: tuple[KernelStep | Sizing | Jump | EagerStep, ...]
+    span_ends: tuple[int, ...]
     # Every function that the steps need, the kernels' callees included.
     symbols: tuple[str, ...]
     input_count: int
     outputs: tuple[Output, ...]
     weights: tuple[Weight, ...]
     folds: tuple[Fold, ...]
-    # A slot is as large as the largest of its sizes in bytes.
-    slots: tuple[tuple[Length, ...], ...]
+    # The bytes of each.
+    slots: tuple[int, ...]
+    cell_count: int
+    # The symbolic lengths that a call gives as an array, and the cell of each that the run itself finds.
+    given: tuple[str, ...]
+    measured: tuple[tuple[str, int], ...]
+    # Those that need only the call's lengths. A `Sizing` checks the others.
     requirements: tuple[Requirement, ...]
     # No step before this one writes over an input.
     first_write: int
@@ -101,15 +147,12 @@ class Plan:
     extras: tuple[str, ...] = ()
 
     def spans(self) -> list[range]:
-        """The numbers of the steps, with all those of an outermost loop together and each other by itself."""
-        spans, start = [], 0
-        while start < len(self.steps):
-            step = self.steps[start]
-            spans.append(range(start, start + (step.distance if isinstance(step, Jump) else 1)))
-            start = spans[-1].stop
-        return spans
+        """For each step of the schedule, the numbers of the steps here."""
+        return list(itertools.starmap(range, itertools.pairwise([0, *self.span_ends])))
 
     def span_symbols(self) -> list[str | None]:
         """The kernel of each span that is one."""
-        firsts = (self.steps[span.start] for span in self.spans())
-        return [step.symbol if isinstance(step, KernelStep) else None for step in firsts]
+        spans = (
+            [step for step in self.steps[span.start : span.stop] if type(step) is not Sizing] for span in self.spans()
+        )
+        return [steps[0].symbol if steps and isinstance(steps[0], KernelStep) else None for steps in spans]

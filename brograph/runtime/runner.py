@@ -19,12 +19,16 @@ from brograph.system.forks import repair_in_child
 
 # The bases of an argument. Its word is `offset`, `arena + offset` or `data of arrays[base - FIRST_ARRAY] + offset`.
 LITERAL, ARENA, FIRST_ARRAY = 0, 1, 2
+# A base may also hold this many times the number of a cell, whose value is then added.
+CELL = 2**32
+# In place of a kernel's address.
+JUMP, SIZING = 0, 1
 
 MIN_SCRATCH_BYTES = 4096
 # A worker's record is touched only when its thread starts, so room for many costs nothing.
 MAX_THREADS = max(1024, os.cpu_count() or 1)
 
-# In place of a check's number. A run that is paused has come back only so that Python can handle its signals.
+# In place of a check's number. A run pauses so that Python can handle its signals, or give it more memory.
 PAUSED, NOT_STARTED = -1, -2
 
 WORD_BYTES = 8
@@ -34,6 +38,7 @@ PAGE_BYTES = 4096
 _DATA_OFFSET = object.__basicsize__
 _ITEMS_OFFSET = tuple.__basicsize__
 _pack_request = struct.Struct("8q").pack
+_unpack_word = struct.Struct("q").unpack_from
 
 
 class KernelFault(Exception):
@@ -47,7 +52,7 @@ class KernelFault(Exception):
 class Step(NamedTuple):
     """Calls `i64 kernel(ptr words, i64 task, ptr scratch)` at `address` for each task, in any order, on any thread.
 
-    With the address 0 and no tasks it is a jump, whose arguments are those of a `plan.Jump`.
+    Negative tasks stand for a cell. `runtime/table.py` makes the arguments of a `JUMP` and of a `SIZING`.
     """
 
     address: int
@@ -64,10 +69,10 @@ class Table:
 
     __slots__ = ("address", "arena_bytes", "array_count", "scratch_bytes", "step_count", "words")
 
-    def __init__(self, steps: Iterable[Step], arena_bytes: int, scratch_bytes: int) -> None:
-        kernel_bytes = round_up(max(scratch_bytes, MIN_SCRATCH_BYTES), ALIGNMENT)
+    def __init__(self, steps: Iterable[Step], arena_bytes: int, scratch_bytes: int, most_arguments: int = 0) -> None:
+        """Tables that run in turn in one workspace must agree on the `most_arguments` of a kernel."""
         records = []
-        most_arguments, highest_base = 0, ARENA
+        bases = {ARENA}
         # Packed a step at a time: as Python objects, a large model's words take megabytes that the process then keeps.
         for step in steps:
             words = step.words()
@@ -76,15 +81,17 @@ class Table:
             except OverflowError:
                 record = array("q", [word - 2**64 if 2**63 <= word < 2**64 else word for word in words])
             records.append(record.tobytes())
-            most_arguments = max(most_arguments, len(step.arguments))
-            highest_base = max([highest_base, *words[4::2]])
+            if step.address != SIZING:
+                most_arguments = max(most_arguments, len(step.arguments))
+            bases.update(words[4::2])
+        # Each thread resolves a step's arguments at the end of its scratch, where any number fit.
+        words_bytes = round_up(most_arguments * WORD_BYTES, ALIGNMENT)
         self.step_count = len(records)
-        self.words = array("q", b"".join([array("q", [self.step_count, kernel_bytes]).tobytes(), *records]))
+        self.words = array("q", b"".join([array("q", [self.step_count, words_bytes]).tobytes(), *records]))
         self.address = self.words.buffer_info()[0]
-        self.array_count = highest_base + 1 - FIRST_ARRAY
+        self.array_count = max(base % CELL for base in bases) + 1 - FIRST_ARRAY
         self.arena_bytes = arena_bytes
-        # Each thread resolves a step's arguments behind the kernel's part of its scratch, where any number fit.
-        self.scratch_bytes = kernel_bytes + round_up(most_arguments * WORD_BYTES, ALIGNMENT)
+        self.scratch_bytes = max(scratch_bytes, MIN_SCRATCH_BYTES) + words_bytes
 
     def __reduce__(self) -> tuple[object, ...]:
         raise TypeError("a Table holds addresses, so it cannot be copied or pickled")
@@ -102,8 +109,9 @@ class _WorkspaceRecord(ctypes.Structure):
     _fields_ = tuple(
         (name, ctypes.c_int64)
         for name in (
-            *("arena", "scratch", "scratch_stride"),
+            *("arena", "arena_bytes", "scratch", "scratch_stride"),
             *("fault_step", "fault_check", "fault_value", "fault_task", "fault_lock"),
+            *("wanted_arena", "wanted_scratch", "arena_in_use"),
         )
     )
 
@@ -130,15 +138,16 @@ class Workspace:
     def nbytes(self) -> int:
         return self.arena.nbytes + self._scratch.nbytes
 
-    def reserve(self, arena_bytes: int, scratch_bytes: int, threads: int) -> None:
-        """Grows whatever is too small. The arena keeps its contents unless it grows."""
+    def reserve(self, arena_bytes: int, scratch_bytes: int, threads: int, in_use: int = 0) -> None:
+        """Grows whatever is too small. An arena that grows keeps only its first `in_use` bytes."""
         if arena_bytes > self.arena_bytes:
             # Lengths that creep upwards would otherwise pay for fresh pages on every call. Spare ones are not touched.
             size = max(arena_bytes, self.arena_bytes + self.arena_bytes // 4)
-            self.arena_bytes = 0
-            self.arena = _aligned(size)
-            self._record.arena = self.arena.ctypes.data
-            self.arena_bytes = size
+            arena = _aligned(size)
+            arena[:in_use] = self.arena[:in_use]
+            address = arena.ctypes.data
+            # One statement with no call, in which no signal's handler runs.
+            self.arena, self._record.arena, self.arena_bytes, self._record.arena_bytes = arena, address, size, size
         threads = min(max(threads, self.threads, 1), MAX_THREADS)
         if scratch_bytes > self.scratch_bytes or threads > self.threads:
             # Whole pages, because prefetchers run on to the end of one and would take a neighbour's lines.
@@ -147,6 +156,9 @@ class Workspace:
             self._scratch = _aligned(threads * stride)
             self._record.scratch, self._record.scratch_stride = self._scratch.ctypes.data, stride
             self.threads, self.scratch_bytes = threads, stride
+
+    def cell(self, number: int) -> int:
+        return _unpack_word(self.arena.data, number * WORD_BYTES)[0]
 
     def forget_stop(self) -> None:
         self._record.fault_check = NOT_STARTED
@@ -254,6 +266,8 @@ class Runner:
         header = table.address, workspace.address, threads, timings, _DATA_OFFSET, items, len(arrays)
         record = workspace._record
         while True:
+            if record.fault_check == PAUSED and record.wanted_arena:
+                workspace.reserve(record.wanted_arena, record.wanted_scratch, threads, record.arena_in_use)
             request = _pack_request(self._pool, *header) + constants
             # A handler may take the run to its end. Python runs none between this test and this call.
             if record.fault_check != PAUSED or not self._resume(request, may_pause):

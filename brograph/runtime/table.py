@@ -1,57 +1,72 @@
-"""Turns a plan's steps into the runner's: its places into arrays and offsets, and its lengths into words."""
+"""Turns a plan's steps into the runner's, and its places into arrays and offsets. The C export does so too."""
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from brograph.ir.buffer import ALIGNMENT
-from brograph.ir.lengths import Length, evaluate, round_up
-from brograph.runtime.plan import Jump, KernelStep, Place, Plan
-from brograph.runtime.runner import ARENA, FIRST_ARRAY, LITERAL, MIN_SCRATCH_BYTES, Step
+from brograph.ir.lengths import round_up
+from brograph.runtime.plan import Cell, Jump, KernelStep, Place, Plan, Sizing
+from brograph.runtime.runner import ARENA, CELL, FIRST_ARRAY, JUMP, LITERAL, SIZING, WORD_BYTES, Step, Table
+
+_JUMP_ARGUMENTS = 4
 
 
 class TableBuilder:
-    """For one value of each symbol. The C export overrides `value` and `largest`, to leave the lengths symbolic."""
+    """The runner's arrays are the call's, the outputs that are made before a run, the weights, and the lengths."""
 
-    def __init__(self, plan: Plan, symbols: Mapping[str, int], address_of: Callable[[str], Any]) -> None:
-        self.symbols, self._address_of = symbols, address_of
-        self._values: dict[Length, int] = {}
-        # The runner's arrays are the call's, the fresh outputs, and then the weights.
+    def __init__(self, plan: Plan, address_of: Callable[[str], Any]) -> None:
+        self._steps, self._address_of = plan.steps, address_of
         fresh = itertools.count(plan.input_count)
-        self.output_arrays = [next(fresh) if each.updates is None else each.updates for each in plan.outputs]
+        # None for an output that is left in the arena.
+        self.output_arrays = [
+            None if each.place else next(fresh) if each.updates is None else each.updates for each in plan.outputs
+        ]
         self._first_weight = next(fresh)
-        sizes: Iterable[Any] = (round_up(self.largest(slot), ALIGNMENT) for slot in plan.slots)
-        *self._slot_offsets, self.arena_bytes = itertools.accumulate(sizes, initial=0)
+        self._lengths_array = self._first_weight + len(plan.weights)
+        sizes = (round_up(size, ALIGNMENT) for size in (plan.cell_count * WORD_BYTES, *plan.slots))
+        *self._slot_offsets, self.arena_bytes = itertools.accumulate(sizes)
+        kernels = [step for step in plan.steps if isinstance(step, KernelStep)]
+        self.scratch_bytes = max((step.scratch_bytes for step in kernels), default=0)
+        self.most_arguments = max([_JUMP_ARGUMENTS, *(len(step.arguments) for step in kernels)])
 
-    def value(self, length: Length) -> Any:
-        if isinstance(length, int):
-            return length
-        value = self._values.get(length)
-        if value is None:
-            value = self._values[length] = evaluate(length, self.symbols)
-        return value
+    def table(self, numbers: range) -> Table:
+        return Table(map(self.step, numbers), self.arena_bytes, self.scratch_bytes, self.most_arguments)
 
-    def largest(self, sizes: Iterable[Length]) -> Any:
-        return max(map(self.value, sizes))
-
-    def scratch_bytes(self, steps: Iterable[object]) -> Any:
-        """What the kernels of `steps` may use of each thread's scratch."""
-        sizes = [step.scratch_bytes for step in steps if isinstance(step, KernelStep)]
-        return round_up(self.largest([MIN_SCRATCH_BYTES, *sizes]), ALIGNMENT)
-
-    def step(self, step: KernelStep | Jump) -> Step:
+    def step(self, number: int) -> Step:
+        step = self._steps[number]
+        if isinstance(step, Jump):
+            first, last = sorted([number, number + step.distance])
+            passed = sum(map(_argument_count, self._steps[first:last])) * (1 if step.distance > 0 else -1)
+            return Step(JUMP, 0, False, list(map(self.argument, (step.flag, int(step.when), step.distance, passed))))
+        if isinstance(step, Sizing):
+            pairs: Any = (
+                (operation | to << 8 | left << 35, operand) for operation, to, left, operand in step.instructions
+            )
+            return Step(SIZING, 0, False, list(map(self.argument, itertools.chain.from_iterable(pairs))))
+        assert isinstance(step, KernelStep), "a custom op is in no table"
+        tasks = -step.tasks.number if isinstance(step.tasks, Cell) else step.tasks
         # Most arguments are plain numbers.
         arguments = [(LITERAL, each) if type(each) is int else self.argument(each) for each in step.arguments]
-        if isinstance(step, Jump):
-            return Step(0, 0, False, arguments)
-        return Step(self._address_of(step.symbol), self.value(step.tasks), step.flush_subnormals, arguments)
+        return Step(self._address_of(step.symbol), tasks, step.flush_subnormals, arguments)
 
-    def argument(self, argument: Place | Length) -> tuple[int, Any]:
+    def argument(self, argument: Place | Cell | int) -> tuple[int, int]:
+        if isinstance(argument, Cell):
+            return LITERAL + argument.number * CELL, 0
         if not isinstance(argument, Place):
-            return LITERAL, self.value(argument)
-        kind, number, offset = argument
-        if kind == "slot":
-            return ARENA, self._slot_offsets[number] + self.value(offset)
-        if kind != "input":
-            number = self.output_arrays[number] if kind == "output" else self._first_weight + number
-        return FIRST_ARRAY + number, self.value(offset)
+            return LITERAL, argument
+        kind, number, offset, cell = argument
+        if kind in ("slot", "heap"):
+            return ARENA + cell * CELL, offset + (self._slot_offsets[number] if kind == "slot" else self.arena_bytes)
+        array: Any = number
+        if kind == "output":
+            array = self.output_arrays[number]
+        elif kind != "input":
+            array = self._first_weight + number if kind == "weight" else self._lengths_array
+        return FIRST_ARRAY + array + cell * CELL, offset
+
+
+def _argument_count(step: Any) -> int:
+    if isinstance(step, Sizing):
+        return 2 * len(step.instructions)
+    return _JUMP_ARGUMENTS if isinstance(step, Jump) else len(step.arguments)

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from brograph.ir import lengths
-from brograph.ir.bodies import Body, bodies_of
+from brograph.ir.bodies import Body, bodies_of, mentioned
 from brograph.ir.buffer import Buffer
-from brograph.ir.graph import Graph, in_order
+from brograph.ir.graph import Graph, defined_by, in_order
 from brograph.ir.node import Kind, Node, type_text
 from brograph.ir.primitives.elementwise import convert
 from brograph.ir.primitives.leaves import Input, constant, input_
@@ -26,6 +26,7 @@ def capture(
     inputs: Sequence[Node] = (),
     weight_inputs: Sequence[Node] = (),
     is_weight: Callable[[Buffer], bool] = lambda _: True,
+    definers: Sequence[Node] = (),
 ) -> tuple[Graph, list[Buffer]]:
     """The graph of `outputs`, and the buffers of its constants.
 
@@ -44,7 +45,7 @@ def capture(
     declared = tuple(copies.values())
     captured: dict[Buffer, Node] = {}
     with nodes_lock:
-        for node in in_order(outputs):
+        for node in in_order([*definers, *outputs]):
             if node.primitive is constant:
                 buffer = node.attributes.buffer
                 if buffer not in captured:
@@ -52,12 +53,14 @@ def capture(
                 copies[node] = captured[buffer]
             elif node.primitive is not input_:
                 if node.attributes:
+                    symbols.update(defined_by(node))
                     _require_known(node.attributes, symbols)
                 operands = tuple([copies[operand] for operand in node.operands])
                 copies[node] = Node(node.primitive, operands, node.attributes, node.shape, node.dtype, node.source)
             elif node not in copies:
                 raise _foreign(f"the traced value {node.attributes.name!r} ({type_text(node.shape, node.dtype)})")
-    graph = Graph((*declared, *captured.values()), tuple(copies[node] for node in outputs))
+    results, kept = (tuple(copies[node] for node in nodes) for nodes in (outputs, definers))
+    graph = Graph((*declared, *captured.values()), results, kept=kept)
     return graph, list(captured)
 
 
@@ -97,7 +100,7 @@ def _require_known(values: Iterable[Any], symbols: set[str]) -> None:
         if isinstance(value, tuple):
             _require_known(value, symbols)
         elif isinstance(value, Body):
-            _require_known((node.attributes for node in value.graph.nodes), symbols)
+            _require_known(map(lengths.symbol, mentioned(value)), symbols)
         elif isinstance(value, lengths.Sym) and not lengths.symbols_of(value) <= symbols:
             raise _foreign(f"the symbolic length {value}")
 

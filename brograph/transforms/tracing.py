@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from brograph.ir import requirements
+from brograph.ir import requirements, scopes
+from brograph.ir.bodies import mentioned, needed_definers
 from brograph.ir.buffer import Buffer
 from brograph.ir.dtypes import DType
 from brograph.ir.graph import Graph
@@ -72,17 +73,20 @@ def trace(call: Callable[[], Tree], arguments: Sequence[Node]) -> tuple[Traced, 
     counters.traces += 1
     states = Trace()
     # Apart from the transforms outside it, since it has stand-ins of its own for the states.
-    with handlers_outside(), inside(states), requirements.collecting() as needed:
+    given = mentioned(tuple(node.shape for node in arguments))
+    with handlers_outside(), inside(states), requirements.collecting() as needed, scopes.of_function(given) as scope:
         results = as_results(call())
 
     written = tuple(state for state, node in states.incoming.items() if states.latest[state] is not node)
     read = tuple(state for state, node in states.incoming.items() if states.latest[state] is node)
     outputs = [tensor._node for tensor in trees.leaves(results)]
     require_no_variables([*outputs, *states.latest.values()])
+    roots = [*outputs, *(states.latest[state] for state in written)]
     graph, constants = capture(
-        [*outputs, *(states.latest[state] for state in written)],
+        roots,
         [*arguments, *(states.incoming[state] for state in written)],
         [states.incoming[state] for state in read],
+        definers=needed_definers(scope, roots, needed),
     )
     updates = {len(outputs) + number: len(arguments) + number for number in range(len(written))}
     # Of those that differ only in their words, the first is the one that would be raised.

@@ -88,8 +88,8 @@ def test_a_small_error_is_found(scratch_cache, monkeypatch):
 def test_a_slot_that_is_used_again_too_soon_is_blamed_on_the_memory_plan(scratch_cache, monkeypatch):
     right, weight = scheduler.plan_memory, bg.asarray(RANDOM.standard_normal((16, 16), "float32"))
 
-    def wrong(order):
-        arena = right(order)
+    def wrong(order, held):
+        arena = right(order, held)
         first, _, third, *_ = arena.slot_of
         return replace(arena, slot_of=arena.slot_of | {third: arena.slot_of[first]})
 

@@ -292,3 +292,36 @@ def test_a_fresh_key_is_new_at_each_call_and_after_a_reset(tmp_path):
     for key in keys:
         assert model.run(None, None, [key]) == model.call("reset", model.handle) == ("OK", "")
     assert np.unique(keys).size == 4
+
+
+def test_a_run_allocates_the_outputs_whose_size_depends_on_data(tmp_path):
+    def function(x):
+        doubled = bg.while_loop(lambda y: y.sum() < 1e5, lambda y: bg.concat([y, y]), x[x > 0])
+        return doubled.reshape(-1, 2), x + 1, x[x < 0][bg.asarray([0])]
+
+    program = bg.compile(function, bg.Spec(("n",), "float32"))
+    model = Model(program, tmp_path)
+    assert "int64_t count; int64_t shape[2]; } output0;" in (tmp_path / "m.h").read_text()
+    shell("cc", "-fsyntax-only", "-Wall", "-Werror", "-x", "c", tmp_path / "m.h")
+    shapes = words([0] * 7)
+    assert model.call("output_shapes", words([5]), shapes) == ("OK", "")
+    assert list(shapes) == [-1, -1, -1, 5, 5, 1, 1]
+    libc = ctypes.CDLL(None)
+
+    def run(x):
+        more, first = np.zeros_like(x), np.zeros(1, np.float32)
+        outputs = words([0, 0, 0, 0, more.ctypes.data, more.size, first.ctypes.data, 1])
+        status = model.call("run", model.handle, words([x.size]), arrays([x]), outputs)
+        if status[0] != "OK":
+            assert not outputs[0]
+            return status
+        found = np.frombuffer(ctypes.string_at(outputs[0], 4 * outputs[1]), np.float32).reshape(outputs[2:4])
+        libc.free(ctypes.c_void_p(outputs[0]))
+        return found, more, first
+
+    for x in ([9e4, -1], [1, -2, 3, 0, 5], [5e4, -3, 5e4]):
+        for got, expected in zip(run(np.float32(x)), program(np.float32(x)), strict=True):
+            np.testing.assert_array_equal(got, expected.numpy(), strict=True)
+    status, message = run(np.float32([1e6, -1]))
+    assert status == "BAD_VALUE" and message.startswith("reshape: cannot turn") and message.endswith(" = 1")
+    assert run(np.float32([1, 1])) == ("BAD_VALUE", "indexing: index 0 is out of range for an axis of length 0")

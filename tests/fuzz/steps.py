@@ -271,6 +271,20 @@ def looped(w):
     w.let(f"{loop}[{w.one_of(1, 2)}]", Known(4 * union(x, y).bound, union(x, y).whole))
 
 
+def measured(w):
+    """Goes by way of lengths that depend on data, and ends with the shape that it began with."""
+    x = w.pick_any(rank=1)
+    mask, count, flag = w.leaf(x.shape[:1], "bool"), w.leaf((), "int32", (0, 3)), w.leaf((), "bool")
+    step = f"lambda c: (c[0] - 1, bg.concat([{x}[{mask}], c[1]]))"
+    longer = w.one_of(
+        f"bg.concat([{x}[{mask}], {x}[~{mask}]])",
+        f"bg.concat([{x}[{count}:], {x}[:{count}]])",
+        f"bg.cond({flag}, lambda: bg.concat([{x}[1:], {x}]), lambda: bg.flip({x}))",
+        f"bg.while_loop(lambda c: c[0] > 0, {step}, ({count}, {x}))[1]",
+    )
+    w.let(f"{longer}[:{x.lengths()[0]}]", x.known)
+
+
 def custom(w):
     x, y = w.pick_any(), w.pick_any()
     w.let(w.one_of(f"flipped({x})", f"swapped({x}, {y})[1]"), x.known)
@@ -291,5 +305,5 @@ def _shifted(w, x):
 STEPS = {
     **{view: 12, reduced: 9, concatenated: 4, gathered: 4, scattered: 3, slice_scattered: 2, fresh: 1, generated: 2},
     **{normalised: 3, ranked: 2, product: 5, attended: 2, spoiled: 3, multiplied_along: 1},
-    **{scanned: 2, branched: 1, looped: 1, custom: 1, state_changed: 4},
+    **{scanned: 2, branched: 1, looped: 1, measured: 2, custom: 1, state_changed: 4},
 }

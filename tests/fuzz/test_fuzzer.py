@@ -94,10 +94,13 @@ class TestPlantedFaults:
         assert "is wrong in" in failure
 
     def test_one_in_the_memory_planner_is_found(self):
-        def one_slot_for_all(order):
-            arena = memory.plan_memory(order)
+        def one_slot_for_all(order, held):
+            arena = memory.plan_memory(order, held)
+            if arena.handed_on or order.graph.definers:
+                return arena
             sizes = {size: None for slot in arena.slots for size in slot}
-            return memory.Arena([sizes] if sizes else [], dict.fromkeys(arena.slot_of, 0))
+            opened = [[0] * bool(slots) for slots in arena.opened]
+            return memory.Arena([sizes] if sizes else [], dict.fromkeys(arena.slot_of, 0), opened, set())
 
         with mock.patch.object(scheduler, "plan_memory", one_slot_for_all):
             (failure,) = search(100, seed=0, shrink=False).failures

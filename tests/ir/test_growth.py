@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 
 import brograph as bg
+from brograph.codegen.lower import lower
 from brograph.codegen.target import parse_target
 from brograph.compiler.planner import make_plan
 from brograph.ir.lengths import evaluate
+from brograph.ir.schedule.scheduler import schedule
 from brograph.programs.program import draft
 
 
@@ -40,8 +42,9 @@ def test_a_part_costs_as_much_in_a_program_ten_times_the_size(name, size, monkey
 
 def working_bytes(function, *specs, n=0):
     """The arena and one thread's scratch memory."""
-    plan = make_plan(draft(function, specs).traced.graph, parse_target("x86-64-v3")).plan
-    sizes = [*plan.slots, [step.scratch_bytes for step in plan.steps]]
+    decided, target = schedule(draft(function, specs).traced.graph), parse_target("x86-64-v3")
+    launches = [lower(group, target) for step in decided.order.steps for group in step]
+    sizes = [*decided.arena.slots, [launch.scratch_bytes for launch in launches]]
     return sum(max(evaluate(size, {"n": n}) for size in slot) for slot in sizes)
 
 

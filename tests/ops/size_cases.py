@@ -179,8 +179,8 @@ INDEXING = [
         X,
         call=lambda op, x, y: op(x, y[:, ::2], axis=1, step=2),
     ),
-    *(as_numpy(name, TIES, realizes=True) for name in ("nonzero", "unique_all", "unique_counts", "unique_inverse")),
-    case("unique_values", np.unique, TIES, realizes=True),
+    *(as_numpy(name, TIES) for name in ("nonzero", "unique_all", "unique_counts", "unique_inverse")),
+    case("unique_values", np.unique, TIES),
     as_numpy("sort", X),
     as_numpy("argsort", TIES, stable=True),
     case(

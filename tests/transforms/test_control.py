@@ -11,6 +11,7 @@ from brograph.debug.check import check
 from brograph.debug.html import graph_page
 from brograph.debug.profile import profile
 from brograph.ir.text import parse_graph, print_graph
+from brograph.runtime.plan import Operation
 from brograph.tensor import trees
 
 
@@ -134,8 +135,7 @@ def test_the_work_of_compiling_does_not_grow_with_the_length():
 
 
 def test_rows_are_written_in_place_and_nothing_is_kept_for_an_unused_gradient(program):
-    plan = plan_of(program)
-    assert all(isinstance(size, int) for slot in plan.slots for size in slot)
+    assert not any(each.operation == Operation.ALLOCATE for each in plan_of(program).steps[0].instructions)
 
 
 def test_captured_weights_are_folded_and_packed_once():
@@ -270,7 +270,7 @@ def test_a_gradient_follows_a_state_through_a_loop():
         (lambda: bg.scan(lambda c, x: (c, x.item()), H, draw(3)), TypeError, "has no value here"),
         (lambda: bg.while_loop(lambda c: c > 0, lambda c: c, H), ValueError, r"0-d tensor, but it is bool\[2, 19\]"),
         (lambda: bg.while_loop(lambda c: c, lambda c: c, 1.0), TypeError, "must be a bool"),
-        (lambda: bg.cond(True, lambda: H, lambda: W), ValueError, "like that of true_fn"),
+        (lambda: bg.cond(True, lambda: H, lambda: W[0]), ValueError, "like that of true_fn"),
         (lambda: bg.grad(lambda x: bg.while_loop(lambda c: c < 9, bg.exp, x))(1.0), TypeError, "while_loop"),
     ],
 )

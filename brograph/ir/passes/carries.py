@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 
-from brograph.ir.bodies import Body, types_of
+from brograph.ir.bodies import Body, resized_positions, types_of
 from brograph.ir.graph import Graph, in_order
 from brograph.ir.node import Node
 
@@ -21,7 +22,7 @@ def drop_dead_carries(graph: Graph) -> Graph:
         if node.name == "result":
             read[node.operands[0]].add(node.attributes.position)
         if node.name == "loop":
-            live[node] = _live_positions(node.attributes.body.graph, read[node])
+            live[node] = _live_positions(node.attributes.body.graph, read[node] | set(resized_positions(node)))
         needed.update(node.operands[position] for position in live.get(node, range(len(node.operands))))
 
     def rule(node: Node, new: Mapping[Node, Node]) -> Node:
@@ -51,6 +52,7 @@ def _live_positions(body: Graph, read: Collection[int]) -> list[int]:
 def _narrowed(loop: Node, positions: list[int], new: Mapping[Node, Node]) -> Node:
     body = loop.attributes.body.graph
     outputs = tuple(body.outputs[position] for position in positions if position < len(body.outputs))
-    narrow = Body(Graph(tuple(body.inputs[position] for position in positions), outputs, kept=body.kept))
+    narrow = Body(replace(body, inputs=tuple(body.inputs[position] for position in positions), outputs=outputs))
     operands = (new[loop.operands[position]] for position in positions)
-    return loop.primitive(*operands, body=narrow, results=types_of(outputs))
+    results = types_of(narrow.graph.inputs[: len(outputs)])
+    return loop.primitive(*operands, body=narrow, results=results, defines=loop.attributes.defines)

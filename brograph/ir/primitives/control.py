@@ -1,27 +1,41 @@
-"""Loops and branches. Only `loop` is ever run: `scan` and `cond` have gradients, and then turn into loops."""
+"""Loops and branches, and lengths that are read from data.
 
-from collections.abc import Callable, Mapping, Sequence
+Of the first, only `loop` is ever run: `scan` and `cond` have gradients, and then turn into loops.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from brograph.ir import build, control_gradients, dtypes, interpret
-from brograph.ir.bodies import Body, Type, enclose, replay, types_of
+from brograph.ir import build, control_gradients, dtypes, interpret, scopes
+from brograph.ir.bodies import Body, Type, enclose, mentioned, replay, substituted, types_of
 from brograph.ir.dtypes import DType
-from brograph.ir.graph import Graph
-from brograph.ir.lengths import Length, Shape
+from brograph.ir.graph import Graph, defined_by
+from brograph.ir.lengths import Length, Shape, Sym, as_atom, symbol, symbols_of
 from brograph.ir.node import Array, Backward, Gradients, Kind, Node, Primitive, WeightUse, full, stretch
 from brograph.ir.primitives import leaves, updates, views
 from brograph.ir.primitives.custom import result
 from brograph.ir.primitives.rules import expect
 
 FLAG: Type = ((), dtypes.bool_)
+COUNT: Type = ((), dtypes.int64)
+
+
+class Measure(NamedTuple):
+    """Gives one symbolic length the value of a 0-d `int64`, or 0 if that is negative."""
+
+    defines: tuple[Sym, ...]
 
 
 class Loop(NamedTuple):
-    """`while carries[-1]: carries = body(*carries, *captured)`. The results are the last carries."""
+    """`while carries[-1]: carries = body(*carries, *captured)`. The results are the last carries.
+
+    A length that it `defines` is that of an axis of the carries as they are now, and afterwards as they are at the end.
+    """
 
     body: Body
     results: tuple[tuple[Shape, DType], ...]
+    defines: tuple[Sym, ...] = ()
 
 
 class Scan(NamedTuple):
@@ -40,15 +54,25 @@ class Scan(NamedTuple):
 
 
 class Cond(NamedTuple):
-    """The operands are the condition, what the first branch captures, and what the second does."""
+    """The operands are the condition, what the first branch captures, and what the second does.
+
+    It `defines` the lengths in which the branches' results differ.
+    """
 
     chosen: Body
     otherwise: Body
     results: tuple[tuple[Shape, DType], ...]
+    defines: tuple[Sym, ...] = ()
 
 
-def make_loop(step: Callable[[list[Node]], Sequence[Node]], initial: Sequence[Node]) -> list[Node]:
-    return _results(_loop_node(step, initial))
+def make_loop(
+    step: Callable[[list[Node]], Sequence[Node]],
+    initial: Sequence[Node],
+    types: Sequence[Type] | None = None,
+    defines: Sequence[Sym] = (),
+) -> list[Node]:
+    """Carries that change their shapes have the `types`, with one of `defines` for each axis that changes."""
+    return _results(_noted(_loop_node(step, initial, types, defines)))
 
 
 def make_scan(
@@ -68,15 +92,57 @@ def make_scan(
 def make_cond(
     condition: Node, chosen: Callable[[], Sequence[Node]], otherwise: Callable[[], Sequence[Node]]
 ) -> list[Node]:
-    first, first_captured = enclose(lambda _: chosen(), ())
-    second, second_captured = enclose(lambda _: otherwise(), ())
-    attributes = Cond(first, second, types_of(first.graph.outputs))
-    return _results(cond.make((condition, *first_captured, *second_captured), attributes))
+    """The branches give results of the same ranks and dtypes. Outside any trace their shapes must be equal too."""
+    first, first_captured = enclose(lambda _: chosen(), (), may_not_run=True)
+    second, second_captured = enclose(lambda _: otherwise(), (), may_not_run=True)
+    scope = scopes.current()
+    symbols: dict[tuple[Length, Length], Sym] = {}
+
+    def either(pair: tuple[Length, Length]) -> Length:
+        if pair[0] == pair[1] or scope is None:
+            return pair[0]
+        return symbols[pair] if pair in symbols else symbols.setdefault(pair, scope.new_symbol())
+
+    pairs = zip(first.graph.outputs, second.graph.outputs, strict=True)
+    results = tuple((tuple(map(either, zip(a.shape, b.shape, strict=True))), a.dtype) for a, b in pairs)
+    attributes = Cond(first, second, results, tuple(symbols.values()))
+    return _results(_noted(cond.make((condition, *first_captured, *second_captured), attributes)))
 
 
-def _loop_node(step: Callable[[list[Node]], Sequence[Node]], initial: Sequence[Node]) -> Node:
-    body, captured = enclose(step, types_of(initial))
-    return loop(*initial, *captured, body=body, results=types_of(initial))
+def make_length(count: Node) -> Sym:
+    """The symbolic length that is the 0-d `count`, or 0 if that is negative."""
+    scope = scopes.current()
+    assert scope is not None, "only a function or a body can define lengths"
+    length: Sym = _noted(measure(count, defines=(scope.new_symbol(),))).attributes.defines[0]
+    return length
+
+
+def lengths_in(attributes: Loop | Cond, shapes: Iterable[Shape]) -> dict[str, Any]:
+    """The value of each length that a loop or branch defines, if its results have these shapes."""
+    pairs = (
+        pair
+        for (own, _), shape in zip(attributes.results, shapes, strict=False)
+        for pair in zip(own, shape, strict=False)
+    )
+    return {name: value for own, value in pairs if own in attributes.defines for name in symbols_of(own)}
+
+
+def _noted(node: Node) -> Node:
+    if node.attributes.defines and (scope := scopes.current()):
+        scope.definers.append(node)
+    return node
+
+
+def _loop_node(
+    step: Callable[[list[Node]], Sequence[Node]],
+    initial: Sequence[Node],
+    types: Sequence[Type] | None = None,
+    defines: Sequence[Sym] = (),
+    is_branch: bool = False,
+) -> Node:
+    results = tuple(types or types_of(initial))
+    body, captured = enclose(step, results, may_not_run=is_branch or bool(defines))
+    return loop(*initial, *captured, body=body, results=results, defines=tuple(defines))
 
 
 def _results(several: Node) -> list[Node]:
@@ -92,10 +158,28 @@ def _scan_results(body: Body, carries: int, length: Length) -> tuple[Type, ...]:
     return (*outputs[:carries], *(((length, *shape), dtype) for shape, dtype in outputs[carries:] + outputs[:carries]))
 
 
+def _are_names(defines: Sequence[Sym]) -> bool:
+    return all((atom := as_atom(each)) is not None and atom.kind == "symbol" for each in defines)
+
+
+def _are_results(attributes: Loop | Cond, nodes: Sequence[Node]) -> bool:
+    """Whether `nodes` have the types of the results, for some values of the lengths that it defines."""
+    values = lengths_in(attributes, (node.shape for node in nodes))
+    is_defined = _are_names(attributes.defines) and len(values) == len(attributes.defines)
+    return is_defined and types_of(nodes) == (substituted(attributes.results, values) if values else attributes.results)
+
+
+def _measure_type(attributes: Measure, count: Node) -> Type:
+    expect(types_of([count]) == (COUNT,), "measure", "needs a 0-d int64", count)
+    expect(len(attributes.defines) == 1 and _are_names(attributes.defines), "measure", "defines one name", count)
+    return COUNT
+
+
 def _loop_type(attributes: Loop, *operands: Node) -> Type:
     graph, results = attributes.body.graph, attributes.results
-    expect(types_of(operands) == types_of(graph.inputs), "loop", "the body must take the operands", *operands)
-    keeps_types = types_of(operands[: len(results)]) == types_of(graph.outputs) == results
+    takes = (*results, *types_of(operands[len(results) :])) == types_of(graph.inputs)
+    expect(takes, "loop", "the body must take the operands", *operands)
+    keeps_types = _are_results(attributes, operands[: len(results)]) and _are_results(attributes, graph.outputs)
     expect(keeps_types, "loop", "the carries must keep their types, which are those of the results", *graph.outputs)
     expect(results[-1:] == (FLAG,), "loop", "the last carry must be a 0-d bool", *graph.outputs)
     return FLAG
@@ -111,6 +195,7 @@ def _scan_type(attributes: Scan, *operands: Node) -> Type:
     fits = types_of(initial) == types_of(body.graph.outputs[:carries]) and results == _scan_results(
         body, carries, length
     )
+    fits &= mentioned(results).isdisjoint(name for node in body.graph.definers for name in defined_by(node))
     expect(fits, "scan", "the body must give the carries and the rows of the results", *body.graph.outputs)
     return FLAG
 
@@ -119,12 +204,12 @@ def _cond_type(attributes: Cond, *operands: Node) -> Type:
     first, second = attributes.chosen.graph, attributes.otherwise.graph
     takes = types_of(operands) == (FLAG, *types_of(first.inputs + second.inputs))
     expect(takes, "cond", "needs a 0-d bool, and then what the branches take", *operands)
-    gives = types_of(first.outputs) == types_of(second.outputs) == attributes.results
+    gives = _are_results(attributes, first.outputs) and _are_results(attributes, second.outputs)
     expect(gives, "cond", "both branches must give the results", *first.outputs, *second.outputs)
     return FLAG
 
 
-def _run_loop(attributes: Loop, *operands: Array) -> tuple[Array, ...]:
+def _run_loop(attributes: Loop, *operands: Array, symbols: Mapping[str, int]) -> tuple[Array, ...]:
     graph = interpret.prepared(attributes.body.graph)
     count = len(graph.outputs)
     carries, captured = list(operands[:count]), operands[count:]
@@ -140,7 +225,8 @@ def _run_loop(attributes: Loop, *operands: Array) -> tuple[Array, ...]:
     outputs = [node.operands[0] if position in filled else node for position, node in enumerate(graph.outputs)]
     graph = replace(graph, outputs=(*outputs, *(each for node in filled.values() for each in node.operands[1:])))
     while carries[-1]:
-        values = interpret.run_prepared(graph, [*carries, *captured], {})
+        now = {**symbols, **lengths_in(attributes, (each.shape for each in carries))}
+        values = interpret.run_prepared(graph, [*carries, *captured], now)
         carries = values[:count]
         for (position, node), places, row in zip(filled.items(), values[count::2], values[count + 1 :: 2], strict=True):
             carries[position] = updates.scatter_into(node.attributes, stacks[position], places, row)
@@ -152,7 +238,8 @@ def _scan_as_loop(attributes: Scan, *operands: Node) -> Node:
     body, carries, scanned, length, reverse, results = attributes
     stacks, captured = operands[carries:][:scanned], operands[carries + scanned :]
     count = full(length, (), dtypes.int64)
-    graph, fixed = (body.graph, captured) if length == 1 else _with_transposes_given(body.graph, captured)
+    is_plain = length == 1 or bool(body.graph.definers)
+    graph, fixed = (body.graph, captured) if is_plain else _with_transposes_given(body.graph, captured)
 
     def step(given: list[Node]) -> list[Node]:
         *values, number, _ = given
@@ -200,12 +287,18 @@ def _with_transposes_given(graph: Graph, captured: Sequence[Node]) -> tuple[Grap
 def _cond_as_loops(attributes: Cond, condition: Node, *captured: Node) -> Node:
     """Two loops, of which one runs once and the other not at all."""
 
-    def once(branch: Body, operands: Sequence[Node], values: Sequence[Node], runs: Node) -> Node:
-        return _loop_node(lambda _: [*replay(branch.graph, operands), full(False, *FLAG)], [*values, runs])
+    def once(branch: Body, operands: Sequence[Node], initial: Sequence[Node], names: Mapping[str, Length]) -> Node:
+        def step(_: list[Node]) -> list[Node]:
+            return [*replay(branch.graph, operands), full(False, *FLAG)]
 
-    count = len(attributes.chosen.graph.inputs)
-    first = once(attributes.chosen, captured[:count], _unwritten(attributes.results), condition)
-    return once(attributes.otherwise, captured[count:], _results(first)[:-1], ~condition)
+        types, defines = substituted(((*attributes.results, FLAG), attributes.defines), names)
+        return _loop_node(step, initial, types, defines, is_branch=True)
+
+    count, own = len(attributes.chosen.graph.inputs), mentioned(attributes.defines)
+    nothing = _unwritten(substituted(attributes.results, dict.fromkeys(own, 0)))
+    between = {name: symbol(f"{name}_if") for name in own}
+    first = once(attributes.chosen, captured[:count], [*nothing, condition], between)
+    return once(attributes.otherwise, captured[count:], [*_results(first)[:-1], ~condition], {})
 
 
 def _unwritten(types: Sequence[Type]) -> list[Node]:
@@ -219,6 +312,9 @@ def _no_loop_gradient(_: Backward) -> Gradients:
     )
 
 
+measure: Primitive = Primitive(
+    "measure", Kind.EAGER, _measure_type, lambda _, count: count, Measure, group="measure", weights=WeightUse.WHOLE
+)
 loop: Primitive = Primitive(
     "loop", Kind.EAGER, _loop_type, _run_loop, Loop, gradient=_no_loop_gradient, group="loop", weights=WeightUse.WHOLE
 )

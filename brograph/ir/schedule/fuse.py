@@ -77,7 +77,14 @@ class _Merger:
         """Merges `second` into `first`, or gives the reason why not."""
         if first is second:
             return None
-        if second.roots[0].name == "result" or self._becomes_layout(first, second):
+        is_result = second.roots[0].name == "result"
+        if (
+            not is_result
+            and self.graph.kept
+            and len({self.graph.stages[each.roots[0]] for each in (first, second)}) > 1
+        ):
+            return "a length is found between the two"
+        if is_result or self._becomes_layout(first, second):
             first.reordered.update(second.named("permute"))
         elif refusal := _loop_refusal(first, second) or self._kinds_refusal(first, second):
             return refusal

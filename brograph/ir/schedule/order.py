@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import networkx as nx
 
-from brograph.ir.bodies import nested_nodes
-from brograph.ir.graph import Graph
+from brograph.ir.bodies import is_sized_apart, nested_nodes, resized_positions
+from brograph.ir.graph import Graph, defined_by
 from brograph.ir.indexing import strided_view, without_reshapes
 from brograph.ir.lengths import estimate
 from brograph.ir.node import Kind, Node
@@ -33,6 +33,11 @@ class Order:
     def owner(self, node: Node) -> Node:
         return self.owners.get(node, node)
 
+    def resized(self) -> set[Node]:
+        """The owners of the carries that a loop replaces by values of other shapes."""
+        loops = (node for node in self.graph.nodes if node.name == "loop")
+        return {self.owner(without_reshapes(loop.operands[at])) for loop in loops for at in resized_positions(loop)}
+
 
 def put_in_order(fusion: Fusion) -> Order:
     graph = fusion.graph
@@ -42,6 +47,9 @@ def put_in_order(fusion: Fusion) -> Order:
     dependencies.add_edges_from(
         (group_of[node], group) for group in fusion.groups for node in group.reads if node in group_of
     )
+    if definers := [group_of[node] for node in graph.nodes if graph.kept and defined_by(node)]:
+        stages = ((graph.stages[group.roots[0]], group) for group in fusion.groups)
+        dependencies.add_edges_from((definers[stage - 1], group) for stage, group in stages if stage)
     order = Order(graph, [], {}, [without_reshapes(node) for node in graph.outputs])
     for node in graph.nodes:
         if node.kind is Kind.UPDATE:
@@ -79,6 +87,8 @@ def _can_join(step: list[Group], group: Group) -> bool:
 
 
 def _can_fail(group: Group) -> bool:
+    if is_sized_apart(group.roots[0]):
+        return True
     if group.kind == "loop":
         return any(node.name == "check" for node in nested_nodes(group.roots[0].attributes.body.graph))
     return group.kind == "eager" or bool(group.named("check"))
@@ -103,6 +113,7 @@ def _update_states(order: Order, dependencies: nx.DiGraph, group_of: dict[Node, 
     before_checks: set[Group] = set()
     _add_with_ancestors(before_checks, fallible, dependencies)
     taken_over: dict[Node, Node] = {}
+    resized = order.resized() if order.graph.updates else set()
     for output, source in order.graph.updates.items():
         state, final = order.graph.inputs[source], order.outputs[output]
         first = order.owner(final)
@@ -114,6 +125,8 @@ def _update_states(order: Order, dependencies: nx.DiGraph, group_of: dict[Node, 
         overwrites_safely = (
             writer.kind != "eager" and writer.reads.get(state, {SAME}) == {SAME} and first not in writer.reordered
         )
+        # The size of what is written may not have been checked yet.
+        overwrites_safely &= first not in resized and not any(defined_by(each.roots[0]) for each in after)
         # A loop that stops at a bad index would leave its carries half done.
         may_stop_early = group_of[final].kind == "loop" and any(each.kind == "loop" for each in fallible & after)
         if not overwrites_safely or others & after or may_stop_early or (is_cheap and fallible & (after | {writer})):

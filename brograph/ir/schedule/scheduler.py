@@ -3,8 +3,8 @@
 from collections import deque
 from dataclasses import dataclass, replace
 
-from brograph.ir.bodies import with_inputs
-from brograph.ir.graph import Graph
+from brograph.ir.bodies import mentioned, resized_positions, with_inputs
+from brograph.ir.graph import Graph, defined_by
 from brograph.ir.lengths import typically
 from brograph.ir.node import Node
 from brograph.ir.passes.fold import Folded
@@ -26,14 +26,28 @@ class Schedule:
     bodies: dict[Node, "Schedule"]
 
 
-def schedule(graph: Graph) -> Schedule:
+def schedule(graph: Graph, is_body: bool = False) -> Schedule:
     # A copy, since a program keeps its graph, and with it whatever the passes have cached there.
     ((_, graph, folded),) = deque(after_each_pass(replace(graph)), maxlen=1)
     with typically(graph.typical):
         fusion = fuse(graph)
         order = put_in_order(fusion)
-        bodies = {node: schedule(_body_graph(node)) for node in graph.nodes if node.name == "loop"}
-        return Schedule(folded, fusion, order, plan_memory(order), bodies)
+        bodies = {node: schedule(_body_graph(node), is_body=True) for node in graph.nodes if node.name == "loop"}
+        return Schedule(folded, fusion, order, plan_memory(order, _held(order, is_body)), bodies)
+
+
+def _held(order: Order, is_body: bool) -> list[Node]:
+    """The owners of the outputs that get no memory from outside: a body's resized carries, or those of unknown size."""
+    graph = order.graph
+    if not is_body and not graph.definers:
+        return []
+    found, resized = {name for node in graph.nodes for name in defined_by(node)}, order.resized()
+    return [
+        owner
+        for position, (node, owner) in enumerate(zip(graph.outputs, map(order.owner, order.outputs), strict=True))
+        if position not in graph.updates
+        if is_body or owner in resized or not found.isdisjoint(mentioned((node.shape, owner.shape)))
+    ]
 
 
 def _body_graph(loop: Node) -> Graph:
@@ -43,4 +57,5 @@ def _body_graph(loop: Node) -> Graph:
         node.primitive.make((), node.attributes._replace(weight=operand.name == "input" and operand.attributes.weight))
         for node, operand in zip(body.inputs, loop.operands, strict=True)
     ]
-    return replace(with_inputs(body, inputs), updates={position: position for position in range(len(body.outputs))})
+    in_place = sorted(set(range(len(body.outputs))).difference(resized_positions(loop)))
+    return replace(with_inputs(body, inputs), updates={position: position for position in in_place})

@@ -2,17 +2,17 @@
 
 import inspect
 import re
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from brograph import limits
-from brograph.ir.bodies import Body, types_of
+from brograph.ir.bodies import Body, bodies_of, mentioned, nested_nodes, types_of
 from brograph.ir.dtypes import DType
-from brograph.ir.graph import Graph
+from brograph.ir.graph import Graph, defined_by
 from brograph.ir.lengths import Shape, Sym, as_atom, symbols_of
 from brograph.ir.node import PRIMITIVES, Kind, NoAttributes, Node, Primitive, Source
-from brograph.ir.primitives import composites, custom, leaves, views
+from brograph.ir.primitives import composites, control, custom, leaves, views
 from brograph.ir.requirements import Requirement, collecting, require_at_most
 from brograph.ir.text.attributes import body_fields, make_attributes
 from brograph.ir.text.values import Reader, Symbols, print_type, require_small_product
@@ -49,7 +49,7 @@ def parse_graph(
     the requirements that keep its nodes inside their buffers, which text that was edited may lack.
     """
     symbols = Symbols(bound or {})
-    parser = _Parser(symbols, 0)
+    parser = _Parser(symbols, 0, closed)
     with collecting() as implied:
         for number, line in enumerate(text.split("\n"), 1):
             try:
@@ -65,9 +65,30 @@ def parse_graph(
         return graph
     given = {name for node in graph.inputs for length in node.shape for name in symbols_of(length)}
     if free := symbols.keys() - given - set(bound or ()):
-        raise FormatError(f"{origin}: no input has the length {min(free)!r}, so nothing gives it a value")
+        free -= {name for node in nested_nodes(graph) for name in defined_by(node)}
+        if free:
+            raise FormatError(f"{origin}: no input has the length {min(free)!r}, so nothing gives it a value")
+    if (misplaced := _misplaced_length(graph, given) if parser.defines_lengths else None) is not None:
+        raise FormatError(f"{origin}: the length {misplaced!r} is defined twice, or is used where it is not defined")
+    return _also_requiring(graph, implied)
+
+
+def _also_requiring(graph: Graph, implied: Iterable[Requirement]) -> Graph:
     listed = {requirement[:2] for requirement in graph.requirements}
     return replace(graph, requirements=(*graph.requirements, *(each for each in implied if each[:2] not in listed)))
+
+
+def _misplaced_length(graph: Graph, known: set[str]) -> str | None:
+    for node in graph.nodes:
+        own = set(defined_by(node))
+        if wrong := (own & known) | (mentioned((node.shape, node.attributes)) - known):
+            return min(wrong)
+        known = known | own
+        for body in bodies_of(node):
+            # A branch has no use of the lengths that its results decide.
+            if (name := _misplaced_length(body.graph, known if node.name == "loop" else known - own)) is not None:
+                return name
+    return min(mentioned(graph.requirements) - known, default=None)
 
 
 class _Details(NamedTuple):
@@ -89,11 +110,14 @@ class _Unfinished(NamedTuple):
 
 
 class _Parser:
-    def __init__(self, symbols: Symbols, depth: int) -> None:
+    def __init__(self, symbols: Symbols, depth: int, closed: bool) -> None:
         if depth > limits.MAX_NESTING:
             raise ValueError(f"bodies are nested more than {limits.MAX_NESTING} deep")
         self.graph: Graph | None = None
-        self._symbols, self._depth = symbols, depth
+        self._symbols, self._depth, self._closed = symbols, depth, closed
+        self.defines_lengths = False
+        # What the nodes of a body need of lengths.
+        self.implied: dict[Requirement, None] = {}
         self._unfinished: _Unfinished | None = None
         self._nodes: dict[str, Node] = {}
         self._inputs: dict[Node, int] = {}
@@ -131,18 +155,33 @@ class _Parser:
     def _read_in_body(self, unfinished: _Unfinished, line: str) -> None:
         name, primitive, operands, rest, parsers = unfinished
         if parsers[-1].graph is None:
-            parsers[-1].read(line)
+            with collecting() as implied:
+                parsers[-1].read(line)
+            parsers[-1].implied |= implied
             return
         fields, closing = body_fields(primitive), _CLOSING.fullmatch(line)
         has_more = len(parsers) < len(fields)
         if closing is None or bool(closing[1]) != has_more:
             raise ValueError(f"expected {'} {' if has_more else '}'!r} after a body of {name}, not {line[:40]!r}")
         if has_more:
-            parsers.append(_Parser(self._symbols, self._depth + 1))
+            parsers.append(self._nested())
             return
         self._unfinished = None
-        bodies = dict(zip(fields, (Body(each.graph) for each in parsers if each.graph), strict=True))
+        is_conditional = primitive is not control.scan
+        bodies = dict(zip(fields, (self._body(each, is_conditional) for each in parsers), strict=True))
         self._add(name, primitive, operands, _read_details(primitive, Reader(rest, self._symbols), **bodies))
+
+    def _nested(self) -> "_Parser":
+        return _Parser(self._symbols, self._depth + 1, self._closed)
+
+    def _body(self, parser: "_Parser", is_conditional: bool) -> Body:
+        assert parser.graph is not None
+        self.defines_lengths |= parser.defines_lengths
+        if is_conditional or parser.defines_lengths:
+            return Body(_also_requiring(parser.graph, parser.implied if self._closed else ()))
+        for requirement in parser.implied:
+            require_at_most(*requirement)
+        return Body(parser.graph)
 
     def _look_up(self, names: str) -> tuple[Node, ...]:
         try:
@@ -164,9 +203,7 @@ class _Parser:
             opening = _OPENING.fullmatch(rest)
             if opening is None:
                 raise ValueError(f"{primitive} has a body, so its line must end with '{{'")
-            self._unfinished = _Unfinished(
-                name, primitive, operands, opening[1], [_Parser(self._symbols, self._depth + 1)]
-            )
+            self._unfinished = _Unfinished(name, primitive, operands, opening[1], [self._nested()])
             return
         if primitive is leaves.input_:
             details = _read_details(primitive, Reader(rest, self._symbols), name=name[1:])
@@ -191,6 +228,7 @@ class _Parser:
             if key not in self._decomposable:
                 _require_decomposable(node)
                 self._decomposable.add(key)
+        self.defines_lengths |= bool(defined_by(node))
         if primitive is leaves.input_:
             self._inputs[node] = len(self._inputs)
 
@@ -227,8 +265,8 @@ class _Parser:
 
     def _keep(self, name: str) -> None:
         (node,) = self._look_up(name)
-        if node.name != "check":
-            raise ValueError(f"only a check can be kept, and {name} is not one")
+        if node.name != "check" and not defined_by(node):
+            raise ValueError(f"only a check or what defines a length can be kept, and {name} is neither")
         self._kept.append(node)
 
     def _finish(self, outputs: tuple[Node, ...]) -> None:

@@ -1,12 +1,14 @@
 """Ops that make tensors from nothing but numbers."""
 
 import math
+from typing import Any
 
 from brograph.ir import build, dtypes, lengths
 from brograph.ir.dtypes import DType
 from brograph.ir.lengths import Length, Shape
-from brograph.ir.node import Node, elementwise
+from brograph.ir.node import Node, elementwise, full as filled
 from brograph.ir.primitives import leaves
+from brograph.ir.requirements import require_at_most
 from brograph.ops.support.arguments import (
     DTypeLike,
     LengthLike,
@@ -30,6 +32,7 @@ from brograph.ops.support.operands import (
 )
 from brograph.tensor.devices import require_cpu
 from brograph.tensor.tensor import Tensor, asarray
+from brograph.transforms.measures import positive_part
 
 
 def _filled(
@@ -154,6 +157,8 @@ def arange(
     require_cpu("arange", device)
     if stop is None:
         start, stop = 0, start
+    if any(isinstance(value, Tensor) for value in (start, stop, step)):
+        return _measured_range(start, stop, step, dtype)
     if as_float("arange", "step", step) == 0:
         raise ValueError("arange: step must not be 0")
     given = {"start": start, "stop": stop, "step": step}
@@ -166,6 +171,33 @@ def arange(
         return rounded(_fractional_range(first, limit, stride, chosen), chosen)
     begin, end, increment = (as_length("arange", *item) for item in given.items())
     return rounded(_whole_range(begin, end, increment, chosen), chosen)
+
+
+def _measured_range(start: Any, stop: Any, step: Any, dtype: DTypeLike | None) -> Tensor:
+    """Of 0-d tensors, whose values decide the length."""
+    given = [
+        asarray(value, dtype=dtypes.float64 if isinstance(value, float) else None) for value in (start, stop, step)
+    ]
+    if any(each.ndim or each.dtype not in (*dtypes.INTEGERS, *dtypes.FLOATS) for each in given):
+        raise TypeError(
+            f"arange: takes numbers or 0-d tensors of them, but got {[each._type_text() for each in given]}"
+        )
+    fractional = any(each.dtype in dtypes.FLOATS for each in given)
+    chosen = as_dtype("arange", dtype, dtypes.float32 if fractional else dtypes.int64)
+    if chosen == dtypes.bool_:
+        raise TypeError("arange: dtype must be an integer or a float, but got bool")
+    first, limit, stride = (build.convert(each._node, dtypes.float64 if fractional else dtypes.int64) for each in given)
+    span = limit if as_scalar(start) == 0 else limit - first
+    is_stuck = elementwise("equal", stride, 0)
+    if fractional:
+        steps = elementwise("ceil", span / stride)
+        is_stuck = is_stuck | ~(elementwise("abs", steps) < 2.0**62)
+        count = build.convert(steps, dtypes.int64)
+    else:
+        count = span if as_scalar(step) == 1 else -(-span // stride)
+    refusal = "arange: step must not be 0, and start, stop and step must be finite"
+    require_at_most(positive_part(build.where(is_stuck, filled(1, (), dtypes.int64), 0)), 0, refusal)
+    return rounded(build.convert(leaves.iota(length=positive_part(count)), stride.dtype) * stride + first, chosen)
 
 
 def _fractional_range(start: float, stop: float, step: float, dtype: DType) -> Node:

@@ -1,7 +1,5 @@
 """Ops that read or replace elements by index. An index may count from the end; one out of range raises `IndexError`."""
 
-import numpy as np
-
 from brograph.ir import build, dtypes
 from brograph.ir.lengths import Shape
 from brograph.ir.node import Node
@@ -13,7 +11,8 @@ from brograph.ops.support.broadcasting import common_shape, expand, shaped_as
 from brograph.ops.support.operands import TensorLike, as_node, integer_node, parameter, require_rank, rounded
 from brograph.ops.support.positions import checked_positions, resolve_slice, select
 from brograph.tensor.quantized import QuantizedTensor
-from brograph.tensor.tensor import Tensor, asarray
+from brograph.tensor.tensor import Tensor
+from brograph.transforms.measures import true_indices
 
 
 def take(x: TensorLike, indices: TensorLike, /, *, axis: int | None = None) -> Tensor:
@@ -52,10 +51,13 @@ def embedding(indices: TensorLike, weight: TensorLike) -> Tensor:
 
 
 def nonzero(x: TensorLike, /) -> tuple[Tensor, ...]:
-    """The indices of the elements that are not zero, one tensor for each axis. It realizes `x`."""
+    """The indices of the elements that are not zero, one tensor for each axis.
+
+    Their length depends on data. Under `jit` and `compile` it is a new symbolic one, and elsewhere `x` is realized.
+    """
     node = as_node("nonzero", x)
     require_rank("nonzero", "x", node, 1)
-    return tuple(asarray(indices, dtype=dtypes.int64) for indices in np.nonzero(Tensor(node).numpy()))
+    return tuple(map(Tensor, true_indices(Tensor(node).astype(dtypes.bool_)._node)))
 
 
 def _source(op: str, x: Node, source: TensorLike, shape: Shape) -> Node:

@@ -7,21 +7,23 @@ from typing import Any
 import numpy as np
 
 from brograph.ir import build, dtypes
-from brograph.ir.lengths import Length, Shape, Sym, product
-from brograph.ir.node import Node
+from brograph.ir.lengths import Length, Shape, Sym, ceil_div, maximum, minimum, product
+from brograph.ir.node import Node, elementwise, full
 from brograph.ir.primitives import views
-from brograph.ops.support.arguments import as_scalar
+from brograph.ir.requirements import require_equal
+from brograph.ops.support.arguments import as_int, as_length, as_scalar, count_node
 from brograph.ops.support.broadcasting import align, common_shape
 from brograph.ops.support.operands import as_node
 from brograph.ops.support.positions import Run, checked_positions, resolve_slice, select, single_position
 from brograph.tensor.tensor import Tensor
+from brograph.transforms.measures import positive_part, true_indices, true_positions
 
 _OP = "indexing"
 
 
 @dataclass(frozen=True, eq=False)
 class _Mask:
-    values: np.ndarray[Any, Any]
+    values: Node
 
 
 def _entry(item: Any) -> Any:
@@ -39,7 +41,7 @@ def _entry(item: Any) -> Any:
     except TypeError:
         raise TypeError(f"{problem} {item!r}") from None
     if node.dtype == dtypes.bool_:
-        return _Mask(Tensor(node).numpy())
+        return _Mask(node)
     if node.dtype not in dtypes.INTEGERS:
         raise TypeError(f"{problem} {node.dtype}")
     return node
@@ -74,6 +76,29 @@ def _gathered(x: Node, indexed: dict[int, Node], destination: int) -> Node:
     return select(build.reshape(build.permute(x, [*before, *indexed, *after]), merged), flat, destination)
 
 
+def _measured_run(part: slice, length: Length) -> Run:
+    """For a slice with a tensor as a bound, which is clamped as Python does whatever its value."""
+    step = 1 if part.step is None else as_int(_OP, "a slice's step", part.step)
+    if step == 0:
+        raise ValueError(f"{_OP}: a slice's step must not be 0")
+    lowest, highest = (0, length) if step > 0 else (-1, length - 1)
+
+    def position(bound: Any, default: Length) -> Node:
+        if bound is None:
+            return full(default, (), dtypes.int64)
+        if isinstance(bound, Tensor):
+            index = build.convert(count_node(_OP, "a slice's bound", bound), dtypes.int64)
+        else:
+            index = full(minimum(maximum(as_length(_OP, "a slice's bound", bound), -(2**62)), 2**62), (), dtypes.int64)
+        from_start = build.where(index < 0, index + length, index)
+        return elementwise("minimum", elementwise("maximum", from_start, lowest), highest)
+
+    start = position(part.start, lowest if step > 0 else highest)
+    stop = position(part.stop, highest if step > 0 else lowest)
+    count = ceil_div(positive_part(stop - start if step > 0 else start - stop), abs(step))
+    return Run(positive_part(start) if step > 0 else positive_part(start + 1) - 1, step, count)
+
+
 def _sliced(x: Node, runs: Sequence[Run]) -> Node:
     if all(run == (0, 1, length) for run, length in zip(runs, x.shape, strict=True)):
         return x
@@ -97,7 +122,8 @@ def getitem(tensor: Tensor, key: Any) -> Tensor:
         if entry is None:
             shape.append(1)
         elif isinstance(entry, slice):
-            runs.append(resolve_slice(_OP, entry, x, axis))
+            is_measured = isinstance(entry.start, Tensor) or isinstance(entry.stop, Tensor)
+            runs.append(_measured_run(entry, x.shape[axis]) if is_measured else resolve_slice(_OP, entry, x, axis))
             shape.append(runs[-1].length)
         elif isinstance(entry, Node):
             index_next_axis(checked_positions(_OP, entry, x.shape[axis]))
@@ -105,16 +131,18 @@ def getitem(tensor: Tensor, key: Any) -> Tensor:
             runs.append(Run(single_position(_OP, entry, x.shape[axis]), 1, 1))
         elif entry.values.ndim == 0:
             # It masks a new axis of length 1.
-            indexed[len(shape)] = as_node(_OP, np.flatnonzero(entry.values))
+            indexed[len(shape)] = true_positions(entry.values)
             shape.append(1)
         else:
             covered = x.shape[axis : axis + entry.values.ndim]
-            if covered != entry.values.shape:
-                raise IndexError(
-                    f"{_OP}: a mask must have the shape {covered} of its axes, but got {entry.values.shape}"
-                )
-            for positions in np.nonzero(entry.values):
-                index_next_axis(as_node(_OP, positions))
+            problem = f"{_OP}: a mask must have the shape {covered} of its axes, but got {entry.values.shape}"
+            try:
+                for pair in zip(covered, entry.values.shape, strict=True):
+                    require_equal(*pair, problem)
+            except ValueError:
+                raise IndexError(problem) from None
+            for positions in true_indices(entry.values):
+                index_next_axis(positions)
     result = build.reshape(_sliced(x, runs), shape)
     if not indexed:
         return Tensor(result)

@@ -4,9 +4,10 @@ from collections.abc import Sequence, Sized
 
 import numpy as np
 
-from brograph.ir import build, lengths
+from brograph.ir import build, dtypes, lengths
 from brograph.ir.lengths import Length, product
-from brograph.ir.node import Node
+from brograph.ir.node import Node, full
+from brograph.ir.primitives import reductions, running, updates
 from brograph.ir.primitives.views import replace_axis
 from brograph.ir.requirements import require_at_most, require_equal
 from brograph.ops.array.reductions import without_axes
@@ -25,10 +26,17 @@ from brograph.ops.support.broadcasting import aligned_to, shaped_as
 from brograph.ops.support.operands import TensorLike, as_node, common_dtype, integer_node, require_rank
 from brograph.ops.support.positions import select
 from brograph.tensor.tensor import Tensor
+from brograph.transforms.measures import positive_part, unsigned_length, value_now
 
 
 def _flat(x: Node) -> Node:
     return build.reshape(x, [x.size])
+
+
+def _wanted_length(value: LengthLike) -> Length:
+    """Only a -1 that is known now stands for what is left."""
+    length = as_length("reshape", "a length", value)
+    return as_count("reshape", "a length", value) if isinstance(value, Tensor) and length != -1 else length
 
 
 def reshape(x: TensorLike, /, shape: ShapeLike, *, copy: bool | None = None) -> Tensor:
@@ -37,7 +45,7 @@ def reshape(x: TensorLike, /, shape: ShapeLike, *, copy: bool | None = None) -> 
     `copy` changes nothing, since tensors are immutable.
     """
     node = as_node("reshape", x)
-    wanted = [as_length("reshape", "a length", length) for length in as_sequence(shape)]
+    wanted = [_wanted_length(length) for length in as_sequence(shape)]
     problem = f"reshape: cannot turn shape {node.shape} into {tuple(wanted)}"
     known = [length for length in wanted if length != -1]
     for length in known:
@@ -111,16 +119,31 @@ def flip(x: TensorLike, /, *, axis: Axes = None) -> Tensor:
     return Tensor(node)
 
 
+def _repeated_positions(counts: Node) -> Node:
+    if (known := value_now(counts)) is not None:
+        as_count("repeat", "repeats", known.min(initial=0))
+        return as_node("repeat", np.repeat(np.arange(known.size), known))
+    padded = build.pad(counts, 0, 1, 0)
+    least, total = (reductions.reduce(padded, combine=each, axes=(0,)) for each in ("minimum", "add"))
+    unsigned_length(build.reshape(least, ()), "repeat: repeats must not be negative")
+    length = positive_part(build.reshape(total, ()))
+    # A position's source is the number of runs that end at or before it.
+    ends = running.running_sum(counts, axis=0, reverse=False)
+    ended = updates.scatter(full(0, (length + 1,), dtypes.int64), ends, build.full_like(ends, 1), axis=0, combine="add")
+    return running.running_sum(build.narrow(ended, 0, 0, length), axis=0, reverse=False)
+
+
 def repeat(x: TensorLike, repeats: TensorLike, /, *, axis: int | None = None) -> Tensor:
-    """Repeats each element in place along `axis`, or along the flattened tensor. A tensor of counts is realized."""
+    """Repeats each element in place along `axis`, or along the flattened tensor.
+
+    With a count for each element, the result's length depends on data, as that of `nonzero` does.
+    """
     node = as_node("repeat", x)
     node, axis = (_flat(node), 0) if axis is None else (node, as_axis("repeat", axis, node.ndim))
     if isinstance(repeats, Tensor | np.ndarray | list | tuple):
         counts = integer_node("repeat", "repeats", repeats)
         counts = build.broadcast(aligned_to("repeat", "repeats", counts, (node.shape[axis],)), (node.shape[axis],))
-        known = Tensor(counts).numpy().astype(np.int64)
-        as_count("repeat", "repeats", known.min(initial=0))
-        return Tensor(select(node, as_node("repeat", np.repeat(np.arange(known.size), known)), axis))
+        return Tensor(select(node, _repeated_positions(build.convert(counts, dtypes.int64)), axis))
     count = as_count("repeat", "repeats", repeats)
     spaced = _with_new_axis(node, axis + 1)
     copies = build.broadcast(spaced, replace_axis(spaced.shape, axis + 1, count))

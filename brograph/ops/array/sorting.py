@@ -6,7 +6,7 @@ import numpy as np
 
 from brograph.ir import build, dtypes
 from brograph.ir.node import Node, elementwise, full
-from brograph.ir.primitives import elementwise as pointwise, reductions, views
+from brograph.ir.primitives import elementwise as pointwise, leaves, reductions, running, updates, views
 from brograph.ir.requirements import require_at_most
 from brograph.ops.array.elementwise import comparison_dtype
 from brograph.ops.support.arguments import as_axis, require_choice
@@ -14,6 +14,7 @@ from brograph.ops.support.broadcasting import shaped_as
 from brograph.ops.support.operands import TensorLike, as_node, as_operand, common_dtype, computable, integer_node
 from brograph.ops.support.positions import checked_positions, select
 from brograph.tensor.tensor import Tensor, asarray
+from brograph.transforms.measures import true_positions, value_now
 
 # A search takes a step for each bit of the length, and a symbolic length is required to have no more than these.
 _SYMBOLIC_BITS = 31
@@ -85,15 +86,29 @@ class UniqueInverse(NamedTuple):
 
 def _unique(op: str, x: TensorLike) -> UniqueAll:
     node = as_node(op, x)
-    _, *found = np.unique_all(Tensor(node).numpy().astype(dtypes.computed_in(node.dtype), copy=False))
-    first, inverse, counts = (asarray(each, dtype=dtypes.int64) for each in found)
-    return UniqueAll(Tensor(select(build.reshape(node, [node.size]), first._node, 0)), first, inverse, counts)
+    if (known := value_now(node)) is not None:
+        _, *arrays = np.unique_all(known.astype(dtypes.computed_in(node.dtype), copy=False))
+        indices, *others = (asarray(each, dtype=dtypes.int64) for each in arrays)
+        return UniqueAll(Tensor(select(build.reshape(node, [node.size]), indices._node, 0)), indices, *others)
+    flat, length = build.reshape(node, [node.size]), node.size
+    order = _order(flat, 0, descending=False)
+    ranked = build.widen(select(flat, order, 0))
+    before = build.narrow(build.pad(ranked, 0, 1, 0), 0, 0, length)
+    is_first = ~elementwise("equal", ranked, before) | (build.positions((length,), 0) < 1)
+    starts = true_positions(is_first)
+    ends = build.narrow(build.concat([starts, full(length, (1,), dtypes.int64)], 0), 0, 1, starts.size)
+    numbers = running.running_sum(build.convert(is_first, dtypes.int64), axis=0, reverse=False) - 1
+    inverse = updates.scatter(leaves.empty(shape=(length,), dtype=dtypes.int64), order, numbers, axis=0, combine="set")
+    # The sort keeps equal elements in their order.
+    first = select(order, starts, 0)
+    found = select(flat, first, 0), first, build.reshape(inverse, node.shape), ends - starts
+    return UniqueAll(*map(Tensor, found))
 
 
 def unique_all(x: TensorLike, /) -> UniqueAll:
     """The distinct values, ascending; where each first occurs in the flattened `x`; which each element is; how many.
 
-    Every NaN is distinct. Like the other `unique_` functions, it realizes `x`.
+    Every NaN is distinct. How many there are depends on data, as with `nonzero`.
     """
     return _unique("unique_all", x)
 

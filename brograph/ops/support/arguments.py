@@ -10,11 +10,13 @@ import numpy as np
 from brograph.ir import dtypes
 from brograph.ir.dtypes import DType
 from brograph.ir.lengths import Length, Shape, Sym
-from brograph.ir.node import Scalar
+from brograph.ir.node import Node, Scalar
 from brograph.ir.requirements import require_at_most
 from brograph.tensor.dim import Dim
+from brograph.tensor.tensor import Tensor
+from brograph.transforms.measures import signed_length, unsigned_length
 
-LengthLike: TypeAlias = int | Dim
+LengthLike: TypeAlias = int | Dim | Tensor
 ShapeLike: TypeAlias = LengthLike | Sequence[LengthLike]
 Axes: TypeAlias = int | Sequence[int] | None
 DTypeLike: TypeAlias = DType | type | str
@@ -35,13 +37,24 @@ def as_int(op: str, name: str, value: Any) -> int:
     return operator.index(value)
 
 
+def count_node(op: str, name: str, value: Tensor) -> Node:
+    if value.ndim or value.dtype not in dtypes.INTEGERS:
+        raise TypeError(f"{op}: {name} must be an int or a 0-d integer tensor, but got {value._type_text()}")
+    return value._node
+
+
 def as_length(op: str, name: str, value: Any) -> Length:
-    """An int or a symbolic length, of either sign."""
+    """An int or a symbolic length, of either sign, which may be given as a 0-d tensor."""
+    if isinstance(value, Tensor):
+        return signed_length(count_node(op, name, value))
     return value._length if isinstance(value, Dim) else as_int(op, name, value)
 
 
 def as_count(op: str, name: str, value: Any) -> Length:
-    length = as_length(op, name, value)
+    if isinstance(value, Tensor):
+        length = unsigned_length(count_node(op, name, value), f"{op}: {name} must not be negative")
+    else:
+        length = as_length(op, name, value)
     require_at_most(0, length, f"{op}: {name} must not be negative, but got {length}")
     return length
 

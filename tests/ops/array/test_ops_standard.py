@@ -143,10 +143,10 @@ def test_linspace_ends_exactly_at_stop(eager):
     assert bg.linspace(0, 1, 50, dtype="float64").tolist() == np.linspace(0, 1, 50).tolist()
 
 
-def test_a_shape_that_depends_on_data_is_refused_under_tracing():
-    for function in (bg.unique_values, lambda x: bg.repeat(x, x)):
-        with pytest.raises(TypeError, match="trac"):
-            bg.jit(function)(bg.arange(3))
+def test_unique_tells_nans_apart_under_jit():
+    x = np.array([1, np.nan, 0, -0.0, np.nan, 1], "bfloat16")
+    for got, expected in zip(bg.jit(bg.unique_all)(x), np.unique_all(exact(x)), strict=True):
+        np.testing.assert_array_equal(exact(got.numpy()), expected)
 
 
 @pytest.mark.parametrize(
