@@ -3,6 +3,7 @@
 import enum
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from numpy.typing import ArrayLike
 
@@ -46,3 +47,9 @@ class Row:
     work: Work | None = None
     # How far results may differ, as a share of the largest value.
     tolerance: float = 1e-5
+    # What is compared in place of a result, where equally right ones differ in detail.
+    summary: Callable[[Any], Any] | None = None
+    # Peers that are left out, with a note, if they cannot be set up for the work or give another result.
+    optional: tuple[str, ...] = ()
+    # Fewer than the default, for work that takes seconds.
+    rounds: int | None = None

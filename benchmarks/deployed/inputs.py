@@ -45,7 +45,7 @@ def kokoro(words: int) -> Inputs:
     """The style is drawn, and is not one of the published voices."""
     vocabulary = json.loads(files.from_hub(files.KOKORO, "tokenizer.json").read_text())["model"]["vocab"]
     ids = [0, *(vocabulary[each] for each in _phonemes(words) if each in vocabulary), 0]
-    style = np.random.default_rng(0).normal(0, 0.1, (1, 256)).astype(np.float32)
+    style = np.random.default_rng(5).normal(0, 0.1, (1, 256)).astype(np.float32)
     return {"input_ids": np.int64([ids]), "style": style, "speed": np.float32([1])}
 
 
@@ -62,6 +62,18 @@ def silero(batch: int, rate: int) -> Inputs:
     samples = rate * 36 // 1000
     audio = speech(rate)[rate // 4 :][: batch * samples].reshape(batch, samples)
     return {"input": audio, "state": np.zeros((2, batch, 128), np.float32), "sr": np.array(rate, np.int64)}
+
+
+def recordings(batch: int, samples: int) -> Inputs:
+    """At 16 kHz. Each is a little shorter than the last, and is padded."""
+    lengths = samples - 100 * np.arange(batch, dtype=np.int64)
+    audio = np.resize(speech(16000), (batch, samples)) * (np.arange(samples) < lengths[:, None])
+    return {"waveforms": audio, "waveforms_lens": lengths}
+
+
+def dnsmos(batch: int) -> Inputs:
+    """The file fixes the length, at about nine seconds."""
+    return {"input_1": recordings(batch, 144160)["waveforms"]}
 
 
 def _tokens(repository: str, batch: int, count: int) -> np.ndarray:

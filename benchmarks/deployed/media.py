@@ -46,5 +46,14 @@ def pages(batch: int, height: int, width: int, letter: int = 32) -> np.ndarray:
     return _channels_first(images)
 
 
+def spectrogram(audio: np.ndarray, frames: int = 64, bands: int = 32) -> np.ndarray:
+    """Decibels, from a floor 60 below the loudest. The frames are spread over the audio, whatever its length."""
+    audio, size = audio.ravel(), 2048
+    starts = np.linspace(0, audio.size - size, frames).astype(int)
+    power = np.abs(np.fft.rfft(audio[starts[:, None] + np.arange(size)] * np.hanning(size))[:, 1:]) ** 2
+    power = power.reshape(frames, bands, -1).mean(-1)
+    return 10 * np.log10(power + 1e-6 * power.max())
+
+
 def _channels_first(images: list) -> np.ndarray:
     return np.ascontiguousarray(np.float32(images).transpose(0, 3, 1, 2)) / 255

@@ -1,8 +1,7 @@
-"""MiniLM as it is deployed: a new process loads one file and gives a first result, and four processes serve it."""
+"""Artifacts in use: a new process loads one file and gives a first result, and four processes serve it."""
 
 import compileall
 import functools
-import math
 import os
 import subprocess
 import sys
@@ -10,32 +9,38 @@ import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from benchmarks import peers
+from benchmarks.deployed import FILES
+from benchmarks.onnx_models import Inputs
 from benchmarks.row import OURS, Metric, Row, Run, Setup
-from benchmarks.rows.encoder import WIDTH, _checkpoint, _inputs, _onnx_file
+from benchmarks.rows.encoder import _checkpoint, _inputs, _onnx_file
 
 SHAPE = (1, 128)
 WORKERS = 4
+_Folder = tempfile.TemporaryDirectory[str]
 
 # Whole programs, so that neither side imports anything of the harness. Each writes its result and waits to be closed.
 _SCRIPT = """
 import sys
 import numpy as np
 path, inputs_folder, threads = sys.argv[1:]
-names = ("input_ids", "attention_mask", "token_type_ids")
+with open(f"{{inputs_folder}}/names") as file:
+    names = file.read().split()
 inputs = {{name: np.load(f"{{inputs_folder}}/{{name}}.npy") for name in names}}
 {body}
-sys.stdout.buffer.write(result.tobytes())
+sys.stdout.buffer.write(result.nbytes.to_bytes(8, "little") + result.tobytes())
 sys.stdout.flush()
 sys.stdin.read()
 """
 _BODIES = {
     OURS: """
 import brograph as bg
-result = bg.load(path, compile=False)(*inputs.values()).numpy()
+result = bg.load(path, compile=False)(*inputs.values())
+result = (result[0] if isinstance(result, tuple) else result).numpy()
 """,
     "onnxruntime": """
 import onnxruntime
@@ -47,19 +52,35 @@ result = session.run(None, inputs)[0]
 }
 
 
-@functools.cache
-def _folder() -> tempfile.TemporaryDirectory[str]:
-    """Holds the artifact and the inputs until the harness ends."""
+def _saved(program: Any, inputs: Inputs) -> _Folder:
     import brograph as bg
-    from examples.minilm import TOKENS, Bert
 
     # As pip does when it installs a package, unless that is editable.
     compileall.compile_dir(Path(bg.__file__).parent, quiet=1)
     folder = tempfile.TemporaryDirectory(prefix="brograph-benchmark-")
-    bg.compile(Bert.load(_checkpoint()).hidden_states, TOKENS, TOKENS, TOKENS).save(Path(folder.name, "minilm.bgx"))
-    for name, array in _inputs(SHAPE).items():
+    program.save(Path(folder.name, "model.bgx"))
+    Path(folder.name, "names").write_text(" ".join(inputs))
+    for name, array in inputs.items():
         np.save(Path(folder.name, name), array)
     return folder
+
+
+@functools.cache
+def _minilm() -> tuple[_Folder, Path]:
+    """A folder that holds the artifact and the inputs until the harness ends, and the ONNX file."""
+    import brograph as bg
+    from examples.minilm import TOKENS, Bert
+
+    program = bg.compile(Bert.load(_checkpoint()).hidden_states, TOKENS, TOKENS, TOKENS)
+    return _saved(program, _inputs(SHAPE)), _onnx_file()
+
+
+@functools.cache
+def _piper() -> tuple[_Folder, Path]:
+    import brograph.onnx
+
+    piper = FILES["piper"]
+    return _saved(brograph.onnx.load(piper.file()).compile(), piper.sizes["5-words"]()), piper.file()
 
 
 def _start(side: str, file: Path, folder: str, threads: int) -> subprocess.Popen[bytes]:
@@ -70,8 +91,8 @@ def _start(side: str, file: Path, folder: str, threads: int) -> subprocess.Popen
 
 def _result_of(process: subprocess.Popen[bytes]) -> np.ndarray:
     assert process.stdout is not None
-    shape = (*SHAPE, WIDTH)
-    return np.frombuffer(process.stdout.read(4 * math.prod(shape)), np.float32).reshape(shape)
+    size = int.from_bytes(process.stdout.read(8), "little")
+    return np.frombuffer(process.stdout.read(size), np.float32)
 
 
 def _cold_start(side: str, file: Path, folder: str, threads: int) -> Run:
@@ -100,14 +121,15 @@ def _in_this_process(side: str, file: Path, folder: str, threads: int) -> Run:
     return lambda: program(*inputs.values()).numpy()
 
 
-def _sides(setup: Callable[..., Run]) -> dict[str, Setup]:
-    folder = _folder().name
-    files = {OURS: Path(folder, "minilm.bgx"), "onnxruntime": _onnx_file()}
-    return {side: partial(setup, side, file, folder) for side, file in files.items()}
+def _sides(setup: Callable[..., Run], model: Callable[[], tuple[_Folder, Path]] = _minilm) -> dict[str, Setup]:
+    folder, source = model()
+    files = {OURS: Path(folder.name, "model.bgx"), "onnxruntime": source}
+    return {side: partial(setup, side, file, folder.name) for side, file in files.items()}
 
 
 ROWS = [
     Row("artifact/cold-start", partial(_sides, _cold_start), goal=1.2),
     Row("artifact/peak-memory", partial(_sides, _in_this_process), metric=Metric.PEAK_MEMORY),
     Row(f"artifact/{WORKERS}-processes", partial(_sides, _workers), metric=Metric.CHILDREN_MEMORY),
+    Row("deployed/piper/cold-start", partial(_sides, _cold_start, _piper), tolerance=1e-3, rounds=5),
 ]

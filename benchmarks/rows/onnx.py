@@ -20,7 +20,7 @@ def _whisper_work() -> Work:
     return Work(flops=2 * frames * (2 * first + rest + attention), weight_bytes=4 * (first + rest))
 
 
-def _brograph(file: Path, inputs: Inputs, threads: int) -> Run:
+def brograph_run(file: Path, inputs: Inputs, threads: int) -> Run:
     """Compiled with the file's own symbolic lengths."""
     import brograph.onnx
 
@@ -30,7 +30,7 @@ def _brograph(file: Path, inputs: Inputs, threads: int) -> Run:
 
 
 def _sides(file: Callable[[], Path], inputs: Callable[[], Inputs], with_openvino: bool = True) -> dict[str, Setup]:
-    runs = {OURS: _brograph, "onnxruntime": peers.onnxruntime_run}
+    runs = {OURS: brograph_run, "onnxruntime": peers.onnxruntime_run}
     if with_openvino:
         runs["openvino"] = peers.openvino_run
     return {name: partial(run, file(), inputs()) for name, run in runs.items()}
