@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import re
 
 import numpy as np
 import pytest
@@ -136,3 +137,37 @@ def test_other_arithmetic_stays_in_floats(form):
     assert "byte_matmul" not in operations(program)
     with bg.options(eager=True):
         np.testing.assert_array_equal(program(x), convolved(bg.asarray(x)))
+
+
+def network(x, dtype):
+    """Layers as quantisers write them. The scales are powers of two, so that nothing depends on a last bit."""
+    lowest = np.iinfo(dtype).min
+
+    def rounded(y, scale, zero):
+        held = bg.clip(bg.round(y / scale) + (zero + lowest), lowest, lowest + 255).astype(dtype)
+        return (held.astype(bg.float32) - (zero + lowest)) * scale
+
+    def convolved(y, *shape, **options):
+        scales = 2.0 ** -(8 + np.arange(shape[0], dtype=np.float32) % 2).reshape(-1, 1, 1, 1)
+        weight = bg.asarray(codes(np.int8, *shape)).astype(bg.float32) * scales
+        return bg.conv2d(y, weight, codes(np.int8, shape[0]) / np.float32(64), **options)
+
+    y = rounded(bg.relu(convolved(rounded(x, 2**-5, 127), 32, 3, 3, 3)), 2**-4, 0)
+    y = rounded(bg.max_pool2d(y, 3, stride=2, padding=1), 2**-4, 0)
+    inner = rounded(convolved(y, 32, 1, 3, 3, padding=1, groups=32), 2**-4, 131)
+    gate = rounded(bg.clip(rounded(inner + 3, 2**-4, 90), 0, 6), 2**-5, 0)
+    inner = rounded(convolved(rounded(inner * gate, 2**-2, 9), 32, 32, 1, 1), 2**-1, 128)
+    joined = bg.concat([rounded(y + inner, 2**-1, 100), y], axis=1)
+    return convolved(rounded(joined, 2**-1, 100), 5, 64, 1, 1)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_only_bytes_are_stored_between_layers(dtype):
+    x = codes(np.int8, 2, 3, 12, 15) / np.float32(32)
+    program = bg.compile(lambda x: bg.moveaxis(network(x, dtype), 1, -1), bg.Spec(("n", 3, "h", "w"), "float32"))
+    with bg.options(eager=True):
+        expected = bg.moveaxis(network(bg.asarray(x), dtype), 1, -1).numpy()
+    np.testing.assert_array_equal(program(x), expected)
+    listing = str(bg.dump(program, "kernels"))
+    assert set(re.findall(r": (\w+)\[.*# stored in slot", listing)) == {"uint8"}
+    assert "gather" in listing and listing.count(" = divide(") <= 4

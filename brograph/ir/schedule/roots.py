@@ -64,12 +64,18 @@ class _Path(NamedTuple):
             repeats, skips = view.attributes.size > view.attributes.stride, True
         elif view.name not in STRIDED_VIEWS:
             step, skips = (view, position), view.name != "concat"
-            repeats = view.name != "gather" or estimate(view.size) > estimate(operand.size)
+            repeats = estimate(view.size) > estimate(operand.size) if view.name == "gather" else not _pads_bytes(view)
         tangles = self.tangles + (self.shape not in (None, view.shape))
         is_sliver = self.is_sliver or (view.name == "concat" and _may_be_sliver(operand, view))
         repeats, skips = self.repeats or repeats, self.skips or skips
         is_gathered = self.is_gathered or view.name == "gather"
         return _Path((*self.steps, step), relation, repeats, skips, tangles, operand.shape, is_sliver, is_gathered)
+
+
+def _pads_bytes(view: Node) -> bool:
+    """Codes are best computed where they are padded, since few CPUs can load some bytes of a vector and not others."""
+    pieces = [each for each in view.operands if each.name not in ("full", "broadcast")]
+    return view.name == "concat" and view.dtype in _BYTES and len(pieces) == 1
 
 
 def _may_be_sliver(piece: Node, concat: Node) -> bool:

@@ -12,7 +12,7 @@ from brograph.codegen.target import Target
 from brograph.codegen.types import Type
 from brograph.codegen.units import Unit
 from brograph.ir.dtypes import DType
-from brograph.ir.lengths import Length, estimate
+from brograph.ir.lengths import Length, at_most, estimate
 from brograph.ir.primitives.bytes import PAIRED_COLUMNS, PAIRINGS
 
 # Each row of a tile takes a general register for its address.
@@ -65,9 +65,13 @@ def choose_tile(columns: Length, dot: Dot, target: Target) -> Tile:
     tiles = [tallest_tile(vectors, dot.sums, dot, target) for vectors in widths]
     if dot.saturates:
         # The columns share their pairings. The right side stays in memory, and four registers are for the rest.
-        widths = (vectors for vectors in (1, 2, 4) if vectors * dot.lanes <= PAIRED_COLUMNS)
+        widths = [each for each in (1, 2, 3, 4) if _lies_within_pairings(each * dot.lanes, columns)]
         tiles = [Tile(dot.sums, dot.lanes, min((target.registers - 4) // each, MAX_ROWS), each) for each in widths]
     return min(tiles, key=time)
+
+
+def _lies_within_pairings(width: int, columns: Length) -> bool:
+    return PAIRED_COLUMNS % width == 0 or (width < PAIRED_COLUMNS and at_most(columns, width))
 
 
 class Routine(Unit):
