@@ -1,6 +1,7 @@
 """The exact product of unsigned and signed bytes. It is `matmul` on quads: four neighbours of the depth in 32 bits."""
 
 import functools
+import operator
 from typing import Any
 
 import numpy as np
@@ -46,7 +47,7 @@ def byte_product(left: Node, right: Node) -> Node:
     *batch, depth, columns = right.shape
     members = [build.narrow(right, right.ndim - 2, first, depth // 4, 4) for first in range(4)]
     moved = (build.convert(bitcast(each, dtype=uint8), int32) << 8 * place for place, each in enumerate(members))
-    quads = functools.reduce(Node.__or__, moved)
+    quads = functools.reduce(operator.or_, moved)
     wide = [build.convert(each, int32) for each in members]
     pairings = None
     for number, order in reversed(list(enumerate(PAIRINGS))):

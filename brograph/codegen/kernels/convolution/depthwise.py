@@ -73,7 +73,8 @@ def lower(group: Group, target: Target) -> Launch:
     vector = Type(node.dtype, max(target.lanes(node.dtype), group_width))
     pixels = _pixels(width, target)
     lanes = epilogue_lanes(group, vector.lanes, channels)
-    spec = Depthwise(tuple(body.ops), vector, image.dtype, pixels, *across[:3], group_width, lanes)
+    taps, stride, dilation = across[:3]
+    spec = Depthwise(tuple(body.ops), vector, image.dtype, pixels, taps, stride, dilation, group_width, lanes)
 
     products = down.size * across.size * group_width
     block = min(max(_BLOCK_WEIGHT_BYTES // (products * itemsize * lanes), 1) * lanes, _BLOCK_CHANNELS)

@@ -6,7 +6,7 @@ from typing import Any
 from brograph.ir import build
 from brograph.ir.dtypes import extremes, float32, int8, int32, uint8
 from brograph.ir.indexing import strided_view
-from brograph.ir.lengths import Length, product
+from brograph.ir.lengths import at_most, estimate, product
 from brograph.ir.node import Node, full, stretch
 from brograph.ir.passes.quantized.codes import (
     Dequantized,
@@ -34,7 +34,7 @@ def integer_convolution(node: Node) -> Node | None:
     if x is None or weight is None or not is_weight(node.operands[1]):
         return None
     x, weight = _shared(x, kept_axes=0), _shared(weight, kept_axes=1)
-    if x is None or weight is None or product(weight.codes.shape[:-1]) > _MAX_DEPTH:
+    if x is None or weight is None or not at_most(product(weight.codes.shape[:-1]), _MAX_DEPTH):
         return None
     slides, groups = node.attributes.slides(weight.codes), node.attributes.groups
     x = _with_sign(x, uint8)
@@ -93,7 +93,7 @@ def _with_sign(side: Dequantized, dtype: Any) -> Dequantized:
 
 def _narrow_sums(x: Dequantized, weight: Dequantized, slides: Sequence[Slide], groups: int) -> Node | None:
     """For groups too narrow for a dot instruction. Their sums are so short that `float32` holds them exactly."""
-    if product(weight.codes.shape[:-1]) > _MAX_FLOAT_DEPTH:
+    if not at_most(product(weight.codes.shape[:-1]), _MAX_FLOAT_DEPTH):
         return None
     centred = build.convert(build.convert(weight.codes, int32) - weight.zero, float32)
     sums = by_depthwise_kernel(x.codes, centred, slides, groups, build.convert(x.zero, uint8))
@@ -104,7 +104,7 @@ def _narrow_sums(x: Dequantized, weight: Dequantized, slides: Sequence[Slide], g
 
 def _wide_sums(x: Dequantized, weight: Dequantized, slides: Sequence[Slide], groups: int) -> Node:
     *others, last = slides
-    channels, taps = _filling_quads(last, weight.codes.shape[-2], groups)
+    channels, taps = _filling_quads(last, estimate(weight.codes.shape[-2]), groups)
     image = _padded(x.codes, [*others, last._replace(after=last.after + taps)], build.convert(x.zero, uint8))
     by_group = build.reshape(image, (*image.shape[:-1], groups, weight.codes.shape[-2]))
     if channels and groups > 1:
@@ -123,7 +123,7 @@ def _wide_sums(x: Dequantized, weight: Dequantized, slides: Sequence[Slide], gro
     return sums
 
 
-def _filling_quads(last: Slide, width: Length, groups: int) -> tuple[Length, int]:
+def _filling_quads(last: Slide, width: int, groups: int) -> tuple[int, int]:
     """The channels of each group, or else the taps along the last axis, to add so that each run is of whole quads."""
     channels = -width % 4
     if groups > 1 or last.dilation > 1:

@@ -75,7 +75,7 @@ def _quantized(codes: Node) -> Node | None:
     inner, highest = _with_constant(codes.operands[0], "clip_above")
     inner, lowest = _with_constant(inner, "clip_below")
     inner, zero = _with_constant(inner, "add")
-    least, most = extremes(codes.dtype)
+    least, most = map(int, extremes(codes.dtype))
     if inner.name != "round" or (lowest, highest) != (least, most) or (zero or 0) not in range(least, most + 1):
         return None
     x, scale = _with_constant(inner.operands[0], "divide")
