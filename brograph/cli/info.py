@@ -104,6 +104,7 @@ def _onnx_report(file: str) -> Report:
         "kind": "onnx",
         "bytes": os.path.getsize(file),
         "inputs": [_typed(str(spec.name), spec) for spec in model.inputs],
+        "optional_inputs": [_typed(str(spec.name), spec) for spec in model.optional_inputs],
         "outputs": [_typed(str(spec.name), spec) for spec in model.outputs],
         **summary(model),
     }
@@ -115,6 +116,9 @@ def _onnx_lines(report: Report) -> Iterator[str]:
     for title in ("inputs", "outputs"):
         yield f"{title.capitalize()}:" + ("" if report[title] else " none")
         yield from map(_typed_line, report[title])
+    if report["optional_inputs"]:
+        yield "Inputs that have an initialiser, and may be left out:"
+        yield from map(_typed_line, report["optional_inputs"])
     yield "Ops:" + ("" if report["ops"] else " none")
     for op, count in report["ops"].items():
         yield f"  {op}: {count}" + (", through ONNX's reference evaluator" if op in report["evaluated"] else "")

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from brograph.cli.arguments import DimsOption, InputsOption, SourceArgument, parse_arrays
-from brograph.cli.onnx_files import is_onnx, load_model
+from brograph.cli.arguments import DimsOption, InputsOption, SourceArgument, parse_arrays, parse_inputs
+from brograph.cli.onnx_files import fed_inputs, is_onnx, load_model
 from brograph.cli.output import say
 from brograph.cli.overwriting import require_safe_outputs
 from brograph.cli.sources import load_call, users_code
@@ -32,16 +32,16 @@ def run(
     """Run once, on inputs from .npy files."""
     program: Any
     if is_onnx(source):
-        # Called rather than compiled, a model may have shapes that depend on data.
+        # Called rather than compiled, a model may have ranks that depend on data.
         program, given = load_model(source, inputs or ()), parse_arrays(inputs or ())
-        arrays = tuple(array_for(spec, given, {}, make_up=False) for spec in program.inputs)
+        specs = fed_inputs(program, parse_inputs(inputs or ()))
+        feed = {name: array_for(spec, given, {}, make_up=False) for name, spec in specs.items()}
     else:
         program, arrays = load_call(source, inputs or (), dims or ())
+        feed = {str(spec.name): each for spec, each in zip(program.inputs, arrays, strict=True)}
     require_safe_outputs((output, ".npz"))
     with users_code(source):
-        tensors = trees.leaves(
-            program(**{str(spec.name): each for spec, each in zip(program.inputs, arrays, strict=True)})
-        )
+        tensors = trees.leaves(program(**feed))
     results = {str(spec.name): tensor.numpy() for spec, tensor in zip(program.outputs, tensors, strict=True)}
     if output is not None:
         write_npz(output, results)

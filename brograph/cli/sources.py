@@ -22,7 +22,7 @@ from brograph.cli.arguments import (
     parse_inputs,
     require_known_dims,
 )
-from brograph.cli.onnx_files import is_onnx, load_model
+from brograph.cli.onnx_files import fed_inputs, is_onnx, load_model
 from brograph.cli.output import UserError
 from brograph.cli.values import array_for, arrays_for
 from brograph.formats.bgx.container import is_artifact
@@ -161,13 +161,15 @@ def _with_named_outputs(
     source: str, model: Any, given: Mapping[str, Spec], dims: Mapping[str, int]
 ) -> tuple[Callable[..., Any], dict[str, Spec]]:
     """A function that gives an ONNX model's outputs as a dict, so that a program keeps their names."""
+    from brograph.onnx.axes import described
     from brograph.onnx.model import ANY_SHAPE
 
-    specs = {spec.name: given.get(spec.name, spec) for spec in model.inputs}
+    specs = {name: given.get(name, spec) for name, spec in fed_inputs(model, given).items()}
     if unranked := [name for name, spec in specs.items() if spec.shape == ANY_SHAPE]:
         raise UserError(f"{source} does not give the shape of {unranked[0]!r}: describe it with --input")
-    names = [spec.name for spec in model.outputs]
-    return lambda *values: dict(zip(names, model(*values), strict=True)), bind_dims(specs, dims)
+    names, call = [spec.name for spec in model.outputs], _by_keyword(model, list(specs))
+    specs = dict(zip(specs, described(list(bind_dims(specs, dims).values()), str.isidentifier), strict=True))
+    return lambda *values: dict(zip(names, call(*values), strict=True)), specs
 
 
 def _replaying(source: str, text: _TextGraph) -> tuple[Callable[..., Any], dict[str, Spec]]:

@@ -51,6 +51,26 @@ class OutputCheck:
     has_nan: bool
 
 
+def outputs_text(outputs: list[OutputCheck]) -> str:
+    rows = [
+        (
+            each.name,
+            each.type,
+            f"{each.largest_difference:.1e}",
+            ("agrees" if each.agrees else "DIFFERS") + (", holds NaN" if each.has_nan else ""),
+        )
+        for each in outputs
+    ]
+    return table_text(("Output", "Type", "Largest difference", "Verdict"), rows, numeric=0)
+
+
+def outputs_json(outputs: list[OutputCheck]) -> list[dict[str, Any]]:
+    """JSON has no infinity."""
+    return [
+        asdict(each) | ({"largest_difference": None} if math.isinf(each.largest_difference) else {}) for each in outputs
+    ]
+
+
 @dataclass(frozen=True)
 class Report:
     outputs: list[OutputCheck]
@@ -65,24 +85,10 @@ class Report:
         return self.first_difference is None
 
     def as_json(self) -> dict[str, Any]:
-        data = {"agrees": self.agrees, **asdict(self)}
-        for output in data["outputs"]:
-            # JSON has no infinity.
-            if math.isinf(output["largest_difference"]):
-                output["largest_difference"] = None
-        return data
+        return {"agrees": self.agrees, **asdict(self), "outputs": outputs_json(self.outputs)}
 
     def __str__(self) -> str:
-        rows = [
-            (
-                each.name,
-                each.type,
-                f"{each.largest_difference:.1e}",
-                ("agrees" if each.agrees else "DIFFERS") + (", holds NaN" if each.has_nan else ""),
-            )
-            for each in self.outputs
-        ]
-        lines = [table_text(("Output", "Type", "Largest difference", "Verdict"), rows, numeric=0), ""]
+        lines = [outputs_text(self.outputs), ""]
         if self.agrees:
             lines.append(f"Compiled agrees with eager. Passes checked: {self.passes}. Kernels checked: {self.kernels}.")
         else:

@@ -71,9 +71,9 @@ class Reference:
         expected = self.values[number]
         if got.shape != expected.shape:
             return Mismatch(got.size, got.size, (), f"of shape {got.shape}", expected.shape)
-        wrong = _distance(got, expected) > _tolerance(expected)
+        wrong = distance(got, expected) > _tolerance(expected)
         if wrong.any():
-            wrong &= _distance(got, expected) > _tolerance(expected) + 2 * self._spreads[number]
+            wrong &= distance(got, expected) > _tolerance(expected) + 2 * self._spreads[number]
         if not wrong.any():
             return None
         first = tuple(map(int, np.unravel_index(np.argmax(wrong), wrong.shape)))
@@ -111,7 +111,7 @@ class Reference:
                 continue
             for spread, value, other in zip(spreads, self.values, moved, strict=True):
                 if other.shape == value.shape:
-                    np.maximum(spread, _distance(other, value), out=spread)
+                    np.maximum(spread, distance(other, value), out=spread)
         return spreads
 
     def _moved(self, direction: Callable[[Any], Any], node: Node, operands: list[Any], value: Any) -> Any:
@@ -178,7 +178,7 @@ def has_nan(value: Any) -> bool:
 
 
 def largest_difference(got: Array, expected: Array) -> float:
-    return float(_distance(got, expected).max(initial=0)) if got.shape == expected.shape else math.inf
+    return float(distance(got, expected).max(initial=0)) if got.shape == expected.shape else math.inf
 
 
 def _in_turn(*signs: int) -> Callable[[Any], Any]:
@@ -199,18 +199,18 @@ def _without_signs(value: Any) -> Any:
     return np.where(np.isfinite(value), np.abs(value), value) if is_float else value
 
 
-def _distance(got: Array, expected: Array) -> Array:
+def distance(got: Array, expected: Array) -> Array:
     """0 between equal infinities and between NaNs, and infinite between a NaN and a number."""
     if expected.dtype == dtypes.complex64:
-        return np.maximum(_distance(got.real, expected.real), _distance(got.imag, expected.imag))
+        return np.maximum(distance(got.real, expected.real), distance(got.imag, expected.imag))
     with np.errstate(all="ignore"):
         first, second = got.astype(np.float64), expected.astype(np.float64)
-        distance = np.abs(first - second)
+        apart = np.abs(first - second)
     if expected.dtype not in dtypes.FLOATS:
         # Large integers that differ may be equal as floats.
-        return np.where(got == expected, 0, np.maximum(distance, 1))
+        return np.where(got == expected, 0, np.maximum(apart, 1))
     same = (first == second) | (np.isnan(first) & np.isnan(second))
-    return np.where(same, 0, np.where(np.isnan(distance), np.inf, distance))
+    return np.where(same, 0, np.where(np.isnan(apart), np.inf, apart))
 
 
 def _tolerance(expected: Array) -> Array | float:

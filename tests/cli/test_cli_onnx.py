@@ -1,6 +1,7 @@
 """What the commands say of an ONNX model's nodes."""
 
 import json
+import sys
 
 import numpy as np
 import onnx
@@ -53,3 +54,30 @@ def test_a_call_that_is_refused_names_the_node():
         program(np.array([0, 7]), random(2, 8))
     with pytest.raises(ValueError, match="Einsum node 'sum': "):
         program(np.array([0, 1]), random(3, 8))
+
+
+def test_an_input_with_an_initialiser_is_fed_only_if_it_is_named(run):
+    onnx.save(parse("g (float[2] x, float[2] k) => (float[2] y) { y = Mul(x, k) }", k=np.float32([2, 3])), "o.onnx")
+    np.save("x.npy", np.float32([5, 7]))
+    assert "left out:\n  k: float32[2]" in run("info", "o.onnx")[1]
+    for given, expected in ([], "[10. 21.]"), (["--input", "k=x.npy"], "[25. 49.]"):
+        assert run("compile", "o.onnx", "-o", "o.bgx", *given)[0] == 0
+        for source in "o.onnx", "o.bgx":
+            assert expected in run("run", source, "--input", "x=x.npy", *given)[1]
+        assert run("check", "o.onnx", *given)[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("m.onnx --onnxruntime", "pip install onnxruntime"),
+        ("m.bgx --onnxruntime", "needs an .onnx file"),
+        ("m.onnx --onnxruntime --save a.npz", "does not go with"),
+        ("m.onnx --tolerance 0.1", "goes with --onnxruntime"),
+        ("m.onnx --onnxruntime --tolerance nan", "at least 0"),
+    ],
+)
+def test_a_comparison_with_onnx_runtime_that_cannot_be_made(arguments, cause, run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    status, _, error = run("check", *arguments.split())
+    assert status == 2 and cause in error
