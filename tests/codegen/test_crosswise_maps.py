@@ -12,12 +12,23 @@ def padded(xp, x):
     return xp.concat([zeros, x, zeros], axis=1)
 
 
+def pyramid(xp, x):
+    levels = [xp.repeat(x, times, axis=2)[..., : 2 * x.shape[2]] for times in (8, 4, 2)]
+    return xp.concat(levels, axis=1)
+
+
 # The function of (2, rows, columns), and the kernel that it should get.
 MAPS = {
     "transposed": (lambda xp, x: x.mT, "turned"),
     "transposed_far": (lambda xp, x: xp.permute_dims(x, (2, 0, 1))[:, ::-1], "turned"),
     "padded": (lambda xp, x: padded(xp, x.mT), "turned"),
     "repeated": (lambda xp, x: xp.repeat(xp.repeat(x, 2, axis=1), 3, axis=2), "interleaved"),
+    "doubled": (lambda xp, x: xp.repeat(xp.repeat(x, 2, axis=1), 2, axis=2), "columns"),
+    "doubled_and_cut": (
+        lambda xp, x: xp.repeat(x[..., : (x.shape[2] + 1) // 2], 2, axis=2)[..., : x.shape[2]],
+        "columns",
+    ),
+    "pyramid": (pyramid, "columns"),
     "paired": (lambda xp, x: xp.stack([x[0], x[1]], axis=-1), "interleaved"),
     "every_third": (lambda xp, x: x[:, :, ::3], "columns"),
     "every_ninth": (lambda xp, x: x[:, :, ::9], "columns"),
@@ -36,9 +47,15 @@ def test_a_map_at_each_edge(name, dtype="float32"):
 
 
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "float64"])
-@pytest.mark.parametrize("name", ["padded", "repeated", "every_third"])
+@pytest.mark.parametrize("name", ["padded", "repeated", "doubled", "every_third"])
 def test_a_map_of_another_width(name, dtype):
     test_a_map_at_each_edge(name, dtype)
+
+
+@pytest.mark.parametrize("name", ["doubled", "doubled_and_cut", "pyramid"])
+def test_repeated_elements_are_spread_and_not_gathered(name):
+    program = bg.compile(lambda x: MAPS[name][0](bg, x), bg.Spec((2, "rows", "columns"), "float32"))
+    assert "masked.gather" not in bg.dump(program, "llvm")
 
 
 def test_slices_of_symbolic_lengths_are_read_in_whole_vectors():

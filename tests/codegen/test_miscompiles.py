@@ -76,3 +76,11 @@ def test_softplus_keeps_the_smallest_normal_results(target):
     x = np.float32([-86.5, -87, -87.3])
     with bg.options(target=target):
         np.testing.assert_allclose(bg.compile(bg.softplus, x)(x).numpy(), np.exp(np.float64(x)), rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["maximum", "minimum"])
+def test_a_scalar_bound_gives_the_bits_that_a_tensor_does(name):
+    x = np.float32([np.nan, -np.inf, -2, -0.0, 0, 1e-40, 0.5, 2, np.inf])
+    for bound in (0.0, -0.0, 0.5, 1e-41, np.inf, np.nan):
+        by_scalar, by_tensor = (getattr(bg, name)(x, each).numpy() for each in (bound, np.full_like(x, bound)))
+        assert by_scalar.tobytes() == by_tensor.tobytes()

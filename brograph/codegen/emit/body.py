@@ -7,6 +7,8 @@ within one root, whose depth fusion bounds.
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from brograph.codegen.units import SCRATCH_HEADER, KernelSpec, Launch, Op, Pointer
 from brograph.ir import dtypes, lengths
 from brograph.ir.dtypes import DType, bool_, int64
@@ -18,6 +20,9 @@ from brograph.ir.schedule.groups import Group
 
 # A piece of a concatenation with these bounds is better read by the loop's own index, which can be cut to suit it.
 _ALIGNED = 16
+# A value that is repeated so many times can be spread over the lanes of a vector.
+_SPREAD = (2, 4, 8)
+_BOUNDED = {"maximum": "at_least", "minimum": "at_most"}
 
 
 def loop_index(name: str, extent: Length) -> Length:
@@ -26,9 +31,9 @@ def loop_index(name: str, extent: Length) -> Length:
 
 
 class KernelBody:
-    def __init__(self, group: Group, loops: Sequence[str]) -> None:
-        """`loops` names the indices, the outermost first."""
-        self.group = group
+    def __init__(self, group: Group, loops: Sequence[str], aligned: str | None = None) -> None:
+        """`loops` names the indices, the outermost first. Vectors of `aligned` start at multiples of their lanes."""
+        self.group, self._aligned = group, aligned
         self.ops: list[Op] = []
         self.arguments: dict[str, Pointer | Length] = {}
         self.sizes: set[str] = set()
@@ -156,7 +161,8 @@ class KernelBody:
     def _computed(self, node: Node, position: Length, guard: int | None) -> int:
         if node.name in STRIDED_VIEWS:
             base, layout = strided_view(node, _Besides(self._stored, node))
-            return self.value(base, layout.at(position), guard)
+            at = layout.at(position)
+            return self.value(base, at + _known_inside(node, position) if base.name in STRIDED_VIEWS else at, guard)
         if node.name == "full":
             return self._full(node)
         if node.name == "iota":
@@ -166,6 +172,8 @@ class KernelBody:
         if node.name == "gather":
             table, positions = node.operands
             return self.value(table, *self.looked_up(table.shape, node.attributes.axis, positions, position, guard))
+        if node.name in _BOUNDED and node.dtype in dtypes.WIDE_FLOATS and node.operands[1].name == "full":
+            return self._bounded(node, self.value(node.operands[0], position, guard))
         operands = [self.value(operand, position, guard) for operand in node.operands]
         if node.name == "copy":
             return operands[0]
@@ -178,6 +186,14 @@ class KernelBody:
             self.checks.append(node.attributes)
             return self.add("check", node.dtype, value, valid, detail=len(self.checks))
         return self.add(node.name, node.dtype, *operands)
+
+    def _bounded(self, node: Node, value: int) -> int:
+        """NaN and the sign of zero take most of a maximum's instructions, and a known bound rules out one or both."""
+        bound = node.operands[1].attributes.value
+        if dtypes.bits_of(bound, node.dtype) == 0:
+            return self.add(node.name, node.dtype, value, self.add("constant", node.dtype, detail=0))
+        is_plain = abs(bound) >= np.finfo(node.dtype).smallest_normal
+        return self.add(_BOUNDED[node.name] if is_plain else node.name, node.dtype, value, self._full(node.operands[1]))
 
     def _concat(self, node: Node, position: Length, guard: int | None) -> int:
         axis = node.attributes.axis
@@ -241,12 +257,20 @@ class KernelBody:
                 else self.add("index", int64, detail=atom.name)
             )
         dividend, divisor = atom.operands
-        whole = lengths.as_atom(dividend)
+        if self._is_spread(atom):
+            return self.add("coarse", int64, self.integer(dividend), detail=divisor)
+        whole, period = lengths.as_atom(dividend), divisor
+        if whole is not None and self._is_spread(whole):
+            whole, period = lengths.as_atom(whole.operands[0]), divisor * whole.operands[1]
         if whole is not None and whole.name in self.divisors:
-            self.divisors[whole.name].append(divisor)
+            self.divisors[whole.name].append(period)
         names = ("quotient", "modulo") if lengths.at_most(0, dividend) else ("floor_divide", "remainder")
         # Arithmetic may be hoisted out of a loop that runs no times, where a length can be 0.
         return self.add(names[atom.kind == "%"], int64, self.integer(dividend), self._size(lengths.maximum(divisor, 1)))
+
+    def _is_spread(self, atom: Atom) -> bool:
+        index = lengths.as_atom(atom.operands[0]) if atom.kind == "//" and atom.operands[1] in _SPREAD else None
+        return index is not None and (index.kind, index.name) == ("index", self._aligned)
 
     def _folded(self, name: str, operands: list[int]) -> int:
         result, *others = sorted(operands, key=self._depths.__getitem__)
@@ -268,6 +292,20 @@ class _Besides:
 
     def __contains__(self, node: object) -> bool:
         return node is not self.left_out and node in self.nodes
+
+
+def _known_inside(view: Node, position: Length) -> Length:
+    """0, as a term that gives the index along a slice's last axis the extent of the axis that it is cut from.
+
+    Only a requirement says that the one is no longer than the other, and the divisions of a view could not cancel.
+    """
+    if view.name != "slice" or not view.shape or (view.attributes.starts[-1], view.attributes.steps[-1]) != (0, 1):
+        return 0
+    (source,), length = view.operands, view.shape[-1]
+    index = None if lengths.at_most(length, source.shape[-1]) else lengths.as_atom(position % length)
+    if index is None or index.kind != "index" or source.name != "reshape":
+        return 0
+    return loop_index(index.name, source.shape[-1]) - lengths.of_atom(index)
 
 
 def _around(position: Length, shape: Shape, axis: int) -> list[Length]:

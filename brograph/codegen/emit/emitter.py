@@ -29,11 +29,13 @@ class Register(NamedTuple):
     text: str
     form: Lanes = Lanes.UNIFORM
     step: str = "1"
+    # So many neighbouring lanes have each of the consecutive values.
+    repeats: int = 1
 
     @property
     def is_dense(self) -> bool:
         """Whether, as a position, it is that of neighbouring elements."""
-        return self.form is Lanes.CONSECUTIVE and self.step == "1"
+        return self.form is Lanes.CONSECUTIVE and (self.step, self.repeats) == ("1", 1)
 
 
 # Elements up to this far apart are loaded as whole vectors, and then picked.
@@ -147,12 +149,14 @@ class Scope:
             return value.text
         name, type = self.emitter.name("lanes"), self._type(dtype, Lanes.VARYING)
         if value.form is Lanes.CONSECUTIVE:
-            self.write(_access().spaced(name, type, value.text, value.step))
+            self.write(_access().spaced(name, type, value.text, value.step, value.repeats))
         else:
             self.write(macros("ll").splat(name, type, value.text))
         return f"%{name}"
 
     def load(self, dtype: DType, pointer: str, position: Register, guard: Register | None = None) -> Register:
+        if position.repeats > 1:
+            return self._load_repeated(dtype, pointer, position, guard)
         name = self.emitter.name("load")
         type = self._type(dtype, position.form)
         is_whole = position.is_dense and self.mask is None
@@ -175,6 +179,25 @@ class Scope:
         else:
             self.write(_access().load(name, type, pointer, position.text, False, mask))
         return Register(f"%{name}", Lanes.VARYING if position.form else Lanes.UNIFORM)
+
+    def _load_repeated(self, dtype: DType, pointer: str, position: Register, guard: Register | None) -> Register:
+        """Loads a shorter vector and spreads it."""
+        if position.step != "1" or (guard and guard.form):
+            return self.load(dtype, pointer, Register(self.vector(position, dtypes.int64), Lanes.VARYING), guard)
+        name, lanes, access = self.emitter.name("load"), range(self.emitter.lanes), _access()
+        short = Type(dtype, len(lanes) // position.repeats)
+        if self.mask:
+            allowed, mask = self._allowed(position.form, guard), Type(dtypes.bool_, len(lanes))
+            self.write(access.shuffle(f"{name}.mask", mask, allowed, "poison", lanes[:: position.repeats]))
+            self.write(access.load(f"{name}.short", short, pointer, position.text, False, f"%{name}.mask"))
+        elif guard:
+            self.write(access.load_if(f"{name}.short", short, pointer, position.text, guard.text))
+        else:
+            self.write(access.load(f"{name}.short", short, pointer, position.text))
+        self.write(
+            access.shuffle(name, short, f"%{name}.short", "poison", [each // position.repeats for each in lanes])
+        )
+        return Register(f"%{name}", Lanes.VARYING)
 
     def store(
         self, dtype: DType, pointer: str, position: Register, value: Register, guard: Register | None = None
@@ -228,6 +251,10 @@ class Scope:
             return self._word(op, name)
         if op.name == "load":
             return self.load(op.dtype, str(self.emitter.word[op.detail]), *operands)
+        if op.name == "coarse":
+            self.write(f"%{name} = udiv i64 {operands[0].text}, {op.detail}")
+            is_uniform = not form or op.detail >= self.emitter.lanes
+            return Register(f"%{name}") if is_uniform else Register(f"%{name}", form, repeats=op.detail)
         if op.name in ("add", "multiply") and sum(operand.form for operand in operands) == Lanes.CONSECUTIVE:
             return self._spaced(op.name, name, *sorted(operands, key=lambda operand: operand.form))
         given = [self.emitter.ops[operand].dtype for operand in op.operands]
@@ -249,7 +276,7 @@ class Scope:
         elif operation == "multiply":
             self.write(f"%{name}.step = mul i64 {step}, {uniform.text}")
             step = f"%{name}.step"
-        return Register(f"%{name}", Lanes.CONSECUTIVE, step)
+        return spaced._replace(text=f"%{name}", step=step)
 
     def _word(self, op: Op, name: str) -> Register:
         word = self.emitter.word[op.detail]

@@ -94,6 +94,8 @@ def _float_arithmetic(operation: str, speller: Speller, values: list[str]) -> st
         return speller.intrinsic(_FLOAT_INTRINSICS[operation], *values)
     if operation in ("maximum", "minimum"):
         return speller.extreme(operation, *values)
+    if operation in ("at_least", "at_most"):
+        return speller.at_least(*values) if operation == "at_least" else speller.at_most(*values)
     return speller.call(operation, *values)
 
 

@@ -23,7 +23,7 @@ _FLOAT32 = frozenset({dtypes.float32})
 _FLOAT64 = frozenset({dtypes.float64})
 # Each template, with the dtypes that it serves and its routines. They are small, so Jinja compiles only what is used.
 _TEMPLATES: tuple[tuple[str, frozenset[DType], tuple[str, ...]], ...] = (
-    ("math_select", dtypes.WIDE_FLOATS, ("larger", "maximum", "minimum")),
+    ("math_select", dtypes.WIDE_FLOATS, ("larger", "smaller", "larger_or_nan", "maximum", "minimum")),
     ("math_exp", _FLOAT32, ("exp", "exp_nonpositive", "expm1", "sigmoid", "tanh")),
     ("math_erf", _FLOAT32, ("erf", "gelu")),
     ("math_log", _FLOAT32, ("log", "log1p", "power")),
@@ -155,14 +155,16 @@ class Speller:
         # On x86 only the first operand needs a test for NaN, which LLVM drops if that one is a constant.
         if not self(second).startswith("%") and self(second) not in (self(0.0), self(-0.0)):
             first, second = second, first
-        return self.call(name, first, second)
+        return self.call("larger_or_nan" if (name, self(second)) == ("maximum", self(0.0)) else name, first, second)
 
-    def at_least(self, value: str, bound: float) -> str:
-        """One instruction, which keeps a NaN. Of two zeros it may give either."""
-        return self.extreme("maximum", bound, value)
+    def at_least(self, value: str, bound: Operand) -> str:
+        """One instruction, which keeps a NaN in `value`. `bound` is none. Of two zeros it may give either."""
+        return self.intrinsic("maximum", bound, value) if self.target_has("neon") else self.call("larger", bound, value)
 
-    def at_most(self, value: str, bound: float) -> str:
-        return self.extreme("minimum", bound, value)
+    def at_most(self, value: str, bound: Operand) -> str:
+        return (
+            self.intrinsic("minimum", bound, value) if self.target_has("neon") else self.call("smaller", bound, value)
+        )
 
     def call(self, name: str, *operands: Operand, gives: "Speller | None" = None) -> str:
         """A call of the routine `name`, whose result has this type unless it `gives` another."""

@@ -23,6 +23,7 @@ from brograph.ir.schedule.groups import Group
 # The cost of a task, in vector instructions times lanes: a few microseconds, or far more than handing it to a thread.
 _TASK_COST = 2**17
 _MIN_TASK_ELEMENTS = 1024
+_OTHER_COSTS = {"load": 2, "store": 2, "at_least": 1, "at_most": 1}
 # A transposing map works in tiles this wide, so that the cache lines of one line serve the next.
 _TILE_WIDTH = 64
 _TILE_ELEMENTS = 2**12
@@ -116,7 +117,7 @@ def _columns(group: Group, pattern: Pattern, fill: _Filler, target: Target) -> L
     depth = product(reduced.shape)
 
     def build(lines: Length, span: Length) -> tuple[KernelBody, list[int]]:
-        body = KernelBody(group, ("outer", "lane", "inner"))
+        body = KernelBody(group, ("outer", "lane", "inner"), aligned="lane")
         column = lengths.index("outer", lines) * span + loop_index("lane", span)
         return body, fill(body, kept.at(column) + reduced.at(lengths.index("inner", depth)), column)
 
@@ -263,9 +264,5 @@ def _lanes_along(span: Length, body: KernelBody, target: Target) -> int:
 
 
 def _task_elements(body: KernelBody) -> int:
-    cost = sum(2 if op.name in ("load", "store") else PRIMITIVES[op.name].cost for op in body.ops if _is_work(op.name))
+    cost = sum(PRIMITIVES[op.name].cost if op.name in PRIMITIVES else _OTHER_COSTS.get(op.name, 0) for op in body.ops)
     return max(_TASK_COST // max(cost, 1), _MIN_TASK_ELEMENTS)
-
-
-def _is_work(name: str) -> bool:
-    return name in PRIMITIVES or name in ("load", "store")
