@@ -24,9 +24,10 @@ class Op(NamedTuple):
     - `index`: the loop index called `detail`
     - `word`: the kernel argument called `detail`
     - `constant`: `detail` itself
-    - `quotient`, `modulo`: of a position by a length
     - `coarse` (index): its quotient by `detail`, a power of two. Vectors of it start at multiples of their lanes
     - `at_least`, `at_most` (value, bound): `maximum` and `minimum`, of a bound that is neither zero nor NaN
+    - `multiplier` (length): what stands in for a division by it
+    - `quotient` (position, length, its multiplier) and `modulo` (position, length, their quotient)
     - `load` (position, and perhaps a guard): from the pointer called `detail`
     - `store` (position, value, and perhaps a guard): `detail` is the pointer, and "set" or how to combine
     - `check` (value, whether it is valid): `detail` is what the kernel returns if it is not

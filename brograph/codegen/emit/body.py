@@ -264,9 +264,12 @@ class KernelBody:
             whole, period = lengths.as_atom(whole.operands[0]), divisor * whole.operands[1]
         if whole is not None and whole.name in self.divisors:
             self.divisors[whole.name].append(period)
-        names = ("quotient", "modulo") if lengths.at_most(0, dividend) else ("floor_divide", "remainder")
         # Arithmetic may be hoisted out of a loop that runs no times, where a length can be 0.
-        return self.add(names[atom.kind == "%"], int64, self.integer(dividend), self._size(lengths.maximum(divisor, 1)))
+        position, length = self.integer(dividend), self._size(lengths.maximum(divisor, 1))
+        if not lengths.at_most(0, dividend):
+            return self.add("remainder" if atom.kind == "%" else "floor_divide", int64, position, length)
+        quotient = self.add("quotient", int64, position, length, self.add("multiplier", int64, length))
+        return self.add("modulo", int64, position, length, quotient) if atom.kind == "%" else quotient
 
     def _is_spread(self, atom: Atom) -> bool:
         index = lengths.as_atom(atom.operands[0]) if atom.kind == "//" and atom.operands[1] in _SPREAD else None

@@ -258,14 +258,20 @@ class Scope:
         if op.name in ("add", "multiply") and sum(operand.form for operand in operands) == Lanes.CONSECUTIVE:
             return self._spaced(op.name, name, *sorted(operands, key=lambda operand: operand.form))
         given = [self.emitter.ops[operand].dtype for operand in op.operands]
-        if op.name not in ("check", "quotient", "modulo"):
+        if op.name not in ("check", "multiplier", "quotient", "modulo"):
             return self.apply(op.name, op.dtype, *operands, given=given)
-        first, second = (self.vector(*each) if form else each[0].text for each in zip(operands, given, strict=True))
+        texts = [self.vector(*each) if form else each[0].text for each in zip(operands, given, strict=True)]
         type = self._type(op.dtype, form)
         if op.name == "check":
-            self.write(_access().check(name, type, first, second, self.mask if form else None, op.detail))
+            self.write(_access().check(name, type, *texts, self.mask if form else None, op.detail))
             return operands[0]
-        self.write(f"%{name} = {'udiv' if op.name == 'quotient' else 'urem'} {type} {first}, {second}")
+        if op.name == "multiplier":
+            self.write(f"%{name} = udiv i64 -1, {texts[0]}")
+        elif form or operands[1].text.isdigit():
+            # LLVM has better ways for a constant.
+            self.write(f"%{name} = {'udiv' if op.name == 'quotient' else 'urem'} {type} {texts[0]}, {texts[1]}")
+        else:
+            self.write(getattr(_access(), op.name)(name, *texts))
         return Register(f"%{name}", Lanes.VARYING if form else Lanes.UNIFORM)
 
     def _spaced(self, operation: str, name: str, uniform: Register, spaced: Register) -> Register:

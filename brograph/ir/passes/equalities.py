@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from brograph.ir import build, lengths
-from brograph.ir.bodies import replay, substituted
+from brograph.ir.bodies import substituted, with_inputs
 from brograph.ir.graph import Graph
 from brograph.ir.lengths import Length
 from brograph.ir.node import Node
@@ -27,10 +27,9 @@ def use_equalities(graph: Graph) -> Graph:
         return graph
     with collecting():
         operands = [build.reshape(node, substituted(node.shape, values)) for node in graph.inputs]
-        results = replay(Graph(graph.inputs, graph.results), operands, values)
-        outputs = tuple(build.reshape(new, old.shape) for new, old in zip(results, graph.outputs, strict=False))
-    requirements = (*graph.requirements, *added)
-    graph = replace(graph, outputs=outputs, kept=tuple(results[len(outputs) :]), requirements=requirements)
+        copy = with_inputs(replace(graph, requirements=()), operands, values)
+        outputs = tuple(build.reshape(new, old.shape) for new, old in zip(copy.outputs, graph.outputs, strict=True))
+    graph = replace(graph, outputs=outputs, kept=copy.kept, requirements=(*graph.requirements, *added))
     return graph.rewritten(_without_restating)
 
 

@@ -48,7 +48,7 @@ class Matmul(KernelSpec):
         emitter = Emitter(kernel, self.ops, self.lanes, target)
         roots = effects(self.ops)
         entry = Scope(emitter)
-        entry.hoist(roots)
+        entry.hoist(range(len(self.ops)))
         batch = entry.inside(outer=Register("%outer"))
         batch.hoist([*roots, *(start for each in self.products for start in each.starts.values())])
         code = [_product_code(batch, n, each) for n, each in enumerate(self.products)]
