@@ -5,8 +5,11 @@ from brograph.codegen.emit.emitter import Lanes, Register, Scope, needed_for
 from brograph.codegen.types import Type
 from brograph.ir import lengths
 from brograph.ir.lengths import Length, Shape, product
-from brograph.ir.node import Node
+from brograph.ir.node import Kind, Node
 from brograph.ir.schedule.groups import Group
+
+# The cost of an epilogue with about three exponentials, as a recurrent cell has.
+_LONG = 60
 
 
 def lower_epilogue(body: KernelBody, products: list[Node], shape: Shape = ()) -> None:
@@ -27,10 +30,17 @@ def lower_epilogue(body: KernelBody, products: list[Node], shape: Shape = ()) ->
 
 
 def epilogue_lanes(group: Group, lanes: int, *spans: Length) -> int:
-    """Several vectors at once if only bytes are stored, so that they are narrowed together. It divides `spans`."""
+    """How many results are worked on at once, which divides `spans`.
+
+    That is several vectors if only bytes are stored, so that they are narrowed together, and two if the work on one is
+    so long that the CPU would not overlap it with that on the next.
+    """
+    counts: tuple[int, ...] = ()
     if all(node.dtype.itemsize == 1 for node in group.writes):
-        return next((lanes * count for count in (4, 2) if all(span % (lanes * count) == 0 for span in spans)), lanes)
-    return lanes
+        counts = (4, 2)
+    elif sum(node.primitive.cost for node in (*group.inlined, *group.roots) if node.kind is Kind.ELEMENTWISE) > _LONG:
+        counts = (2,)
+    return next((lanes * count for count in counts if all(span % (lanes * count) == 0 for span in spans)), lanes)
 
 
 def epilogue(batch: Scope, roots: list[int], products: int) -> tuple[str, dict[str, str]]:

@@ -14,7 +14,8 @@ from brograph.ir.schedule.groups import SAME, Group
 from brograph.ir.schedule.roots import MAX_OPERATIONS, choose_roots
 
 _MAX_MERGED_OPERATIONS = MAX_OPERATIONS * 3 // 2
-_MAX_PRODUCTS = 3
+# The gates of an LSTM.
+_MAX_PRODUCTS = 4
 # Groups that merely read the same buffer merge only if they are this close, or results would wait long for their users.
 _SIBLING_DISTANCE = 8
 

@@ -176,7 +176,7 @@ class _Inliner:
             return None
         if _encodes_bytes(node) and any(path.repeats for path in paths):
             return "its codes take less memory than what they are made from"
-        if self._is_only_reduced(node, uses):
+        if self._is_only_reduced(node, uses) or _picks_one_row(node):
             return None
         root = uses[0].root
         if any(use.root is not root for use in uses):
@@ -250,6 +250,14 @@ class _Inliner:
         if node.name != "input":
             self.reasons.setdefault(node, f"{reader.name} reads it from memory")
         return node
+
+
+def _picks_one_row(node: Node) -> bool:
+    """Whether it gathers at a single index from an input, as a step of a scan does. That is as cheap as a slice."""
+    if node.name != "gather" or node.operands[0].name != "input":
+        return False
+    indices = node.operands[1]
+    return indices.name == "broadcast" and indices.operands[0].size == 1
 
 
 def _encodes_bytes(node: Node) -> bool:

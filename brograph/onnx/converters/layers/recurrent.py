@@ -22,24 +22,32 @@ _WITHOUT_OP: dict[str, Callable[..., Tensor]] = {
 }
 
 
-class _Direction(NamedTuple):
-    """What a cell needs to run one way through the sequence."""
+class _Directions(NamedTuple):
+    """What a cell needs for the directions that it runs together. They are the first axis of its tensors."""
 
-    number: int
+    numbers: slice
     weight: Tensor
     bias: Tensor | None
     activations: Sequence[Activation]
     clipped: Activation
 
     def project(self, hidden: Tensor, rows: slice = slice(None)) -> Tensor:
-        return bg.linear(hidden, self.weight[rows], None if self.bias is None else self.bias[rows])
+        return _linear(hidden, self.weight[:, rows], None if self.bias is None else self.bias[:, rows])
 
 
-def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]) -> list[Activation]:
+def _linear(rows: Tensor, weights: Tensor, biases: Tensor | None) -> Tensor:
+    if weights.shape[0] == 1:
+        return bg.linear(rows, weights[0], None if biases is None else biases[0])
+    return rows @ weights.mT if biases is None else rows @ weights.mT + biases[:, None]
+
+
+def _activations(
+    names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]
+) -> list[functools.partial[Tensor]]:
     """Each function that has parameters takes the next of those given."""
     left = {"alpha": list(alphas), "beta": list(betas)}
 
-    def activation(name: str) -> Activation:
+    def activation(name: str) -> functools.partial[Tensor]:
         if name not in _OPS and name not in _WITHOUT_OP:
             raise ValueError(f"the activation {name!r} is unknown")
         converter = CONVERTERS[_OPS[name]] if name in _OPS else Converter(_WITHOUT_OP[name])
@@ -50,7 +58,7 @@ def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[
 
 
 def _layer(
-    cell: Callable[[_Direction, Tensor, list[Tensor]], list[Tensor]],
+    cell: Callable[[_Directions, Tensor, list[Tensor]], list[Tensor]],
     defaults: list[str],
     x: Tensor,
     weights: Tensor,
@@ -78,44 +86,58 @@ def _layer(
         lengths = checked_lengths(lengths, x.shape[0])
     backward = [False, True] if direction == "bidirectional" else [direction == "reverse"]
     functions = _activations(activations or defaults * len(backward), activation_alpha, activation_beta)
-    zeros = bg.zeros((x.shape[1], recurrences.shape[-1]), dtype=x.dtype)
-    active = None if lengths is None else (bg.arange(x.shape[0])[:, None] < lengths)[..., None]
+    steps, batch, width = x.shape
 
-    def one_way(number: int) -> list[Tensor]:
-        input_bias, hidden_bias = (None, None) if biases is None else bg.split(biases[number], weights.shape[1])
-        own = functions[number * len(defaults) :]
-        way = _Direction(number, recurrences[number], hidden_bias, own, lambda z: bg.clip(z, clip and -clip, clip))
+    def run(numbers: slice) -> list[Tensor]:
+        count = len(backward[numbers])
+        input_bias, hidden_bias = (
+            (None, None) if biases is None else bg.split(biases[numbers], weights.shape[1], axis=1)
+        )
+        own = functions[numbers.start * len(defaults) :]
+        ways = _Directions(numbers, recurrences[numbers], hidden_bias, own, lambda z: bg.clip(z, clip and -clip, clip))
 
-        def ordered(tensor: Any) -> Any:
-            return bg.flip(tensor, axis=0) if backward[number] and tensor is not None else tensor
+        def ordered(tensors: Sequence[Tensor], axis: int) -> Tensor:
+            pairs = zip(tensors, backward[numbers], strict=True)
+            return bg.stack([bg.flip(each, axis=0) if is_backward else each for each, is_backward in pairs], axis=axis)
 
         def step(state: list[Tensor], row: Any) -> tuple[list[Tensor], Tensor]:
             gates, is_active = row
-            new = cell(way, gates, state)
+            new = cell(ways, gates, state)
             if is_active is None:
                 return new, new[0]
             return [bg.where(is_active, a, b) for a, b in zip(new, state, strict=True)], bg.where(is_active, new[0], 0)
 
-        state = [zeros if each is None else time_first(each)[number] for each in initial]
-        gates = from_input(number, x, input_bias) if from_input else bg.linear(x, weights[number], input_bias)
-        state, outputs = bg.scan(step, state, (ordered(gates), ordered(active)))
-        if lengths is not None or not isinstance(x.shape[0], int) or not x.shape[0]:
+        zeros = bg.zeros((count, batch, recurrences.shape[-1]), dtype=x.dtype)
+        state = [zeros if each is None else time_first(each)[numbers] for each in initial]
+        rows = ordered([x] * count, 0).reshape((count, steps * batch, width))
+        gates = (
+            from_input(numbers.start, rows, input_bias) if from_input else _linear(rows, weights[numbers], input_bias)
+        )
+        gates = bg.moveaxis(gates.reshape((count, steps, batch, weights.shape[1])), 0, 1)
+        active = None if lengths is None else ordered([bg.arange(steps)[:, None] < lengths] * count, 1)[..., None]
+        state, outputs = bg.scan(step, state, (gates, active))
+        if lengths is not None or not isinstance(steps, int) or not steps:
             # An empty sequence ends in zeros, not in its initial state, as in ONNX Runtime.
-            steps = bg.asarray(x.shape[0]) if lengths is None else lengths[:, None]
-            state = [bg.where(steps == 0, 0, each) for each in state]
-        return [ordered(outputs), *state]
+            taken = bg.asarray(steps) if lengths is None else lengths[:, None]
+            state = [bg.where(taken == 0, 0, each) for each in state]
+        return [ordered([outputs[:, number] for number in range(count)], 1), *state]
 
-    outputs, *states = zip(*map(one_way, range(len(backward))), strict=True)
-    y = bg.stack(outputs, axis=1)
-    return bg.moveaxis(y, 2, 0) if layout else y, *(time_first(bg.stack(each)) for each in states)
+    # In one loop, each direction can have threads of its own, and they wait for each other half as often.
+    kinds = [(each.func, each.keywords) for each in functions]
+    if from_input is None and kinds[: len(defaults)] * len(backward) == kinds:
+        y, *states = run(slice(0, len(backward)))
+    else:
+        outputs, *parts = zip(*(run(slice(n, n + 1)) for n in range(len(backward))), strict=True)
+        y, states = bg.concat(outputs, axis=1), list(map(bg.concat, parts))
+    return bg.moveaxis(y, 2, 0) if layout else y, *map(time_first, states)
 
 
 @converts("RNN")
 def rnn(
     x: Tensor, w: Tensor, r: Tensor, b: Any = None, lengths: Any = None, hidden: Any = None, **attributes: Any
 ) -> tuple[Tensor, ...]:
-    def cell(way: _Direction, gates: Tensor, state: list[Tensor]) -> list[Tensor]:
-        return [way.activations[0](way.clipped(gates + way.project(state[0])))]
+    def cell(ways: _Directions, gates: Tensor, state: list[Tensor]) -> list[Tensor]:
+        return [ways.activations[0](ways.clipped(gates + ways.project(state[0])))]
 
     return _layer(cell, ["Tanh"], x, w, r, b, lengths, [hidden], **attributes)
 
@@ -135,11 +157,11 @@ def gru(
     size = r.shape[-1]
     gating, proposing = slice(2 * size), slice(2 * size, None)
 
-    def cell(way: _Direction, gates: Tensor, state: list[Tensor]) -> list[Tensor]:
-        (h,), (f, g, *_) = state, way.activations
-        update, reset = bg.split(f(way.clipped(gates[:, gating] + way.project(h, gating))), size, axis=1)
-        recalled = reset * way.project(h, proposing) if linear_before_reset else way.project(reset * h, proposing)
-        return [(1 - update) * g(way.clipped(gates[:, proposing] + recalled)) + update * h]
+    def cell(ways: _Directions, gates: Tensor, state: list[Tensor]) -> list[Tensor]:
+        (h,), (f, g, *_) = state, ways.activations
+        update, reset = bg.split(f(ways.clipped(gates[..., gating] + ways.project(h, gating))), size, axis=-1)
+        recalled = reset * ways.project(h, proposing) if linear_before_reset else ways.project(reset * h, proposing)
+        return [(1 - update) * g(ways.clipped(gates[..., proposing] + recalled)) + update * h]
 
     return _layer(cell, ["Sigmoid", "Tanh"], x, w, r, b, lengths, [hidden], **attributes)
 
@@ -179,18 +201,19 @@ def long_short_term(
     """The two products, where they are given, take the place of those with `w` and `r`."""
     size = r.shape[-1]
 
-    def cell(way: _Direction, gates: Tensor, state: list[Tensor]) -> list[Tensor]:
-        (h, c), (f, g, squash, *_) = state, way.activations
+    def cell(ways: _Directions, gates: Tensor, state: list[Tensor]) -> list[Tensor]:
+        (h, c), (f, g, squash, *_) = state, ways.activations
         # The order is ONNX's: input, output, forget, cell.
-        sums = bg.split(gates + (from_state(way.number, h, way.bias) if from_state else way.project(h)), size, axis=1)
+        recalled = from_state(ways.numbers.start, h, ways.bias) if from_state else ways.project(h)
+        sums = bg.split(gates + recalled, size, axis=-1)
 
         def gate(number: int, seen: Tensor) -> Tensor:
             if peepholes is None:
-                return f(way.clipped(sums[number]))
-            return f(way.clipped(sums[number] + peepholes[way.number].reshape((3, size))[number] * seen))
+                return f(ways.clipped(sums[number]))
+            return f(ways.clipped(sums[number] + peepholes[ways.numbers].reshape((-1, 3, 1, size))[:, number] * seen))
 
         admitted = gate(0, c)
-        c = (1 - admitted if input_forget else gate(2, c)) * c + admitted * g(way.clipped(sums[3]))
+        c = (1 - admitted if input_forget else gate(2, c)) * c + admitted * g(ways.clipped(sums[3]))
         return [gate(1, c) * squash(c), c]
 
     return _layer(cell, ["Sigmoid", "Tanh", "Tanh"], x, w, r, b, lengths, initial, from_input, **attributes)
