@@ -20,6 +20,8 @@ Monomial: TypeAlias = "tuple[Atom, ...]"
 TYPICAL = 64
 
 _NONE: frozenset[str] = frozenset()
+# A model's layers repeat, and every pass asks the same things of the same few lengths.
+_remembered = functools.lru_cache(maxsize=2048, typed=True)
 
 
 class Atom:
@@ -82,7 +84,7 @@ class Sym:
         raise TypeError(f"the symbolic length {self} has no truth value")
 
     def __add__(self, other: Length) -> Length:
-        return total((self, other)) if isinstance(other, int | Sym) else NotImplemented
+        return _sum(self, other) if isinstance(other, _LENGTHS) else NotImplemented
 
     __radd__ = __add__
 
@@ -96,16 +98,7 @@ class Sym:
         return -self + other
 
     def __mul__(self, other: Length) -> Length:
-        if not isinstance(other, int | Sym):
-            return NotImplemented
-        if other == 1:
-            return self
-        terms: dict[Monomial, int] = {}
-        for left, left_factor in self.terms.items():
-            for right, right_factor in terms_of(other).items():
-                term = tuple(sorted(left + right))
-                terms[term] = terms.get(term, 0) + left_factor * right_factor
-        return polynomial(terms)
+        return _times(self, other) if isinstance(other, _LENGTHS) else NotImplemented
 
     __rmul__ = __mul__
 
@@ -120,6 +113,24 @@ class Sym:
 
     def __rmod__(self, dividend: Length) -> Length:
         return _divide(dividend, self)[1]
+
+
+_LENGTHS = (int, Sym)
+
+
+@_remembered
+def _sum(first: Sym, second: Length) -> Length:
+    return total((first, second))
+
+
+@_remembered
+def _times(first: Sym, second: Length) -> Length:
+    terms: dict[Monomial, int] = {}
+    for left, left_factor in first.terms.items():
+        for right, right_factor in terms_of(second).items():
+            term = tuple(sorted(left + right))
+            terms[term] = terms.get(term, 0) + left_factor * right_factor
+    return polynomial(terms)
 
 
 def symbol(name: str) -> Sym:
@@ -277,6 +288,11 @@ def at_most(small: Length, large: Length) -> bool:
     """Whether `small <= large` can be proved."""
     if isinstance(small, int) and isinstance(large, int):
         return small <= large
+    return _provably_at_most(small, large)
+
+
+@_remembered
+def _provably_at_most(small: Length, large: Length) -> bool:
     lowest = _bound(large - small, upper=False)
     return lowest is not None and (_plainly_nonnegative(lowest) or _plainly_nonnegative(_unrounded(lowest)))
 
@@ -295,7 +311,7 @@ def _plainly_nonnegative(value: Length) -> bool:
     return all(factor >= 0 and all(map(_atom_nonnegative, term)) for term, factor in terms_of(value).items())
 
 
-@functools.lru_cache(maxsize=2048)
+@_remembered
 def _atom_nonnegative(atom: Atom) -> bool:
     if atom.kind in ("symbol", "index", "%"):
         return True
@@ -333,6 +349,7 @@ def _atom_bound(atom: Atom, upper: bool) -> "Length | None":
     return bound // atom.operands[1] if blocks is None else blocks - 1
 
 
+@_remembered
 def divide_exactly(dividend: Length, divisor: Length) -> "Length | None":
     """The polynomial that gives `dividend` when multiplied by `divisor`, if there is one."""
     if isinstance(dividend, int) and isinstance(divisor, int):
@@ -377,6 +394,7 @@ def _below(value: Length, limit: Length) -> bool:
     return at_most(0, value) and at_most(value + 1, limit)
 
 
+@_remembered
 def _divide(dividend: Length, divisor: Length) -> tuple[Length, Length]:
     """Floor quotient and remainder. A symbolic divisor is taken to be positive."""
     if isinstance(divisor, int):
@@ -411,6 +429,7 @@ def as_atom(value: Length) -> Atom | None:
     return term[0] if not others and factor == 1 and len(term) == 1 else None
 
 
+@_remembered
 def recombine(value: Length) -> Length:
     """Turns `(x // n) * n + x % n` back into `x`, wherever that saves a division."""
 

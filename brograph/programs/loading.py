@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from collections.abc import Callable
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from brograph.formats.bgx.native import best_fit, link_plan, misfit
 from brograph.formats.bgx.pieces import Piece, put_together
 from brograph.formats.bgx.recipes import follow_recipes
 from brograph.ir.buffer import Buffer
+from brograph.ir.graph import Graph
 from brograph.programs.parts import Parts, Pickled
 from brograph.programs.signature import Signature
 from brograph.runtime.plan import Fold
@@ -27,13 +29,16 @@ from brograph.transforms.tracing import Traced
 
 def restore(artifact: Artifact, may_compile: bool) -> Parts:
     artifact.verify()
-    manifest, graph = artifact.manifest, artifact.graph()
-    weights = mapped_weights(artifact)
+    manifest = artifact.manifest
     native = None if options.EAGER.get() else _chosen_code(artifact, may_compile)
+    graph: Graph | Callable[[], Graph]
     if native is None:
+        graph, weights = artifact.graph(), mapped_weights(artifact)
         executable = driver.build(graph, weights, specialise=True)
     else:
         code = link_plan(artifact, native, native.plan, native.objects)
+        artifact.check_plan(code.plan)
+        graph, weights = functools.cache(artifact.graph), mapped_weights(artifact)
         follow_recipes(artifact, native, code.plan, weights)
         executable = driver.with_weights(code, weights)
 

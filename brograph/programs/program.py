@@ -187,7 +187,7 @@ def _drafted(fn: Callable[..., Tree], signature: Signature) -> Draft:
 
     with noting_modes() as noted, typically(typical := signature.typical()):
         traced, states = trace(call, nodes)
-    traced = replace(traced, graph=replace(traced.graph, typical=typical))
+    traced = replace(traced, source=replace(traced.graph, typical=typical))
     return Draft(signature, traced, states, noted.premises(traced.written))
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from brograph.compiler import driver
 from brograph.compiler.options import THREADS
 from brograph.ir.buffer import Buffer
+from brograph.ir.graph import Graph
 from brograph.ir.node import Array, Node
 from brograph.ir.primitives.leaves import constant
 from brograph.runtime.executable import Bound, Executable
@@ -97,12 +98,7 @@ class Runnable:
         # The type of the results, if they are a plain tuple or list of tensors.
         is_row = type(results) in (tuple, list) and all(isinstance(each, Spec) for each in results)
         self._row = type(results) if is_row else None
-        graph = traced.graph
-        outputs = set(graph.outputs)
-        updated = [graph.inputs[position] for position in graph.updates.values()]
-        # Not `graph.users`, which would stay in memory with the graph.
-        read = {operand for node in graph.nodes for operand in node.operands} if updated else set()
-        self._keep_contents = [node in read or node in outputs for node in updated]
+        self._keep_contents = _reads_old_values(traced)
 
     @classmethod
     def build(cls, traced: Traced, specialise: bool) -> "Runnable":
@@ -143,6 +139,15 @@ class Runnable:
         values = read_together(self._read)
         loaded = self._loaded = _Loaded(self._loaded.executable.with_weights(_weights(self.traced, values)), values)
         return loaded
+
+
+def _reads_old_values(traced: Traced) -> list[bool]:
+    """For each written state. A false yes costs a copy at most, which is less than reading a stored graph."""
+    if not traced.written or not isinstance(graph := traced.source, Graph):
+        return [True] * len(traced.written)
+    # Not `graph.users`, which would stay in memory with the graph.
+    read = {*graph.outputs, *(operand for node in graph.nodes for operand in node.operands)}
+    return [graph.inputs[position] in read for position in graph.updates.values()]
 
 
 def _weights(traced: Traced, values: Sequence[Tensor]) -> list[Buffer]:

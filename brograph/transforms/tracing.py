@@ -1,5 +1,6 @@
 """Runs a function on placeholders, to find its graph and the states that it touches."""
 
+import functools
 import inspect
 import numbers
 from collections.abc import Callable, Sequence
@@ -56,12 +57,17 @@ class Traced:
     and the `constants`. Its outputs are the leaves of `results`, and then the new values of the written states.
     """
 
-    graph: Graph
+    # The graph, or what reads it when it is first needed.
+    source: Graph | Callable[[], Graph]
     # A tree of named specs.
     results: Tree
     written: tuple[State, ...]
     read: tuple[State, ...]
     constants: tuple[Buffer, ...]
+
+    @functools.cached_property
+    def graph(self) -> Graph:
+        return self.source if isinstance(self.source, Graph) else self.source()
 
 
 def placeholder(name: str, shape: Shape, dtype: DType) -> Node:

@@ -46,3 +46,19 @@ def test_a_weight_is_stored_in_one_form(model, tmp_path, monkeypatch):
         assert np.array_equal(bg.load(path)(x).numpy(), expected)
     with bg.options(eager=True):
         np.testing.assert_allclose(bg.load(path)(x).numpy(), expected, atol=1e-4 * np.abs(expected).max())
+
+
+def test_the_graph_is_parsed_only_when_it_is_needed(tmp_path, monkeypatch):
+    total = bg.State(np.float32(1))
+
+    def step(x):
+        total.value = total.value + bg.sum(x[1:] * x[:-1])
+        return x * total.value
+
+    bg.compile(step, bg.Spec(("n",), "float32")).save(tmp_path / "m.bgx")
+    with monkeypatch.context() as patch:
+        patch.setattr(Artifact, "graph", lambda _: pytest.fail("parsed"))
+        assert bg.load(tmp_path / "m.bgx").clone()(np.float32([2, 3])).tolist() == [14, 21]
+    program = bg.load(tmp_path / "m.bgx")
+    traced = bg.compile(lambda x: program(x) + 1, bg.Spec(("m",), "float32"))
+    assert traced(np.float32([2, 3])).tolist() == [15, 22]

@@ -14,10 +14,10 @@ import numpy as np
 
 from brograph import limits
 from brograph.formats.bgx.manifest import Branch, Form, Leaf, Manifest, Section, Value, spec_of_leaf
-from brograph.ir.graph import Graph
 from brograph.ir.node import Node, type_text
 from brograph.ir.text import parse_graph
-from brograph.tensor.spec import shape_of, spec_of
+from brograph.runtime.plan import Output
+from brograph.tensor.spec import shape_of
 
 
 def check_manifest(manifest: Manifest, end: int) -> None:
@@ -53,20 +53,23 @@ def check_manifest(manifest: Manifest, end: int) -> None:
     _expect(in_pieces <= {n for each in manifest.derived for n in each.sources}, "a weight's pieces are missing")
 
 
-def check_graph(manifest: Manifest, graph: Graph) -> None:
+def check_interface(manifest: Manifest, inputs: Sequence[Node], outputs: Sequence[Output]) -> None:
+    """Takes the graph's inputs, and the outputs of the graph or of its plan."""
     arguments, results = list(_checked_leaves(manifest.parameters)), list(_checked_leaves(manifest.results))
     given: list[Leaf | Value] = [*arguments, *manifest.written, *manifest.weights]
-    _check_types("the graph's inputs", graph.inputs, given)
+    _check_types("the graph's inputs", inputs, given)
     are_weights = [False] * (len(given) - len(manifest.weights)) + [True] * len(manifest.weights)
-    _expect([node.attributes.weight for node in graph.inputs] == are_weights, "the graph has other weights")
-    updates = {len(results) + number: len(arguments) + number for number in range(len(manifest.written))}
-    fits = graph.updates == updates and len(graph.outputs) == len(results) + len(updates)
-    _expect(fits, "the graph has other outputs, or writes other states")
-    for leaf, node in zip(results, graph.outputs, strict=False):
+    _expect([node.attributes.weight for node in inputs] == are_weights, "the graph has other weights")
+    updates = [None] * len(results) + [len(arguments) + number for number in range(len(manifest.written))]
+    _expect([each.updates for each in outputs] == updates, "the graph has other outputs, or writes other states")
+    for leaf, output in zip(results, outputs, strict=False):
         # A symbolic length is only shown, and another release may spell it otherwise.
-        shown = [tuple(isinstance(n, int) and (n,) for n in each.shape) for each in (leaf, spec_of(node, ""))]
-        _expect(shown[0] == shown[1] and leaf.dtype == node.dtype, f"the output {leaf.name!r} is {node} in the graph")
+        shown = [tuple(isinstance(n, int) and (n,) for n in each.shape) for each in (leaf, output)]
+        cause = f"the output {leaf.name!r} is {type_text(output.shape, output.dtype)} in the graph"
+        _expect(shown[0] == shown[1] and leaf.dtype == output.dtype, cause)
 
+
+def check_derived(manifest: Manifest) -> None:
     # The layers of a model repeat, and so do the graphs that derive their weights.
     parsed = functools.cache(lambda text: parse_graph(text, "the graph of a derived weight", closed=True))
     for text, sources, value in manifest.derived:

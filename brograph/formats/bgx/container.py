@@ -1,9 +1,12 @@
 """The bytes of an artifact: a header, then checksummed sections, and last the manifest that says what they are."""
 
+import contextlib
+import contextvars
 import hashlib
 import itertools
 import math
 import os
+import re
 import struct
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
@@ -12,12 +15,13 @@ import numpy as np
 import xxhash
 
 from brograph import limits
-from brograph.formats.bgx.checks import check_graph, check_manifest
+from brograph.formats.bgx.checks import check_derived, check_interface, check_manifest
 from brograph.formats.bgx.manifest import Form, Manifest, Section, Value, manifest_codec
 from brograph.ir.buffer import ALIGNMENT, bytes_of
 from brograph.ir.graph import Graph
 from brograph.ir.node import Array
 from brograph.ir.text import parse_graph
+from brograph.runtime.plan import Output, Plan
 from brograph.system.errors import FormatError
 from brograph.system.mapping import Content, MappedFile, map_file, reading
 
@@ -27,6 +31,7 @@ VERSION = 2
 # The magic, the version, the length of the file, and the offset and SHA-256 of the manifest, which runs to the end.
 _HEADER = struct.Struct("<8sQQQ32s")
 _VERSION_END = 16
+_INPUT = re.compile(r"%\S+ = input\(")
 
 
 def is_artifact(path: str) -> bool:
@@ -93,14 +98,31 @@ class Artifact:
             return self.content[section.offset : section.offset + section.size]
 
     def graph(self) -> Graph:
+        with self._blaming_graph():
+            # The caller may be tracing, and what it knows of its own lengths does not hold of these.
+            text = self.read(self.manifest.graph).decode()
+            graph = contextvars.Context().run(parse_graph, text, "the graph", closed=True)
+            outputs = [Output(node.shape, node.dtype, graph.updates.get(n)) for n, node in enumerate(graph.outputs)]
+            check_interface(self.manifest, graph.inputs, outputs)
+            check_derived(self.manifest)
+        return graph
+
+    def check_plan(self, plan: Plan) -> None:
+        """All that running `plan` needs of the graph is its inputs. Reading the rest would take most of a load."""
+        with self._blaming_graph():
+            lines = self.read(self.manifest.graph).decode().split("\n")
+            inputs = parse_graph("\n".join([*itertools.takewhile(_INPUT.match, lines), "return"]), "the graph").inputs
+            check_interface(self.manifest, inputs, plan.outputs)
+            check_derived(self.manifest)
+
+    @contextlib.contextmanager
+    def _blaming_graph(self) -> Iterator[None]:
         try:
-            graph = parse_graph(self.read(self.manifest.graph).decode(), "the graph", closed=True)
-            check_graph(self.manifest, graph)
+            yield
         except FormatError as error:
             raise self.error(str(error)) from None
         except ValueError as error:
             raise self.error(f"the graph is not the one that the manifest describes: {error}") from None
-        return graph
 
     def array(self, form: Form) -> Array:
         """The bytes where they lie, read-only."""
