@@ -45,13 +45,15 @@ def _simplified(node: Node) -> Node:
         return _reduction(node)
     if node.kind is Kind.UPDATE and 0 in node.operands[-1].shape:
         return node.operands[0]
-    return _with_shared_heads(_widening_as_it_reads(node)) if node.name == "attention" else node
+    if node.name == "matmul":
+        return _widening_as_it_reads(node, 1)
+    return _with_shared_heads(_widening_as_it_reads(node, 1, 2)) if node.name == "attention" else node
 
 
-def _widening_as_it_reads(attention: Node) -> Node:
-    """Leaves keys and values that are 16-bit floats as they are, so that a cache of them is not converted whole."""
-    operands = list(attention.operands)
-    for position in (1, 2):
+def _widening_as_it_reads(kernel: Node, *positions: int) -> Node:
+    """Leaves operands that are 16-bit floats as they are, so that a weight or a cache is not converted whole."""
+    operands = list(kernel.operands)
+    for position in positions:
         x, between = operands[position], []
         while x.name in ("reshape", "permute", "broadcast", "slice"):
             between.append(x)
@@ -61,7 +63,7 @@ def _widening_as_it_reads(attention: Node) -> Node:
             for view in reversed(between):
                 x = view.primitive.make((x,), view.attributes)
             operands[position] = x
-    return attention.with_operands(tuple(operands))
+    return kernel.with_operands(tuple(operands))
 
 
 def _view(node: Node) -> Node:

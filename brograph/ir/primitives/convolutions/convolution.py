@@ -131,8 +131,6 @@ def _decompose(attributes: Convolution, x: Node, weight: Node) -> Node:
         factors = build.broadcast(merge_axes(weight, weight.ndim - 2), taps.shape)
         sums = build.reduce(taps * factors, "add", range(row_axes, taps.ndim - 1))
         return build.reshape(sums, (*taps.shape[:row_axes], taps.shape[-1]))
-    if weight.name == "convert" and dtypes.computed_in(weight.operands[0].dtype) == weight.dtype:
-        weight = weight.operands[0]  # The product widens 16-bit weights as it reads them.
     return as_product(x, weight, slides, groups, matmul)
 
 

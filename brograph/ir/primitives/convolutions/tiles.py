@@ -92,7 +92,7 @@ to_tiles: Primitive = Primitive(
     _to_tiles,
     ToTiles,
     lambda draw: [to_tiles(draw((2, 5, 4, 19)), matrix=_SAMPLE, step=2, margins=(1, 0), grid=(3, 2))],
-    growth=4,  # A 3 x 3 filter becomes a tile of up to 6 x 6.
+    growth=8,  # A 3 x 3 filter, which may be of 16-bit floats, becomes a tile of up to 6 x 6.
 )
 # The other way, with transformed tiles laid side by side.
 from_tiles: Primitive = Primitive(
