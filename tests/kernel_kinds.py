@@ -54,6 +54,7 @@ def products(x, heads, image):
         **{f"joined{n}": bg.gelu(bg.linear(x, normal(n, 37))) for n in (50, 51)},
         "halves": bg.linear(x, bg.asarray(normal(20, 37).astype(np.float16)).astype("float32")),
         "staged": (lines := image.reshape(17, -1)[:, :70]).mT @ lines,
+        "streamed": x[0, :3, :19] @ x[1],
         "strided": wide[:, ::2] @ wide[:, ::2],
         "attention": attend(heads, heads, heads, is_causal=True, softcap=3.0),
         "one_query": attend(heads[:, :, :1], heads, heads),

@@ -1,13 +1,18 @@
 """How kernels cut their work into blocks, and their scratch memory into regions."""
 
 from brograph.codegen.units import SCRATCH_HEADER
-from brograph.ir.lengths import Length, ceil_div, maximum, round_up
+from brograph.ir.lengths import Length, ceil_div, maximum, minimum, round_up
 
 
 def even_blocks(length: Length, largest: Length, multiple: int) -> Length:
     """The size, a positive multiple of `multiple`, that cuts `length` into the fewest blocks and makes them alike."""
     length = maximum(length, 1)
     return round_up(ceil_div(length, ceil_div(length, largest)), multiple)
+
+
+def is_at_most(length: Length, limit: int) -> Length:
+    """1 or 0, for a choice that a symbolic length leaves open until the call."""
+    return minimum(limit // maximum(length, 1), 1)
 
 
 def scratch_regions(**sizes: Length) -> tuple[dict[str, Length], Length]:

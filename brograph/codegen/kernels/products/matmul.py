@@ -1,20 +1,27 @@
 """Matrix products with an elementwise epilogue. Several of one shape may feed it, as in a gate."""
 
+import itertools
 from dataclasses import dataclass
 
 from brograph.codegen.emit.body import KernelBody, loop_index
 from brograph.codegen.emit.emitter import Emitter, Register, Scope, effects
-from brograph.codegen.kernels.blocking import even_blocks, scratch_regions
+from brograph.codegen.kernels.blocking import even_blocks, is_at_most, scratch_regions
 from brograph.codegen.kernels.epilogue import epilogue, epilogue_lanes, lower_epilogue, wanted_rows
 from brograph.codegen.kernels.products.dots import choose_dot
 from brograph.codegen.kernels.products.quantized import tile_of_panels
-from brograph.codegen.kernels.products.sides import MAX_DEPTH_BLOCK, Product, has_encoded_matrix, lower_product
-from brograph.codegen.kernels.products.tiles import MAX_PAIRED_DEPTH, MAX_ROWS, Tile, choose_tile
+from brograph.codegen.kernels.products.sides import (
+    MAX_DEPTH_BLOCK,
+    STREAMED_ROWS,
+    Product,
+    has_encoded_matrix,
+    lower_product,
+)
+from brograph.codegen.kernels.products.tiles import MAX_PAIRED_DEPTH, MAX_ROWS, Pack, Tile, choose_tile
 from brograph.codegen.lower import lowers
 from brograph.codegen.target import Target
 from brograph.codegen.units import Kernel, KernelSpec, Launch, Op, Pointer, Unit
 from brograph.ir import lengths
-from brograph.ir.lengths import Length, ceil_div, maximum, product, round_up
+from brograph.ir.lengths import Length, ceil_div, maximum, minimum, product, round_up
 from brograph.ir.node import Node
 from brograph.ir.primitives.bytes import PAIRED_COLUMNS
 from brograph.ir.schedule.groups import Group
@@ -27,6 +34,12 @@ _STAGED_COLUMNS = 256
 # Blocks are smaller where that is needed to keep many threads busy to the end.
 _MIN_BLOCK_ROWS = 64
 _ENOUGH_UNITS = 32
+_FEW_UNITS = 4
+# The most columns of a unit whose right side is packed by rows, is streamed, or is a weight of little depth.
+_PACKED_SPAN = 64
+_STREAMED_SPAN = 1024
+_SHALLOW_SPAN = 64
+_SHALLOW = 128
 # Multiply-adds that are worth handing to another thread.
 _TASK_PRODUCTS = 2**17
 # Of the buffers that an epilogue touches, so many are fetched ahead.
@@ -42,7 +55,8 @@ class Matmul(KernelSpec):
     lanes: int
 
     def callees(self) -> tuple[Unit, ...]:
-        return tuple(unit for each in self.products for unit in (each.multiply(self.tile), each.right.pack) if unit)
+        units = ((each.multiply(self.tile), each.right.pack, each.right.stream) for each in self.products)
+        return tuple(filter(None, itertools.chain(*units)))
 
     def source(self, kernel: Kernel, target: Target) -> str:
         emitter = Emitter(kernel, self.ops, self.lanes, target)
@@ -57,7 +71,7 @@ class Matmul(KernelSpec):
         # Rows of bytes lie close enough together for the CPU to fetch them by itself.
         wanted = [each for each in wanted if each[0].dtype.itemsize > 1]
         values = {"code": code, "row": row, "step": step, "corners": corners, "wanted": wanted[:_MAX_WANTED]}
-        limits = {"max_rows": MAX_ROWS, "paired_columns": PAIRED_COLUMNS}
+        limits = {"max_rows": MAX_ROWS, "paired_columns": PAIRED_COLUMNS, "streamed_rows": STREAMED_ROWS}
         return emitter.render("matmul", entry=entry.take(), batch=batch.take(), **limits, **values)
 
 
@@ -81,6 +95,33 @@ def _with_left_restored(body: KernelBody, node: Node, lowered: int) -> int:
     return body.add("add", node.dtype, lowered, missing)
 
 
+def _unit(nodes: list[Node], products: list[Product], tile: Tile) -> tuple[Length, Length]:
+    """The rows and the columns of a unit of work. Spans of several panels make longer runs of memory."""
+    *batch, rows, columns = nodes[0].shape
+    rights, depth = [each.right for each in products], lengths.total(node.operands[0].shape[-1] for node in nodes)
+    panels, all_rows = maximum(ceil_div(columns, tile.width), 1), product(batch) * rows
+    widest: Length = 1
+    is_streamed = all(right.stream for right in rights) * is_at_most(rows, STREAMED_ROWS)
+    if any(right.pack for right in rights):
+        stages = any(each.left.is_staged for each in products)
+        least, most = _BLOCK_ROWS, _BLOCK_ROWS if stages else _PACKING_BLOCK_ROWS
+        if all(isinstance(right.pack, Pack) and right.pack.order == "columns" for right in rights):
+            widest = maximum(_PACKED_SPAN // tile.width, is_streamed * (_STREAMED_SPAN // tile.width))
+    else:
+        least, most = _MIN_BLOCK_ROWS, _BLOCK_ROWS
+        if all(each.right.panel == "packed" and each.dot.depth == 1 for each in products):
+            widest = maximum(is_at_most(depth, _SHALLOW) * (_SHALLOW_SPAN // tile.width), 1)
+    least_rows = minimum(maximum(all_rows * panels // _FEW_UNITS, 2 * tile.rows), least)
+    wanted = minimum(maximum(all_rows * panels // (widest * _ENOUGH_UNITS), least_rows), most)
+    block_rows = even_blocks(rows, round_up(wanted, tile.rows), tile.rows)
+    bands = maximum(product(batch) * ceil_div(rows, block_rows), 1)
+    # An even number of spans, since a few units would otherwise leave one of two threads idle.
+    wanted_units = _FEW_UNITS - is_streamed * (_FEW_UNITS - 2)
+    spans = maximum(ceil_div(panels, widest), ceil_div(wanted_units, bands))
+    spans += spans % 2 * is_at_most(bands, wanted_units - 1)
+    return block_rows, ceil_div(panels, spans) * tile.width
+
+
 @lowers("matmul")
 def lower(group: Group, target: Target) -> Launch:
     nodes = group.products
@@ -99,23 +140,16 @@ def lower(group: Group, target: Target) -> Launch:
             body.roots[node] = _with_left_restored(body, node, body.add("given", dtype, detail=f"product{n}"))
     lower_epilogue(body, nodes)
 
-    panels = ceil_div(columns, tile.width)
-    packs, stages = any(each.right.pack for each in products), any(each.left.is_staged for each in products)
-    least, most = (
-        (_BLOCK_ROWS, _BLOCK_ROWS if stages else _PACKING_BLOCK_ROWS) if packs else (_MIN_BLOCK_ROWS, _BLOCK_ROWS)
-    )
-    if all(each.right.panel == "in_place" for each in products):
-        least = tile.rows  # There is no copy for the tiles of a block to share.
-    wanted = lengths.minimum(maximum(product(batch) * rows * panels // _ENOUGH_UNITS, least), most)
-    block_rows = even_blocks(rows, round_up(wanted, tile.rows), tile.rows)
-    blocks = ceil_div(rows, block_rows)
-    units = product(batch) * blocks * panels
-    unit_products = block_rows * tile.width * maximum(lengths.total(node.operands[0].shape[-1] for node in nodes), 16)
-    sharing = even_blocks(panels, _STAGED_COLUMNS // tile.width, 1) if stages else 1
-    per_task = maximum(_TASK_PRODUCTS // unit_products, sharing)
-    arguments |= {"rows": rows, "block_rows": block_rows, "blocks": blocks, "panels": panels}
+    block_rows, span = _unit(nodes, products, tile)
+    blocks, spans = ceil_div(rows, block_rows), ceil_div(columns, span)
+    units = product(batch) * blocks * spans
+    depth = maximum(lengths.total(node.operands[0].shape[-1] for node in nodes), 16)
+    sharing = even_blocks(spans, _STAGED_COLUMNS // span, 1) if any(each.left.is_staged for each in products) else 1
+    per_task = maximum(_TASK_PRODUCTS // (block_rows * span * depth), sharing)
+    arguments |= {"rows": rows, "block_rows": block_rows, "blocks": blocks, "spans": spans}
     arguments |= {"units": units, "units_per_task": per_task}
-    room = (block_rows * len(nodes) + MAX_DEPTH_BLOCK) * tile.width * dtype.itemsize
+    packed_rows = MAX_DEPTH_BLOCK + 1 if any(each.right.pack for each in products) else 0
+    room = (block_rows * len(nodes) + packed_rows) * span * dtype.itemsize
     regions = {
         "room": room,
         "row_starts": block_rows * 8,
@@ -130,4 +164,6 @@ def lower(group: Group, target: Target) -> Launch:
             regions[f"staged{n}"] = block_rows * stride * dtype.itemsize
     offsets, scratch = scratch_regions(**regions)
     spec = Matmul(tuple(body.ops), tile, tuple(products), epilogue_lanes(group, tile.lanes, tile.width, columns))
-    return body.launch(spec, ceil_div(units, per_task), {"columns": columns}, arguments | offsets, scratch)
+    return body.launch(
+        spec, ceil_div(units, per_task), {"columns": columns, "span": span}, arguments | offsets, scratch
+    )

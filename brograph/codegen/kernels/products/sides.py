@@ -6,7 +6,7 @@ from brograph.codegen.emit.body import KernelBody
 from brograph.codegen.kernels.blocking import even_blocks
 from brograph.codegen.kernels.products.dots import Dot
 from brograph.codegen.kernels.products.quantized import Decode, IntegerMultiply
-from brograph.codegen.kernels.products.tiles import CACHE_LINE, MAX_PAIRED_DEPTH, Multiply, Pack, Panel, Rows, Tile
+from brograph.codegen.kernels.products.tiles import MAX_PAIRED_DEPTH, Multiply, Pack, Panel, Rows, Stream, Tile
 from brograph.codegen.units import Pointer
 from brograph.ir import dtypes, lengths
 from brograph.ir.buffer import Panels
@@ -19,9 +19,8 @@ from brograph.ir.quantized.storage import CHUNK, PANEL
 
 # A transposed left side whose lines are closer than this is read as it lies.
 _NARROWEST_STAGED = 48
-# A right side of at most so many bytes, that at most so many tiles of rows use, is not packed.
-_IN_PLACE_BYTES = 2**22
-_IN_PLACE_TILES = 3
+# A plain right side that at most so many rows use is not packed.
+STREAMED_ROWS = 6
 # So much of a panel is multiplied by all of a block's rows at a time, and is then mostly read from the L1 cache.
 _PANEL_BLOCK_BYTES = 2**15
 MAX_DEPTH_BLOCK = 512
@@ -51,6 +50,8 @@ class Right(NamedTuple):
     # What makes a copied panel.
     pack: Pack | Decode | None = None
     format: str = ""
+    # What does without the copy, if the rows turn out to be few.
+    stream: Stream | None = None
 
 
 class Product(NamedTuple):
@@ -88,7 +89,7 @@ def lower_product(body: KernelBody, node: Node, dot: Dot, tile: Tile) -> tuple[P
     _, view = body.group.strided[node, 0]
     segments, run = Strided(view.columns.shape[:-1], view.columns.strides[:-1]), view.columns.shape[-1]
     left, arguments = _left_side(body, node, segments)
-    right, pointer, depth_stride, column_stride = _right_side(body, node, tile, left)
+    right, pointer, depth_stride, column_stride = _right_side(body, node, dot, tile, left)
     depth_block = min(_PANEL_BLOCK_BYTES // (tile.width * tile.dtype.itemsize), MAX_DEPTH_BLOCK)
     depth_block = _DECODED_DEPTH_BLOCK if has_encoded_matrix(node) else depth_block
     if dot.saturates:
@@ -114,7 +115,9 @@ def _left_side(body: KernelBody, node: Node, segments: Strided) -> tuple[Left, A
     return left, {"left": pointer, "row_stride": row_stride, "step": step}
 
 
-def _right_side(body: KernelBody, node: Node, tile: Tile, left: Left) -> tuple[Right, Pointer, Length, Length]:
+def _right_side(
+    body: KernelBody, node: Node, dot: Dot, tile: Tile, left: Left
+) -> tuple[Right, Pointer, Length, Length]:
     """With it come its buffer, and its strides along the depth and the columns."""
     matrix = node.operands[1]
     if has_encoded_matrix(node):
@@ -127,20 +130,11 @@ def _right_side(body: KernelBody, node: Node, tile: Tile, left: Left) -> tuple[R
         pointer = Pointer(weight[0], 0, Panels(tile.width, transposed=weight[1]))
         return Right("packed", matrix.dtype, start), pointer, tile.width, depth
     pointer, start, depth_stride, column_stride = matrix_operand(body, node, 1)
-    if column_stride == 1 and left.order != "indirect" and _is_read_in_place(node, tile):
-        return Right("in_place", matrix.dtype, start), pointer, depth_stride, column_stride
     pack = Pack.for_strides(tile, matrix.dtype, depth_stride, column_stride)
-    return Right("copied", matrix.dtype, start, pack), pointer, depth_stride, column_stride
-
-
-def _is_read_in_place(node: Node, tile: Tile) -> bool:
-    """Packing the right side pays if many tiles use the copy, if it comes from memory, or to widen or pad a panel."""
-    right, (rows, columns) = node.operands[1], node.shape[-2:]
-    # A panel that is one cache line wide falls into few sets of the cache, so a second tile would not find it there.
-    tiles = _IN_PLACE_TILES if tile.width * tile.dtype.itemsize > CACHE_LINE else 1
-    is_small = lengths.at_most(right.size * right.dtype.itemsize, _IN_PLACE_BYTES)
-    is_ready = right.dtype == node.dtype and columns % tile.width == 0
-    return is_small and is_ready and lengths.at_most(rows, tiles * tile.rows)
+    is_plain = pack.order == "columns" and left.order == "rows" and dot.depth == 1
+    may_stream = is_plain and not lengths.at_most(STREAMED_ROWS + 1, node.shape[-2])
+    stream = Stream(dot, matrix.dtype) if may_stream else None
+    return Right("copied", matrix.dtype, start, pack, stream=stream), pointer, depth_stride, column_stride
 
 
 def _product_of_codes(body: KernelBody, node: Node, dot: Dot) -> tuple[Product, Arguments]:

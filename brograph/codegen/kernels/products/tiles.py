@@ -18,6 +18,10 @@ from brograph.ir.primitives.bytes import PAIRED_COLUMNS, PAIRINGS
 # Each row of a tile takes a general register for its address.
 MAX_ROWS = 8
 CACHE_LINE = 64
+# What a tile of at most four rows loses by reading the right side more often.
+_LOW_TILE = 0.08
+# The rows of a plain matrix that are read side by side.
+_STREAMS = 8
 # The most quads that a multiplication by pairings takes at once.
 MAX_PAIRED_DEPTH = 128
 
@@ -59,9 +63,10 @@ def choose_tile(columns: Length, dot: Dot, target: Target) -> Tile:
 
     def time(tile: Tile) -> float:
         loads_per_product = (tile.rows + tile.vectors) / (tile.rows * tile.vectors)
-        return -(-estimate(columns) // tile.width) * tile.width * (1 + loads_per_product / 2)
+        relative = 1 + loads_per_product / 2 + _LOW_TILE * (tile.rows <= 4)
+        return -(-estimate(columns) // tile.width) * tile.width * relative
 
-    widths: Iterable[int] = range(1, 5 if target.registers > 16 else 3)
+    widths: Iterable[int] = range(1, 5 if target.registers > 16 else 4 if "fma" in target.features else 3)
     tiles = [tallest_tile(vectors, dot.sums, dot, target) for vectors in widths]
     if dot.saturates:
         # The columns share their pairings. The right side stays in memory, and four registers are for the rest.
@@ -160,6 +165,20 @@ class Pack(Routine):
 
     def source(self, target: Target) -> str:
         return self.render("pack", target, swaps=_transposition(self.tile.lanes))
+
+
+@dataclass(frozen=True)
+class Stream(DotRoutine):
+    """Multiplies a few rows by a plain matrix where it lies, in less time than packing it would take."""
+
+    stored: DType
+    parameters = (
+        "ptr %left, i64 %row_stride, i64 %step, ptr %right, i64 %right_stride, ptr %out, i64 %out_stride, i64 %rows, "
+        "i64 %columns, i64 %depth, i1 %accumulate"
+    )
+
+    def source(self, target: Target) -> str:
+        return self.render("stream", target, together=_STREAMS)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,74 @@
+"""The channels-first convolution, in each of its forms and against guard pages."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+from guards import guarded, guarded_runtime
+
+import brograph as bg
+from brograph.ir.passes import planes
+
+
+def whole(*shape):
+    return np.random.default_rng(shape).integers(-3, 4, shape).astype(np.float32)
+
+
+# The op, the image, the filters, the options, and how many taps Winograd's form takes at a time.
+CASES = {
+    "one output": (bg.conv2d, (2, 17, 37, 45), (1, 17, 3, 3), {"padding": 1}, 0),
+    "pointwise": (bg.conv2d, (2, 5, 9, 11), (70, 5, 1, 1), {}, 0),
+    "strided": (bg.conv2d, (1, 3, 23, 300), (7, 3, 5, 4), {"stride": (2, 3), "padding": (2, 1)}, 0),
+    "skipping": (bg.conv2d, (1, 3, 12, 40), (5, 3, 1, 1), {"stride": 2}, 0),
+    "many inputs": (bg.conv1d, (1, 200, 130), (80, 200, 3), {"dilation": 2}, 0),
+    "grouped": (bg.conv2d, (2, 6, 8, 9), (9, 2, 3, 3), {"groups": 3, "padding": 3, "dilation": 2}, 0),
+    "tiles": (bg.conv2d, (1, 5, 19, 50), (6, 5, 3, 3), {"padding": 1}, 3),
+    "chunks": (bg.conv1d, (2, 9, 5003), (10, 9, 11), {"padding": 15, "dilation": 3}, 4),
+    "transposed": (bg.conv_transpose2d, (1, 4, 13, 21), (4, 3, 3, 3), {"stride": 2, "padding": 1}, 0),
+    "gaps": (bg.conv_transpose2d, (1, 2, 5, 19), (2, 3, 2, 2), {"stride": 3, "output_padding": 1}, 0),
+    "upsampling": (bg.conv_transpose1d, (1, 12, 333), (12, 6, 16), {"stride": 8, "padding": 4}, 0),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_it_agrees_with_the_eager_convolution(case):
+    op, image, filters, options, chunk = CASES[case]
+    weight = bg.asarray(whole(*filters))
+
+    def layer(x):
+        return bg.relu(op(x + 1, weight, **options))
+
+    spec = bg.Spec(("batch", image[1], *("height", "width")[: len(image) - 2]), "float32")
+    with (
+        mock.patch.object(planes, "cost_last", lambda _: 1e15),
+        mock.patch.object(planes, "best_chunk", lambda _: chunk),
+    ):
+        program = bg.compile(layer, spec)
+        assert "planar" in bg.dump(program, "planes")
+    for at_end, shape in ((True, image), (False, (*image[:-1], 7))):
+        x = whole(*shape)
+        with bg.options(eager=True):
+            expected = layer(bg.asarray(x)).numpy()
+        results = []
+        for threads in (1, 3):
+            with guarded_runtime(at_end), bg.options(threads=threads):
+                results.append(program(guarded(x, at_end)).numpy())
+        np.testing.assert_array_equal(*results)
+        np.testing.assert_allclose(results[0], expected, rtol=0, atol=1e-5 * expected.max() if chunk else 0)
+
+
+def forms(function, *shape):
+    lines = bg.dump(bg.compile(function, bg.Spec(shape, "float32")), "planes").splitlines()
+    return [name for line in lines for name in ("planar", "convolution") if f"{name}(" in line]
+
+
+def test_few_channels_come_first_and_many_last():
+    def head(x):
+        y = bg.relu(bg.conv_transpose2d(x, whole(24, 24, 2, 2), stride=2))
+        return bg.conv_transpose2d(y, whole(24, 1, 2, 2), stride=2)
+
+    def body(x):
+        return bg.conv2d(bg.relu(bg.conv2d(x, whole(256, 256, 3, 3), padding=1)), whole(512, 256, 1, 1))
+
+    assert forms(head, 1, 24, 120, 160) == ["planar"] * 2
+    assert forms(body, 1, 256, 14, 14) == ["convolution"] * 2
