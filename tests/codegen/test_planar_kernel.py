@@ -57,6 +57,16 @@ def test_it_agrees_with_the_eager_convolution(case):
         np.testing.assert_allclose(results[0], expected, rtol=0, atol=1e-5 * expected.max() if chunk else 0)
 
 
+@pytest.mark.parametrize("dilation", [3, 7])
+def test_a_line_of_whole_vectors_is_cut_at_whole_vectors(dilation):
+    x, weight = whole(1, 32, 8000), whole(32, 32, 7)
+    program = bg.compile(lambda x: bg.conv1d(x, weight, padding=3 * dilation, dilation=dilation), x)
+    assert "planar" in bg.dump(program, "planes")
+    with bg.options(eager=True):
+        expected = bg.conv1d(x, weight, padding=3 * dilation, dilation=dilation).numpy()
+    np.testing.assert_allclose(program(x).numpy(), expected, rtol=0, atol=1e-5 * expected.max())
+
+
 def forms(function, *shape):
     lines = bg.dump(bg.compile(function, bg.Spec(shape, "float32")), "planes").splitlines()
     return [name for line in lines for name in ("planar", "convolution") if f"{name}(" in line]

@@ -220,6 +220,12 @@ class _Cuts(NamedTuple):
     span: Length
 
 
+def _multiple(across: _Axis, tile: Tile, wanted: int, most: int) -> int:
+    """A cut must leave whole runs, and whole vectors of results, since the epilogue may have no code for others."""
+    multiples = [math.lcm(across.run, each) for each in (wanted, tile.lanes // math.gcd(tile.lanes, across.spread))]
+    return multiples[multiples[0] > most]
+
+
 def _cuts(node: Node, down: _Axis, across: _Axis, tile: Tile, most: int) -> _Cuts:
     groups, bundles, depth, bundle = map(estimate, node.operands[1].shape)
     staged = estimate(node.operands[0].shape[1]) // groups * down.planes * across.planes * (1 + (across.step > 1))
@@ -234,11 +240,11 @@ def _cuts(node: Node, down: _Axis, across: _Axis, tile: Tile, most: int) -> _Cut
     useful = minimum(ceil_div(_ENOUGH_UNITS // free_shares or 1, images), places // (2 * _MIN_BLOCK_PLACES) * 2)
     parts = maximum(needed, useful)
     if down.turns == 1:
-        multiple = tile.width if across.run == 1 else across.run
+        multiple = _multiple(across, tile, tile.width, most)
         longest, cuts = most, (1, minimum(parts, ceil_div(across.turns, multiple)))
     else:
         # A block of few lines would stage mostly those around it.
-        multiple = tile.lanes if across.run == 1 else across.run
+        multiple = _multiple(across, tile, tile.lanes, _MIN_BLOCK_PLACES)
         longest = max(most // (1 + estimate(down.halo)), _MIN_BLOCK_PLACES, multiple)
         columns = ceil_div(across.turns, longest)
         cuts = minimum(ceil_div(parts, maximum(columns, 1)), down.turns), columns
