@@ -370,3 +370,21 @@ def test_buffers_writes_many_pieces_one_by_one():
         "%x = input() : float32[2]\n%y = concat(%x, %x, %x, %x, %x, axis=0)\nreturn %y",
         "\n".join(["%x = input() : float32[2]", "%0 = empty() : float32[10]", *pieces, "return %5"]),
     )
+
+
+def test_whether_all_are_minus_infinity_is_asked_of_the_maximum():
+    before = """
+        %x = input() : float32[2, 3]
+        %lowest = full(value=-inf) : float32[2, 3]
+        %hidden = equal(%x, %lowest)
+        %all = reduce(%hidden, combine="minimum", axes=(1,))
+        return %all
+        """
+    after = """
+        %x = input() : float32[2, 3]
+        %peak = reduce(%x, combine="maximum", axes=(1,))
+        %lowest = full(value=-inf) : float32[2, 1]
+        %all = equal(%peak, %lowest)
+        return %all
+        """
+    assert_rewrites("simplify", before, after)

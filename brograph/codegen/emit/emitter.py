@@ -150,6 +150,8 @@ class Scope:
         name, type = self.emitter.name("lanes"), self._type(dtype, Lanes.VARYING)
         if value.form is Lanes.CONSECUTIVE:
             self.write(_access().spaced(name, type, value.text, value.step, value.repeats))
+        elif not value.text.startswith("%"):
+            return f"splat ({type.element} {value.text})"
         else:
             self.write(macros("ll").splat(name, type, value.text))
         return f"%{name}"

@@ -1,12 +1,13 @@
 """Rewrites that keep every bit of the result: NaN, infinities, signed zeros and explicit casts all survive."""
 
+import math
 from dataclasses import replace
 
 from brograph.ir import build, dtypes
 from brograph.ir.graph import Graph
 from brograph.ir.indexing import Strided, without_reshapes
 from brograph.ir.lengths import product
-from brograph.ir.node import Kind, Node, full, stretch
+from brograph.ir.node import Kind, Node, elementwise, full, stretch
 from brograph.ir.passes.ranges import always_holds
 from brograph.ir.primitives import reductions, views
 
@@ -181,4 +182,13 @@ def _reduction(node: Node) -> Node:
     (x,) = node.operands
     if 0 in x.shape:
         return full(reductions.identity(node.attributes.combine, node.dtype), node.shape, node.dtype)
-    return x if x.shape == node.shape else node
+    if x.shape == node.shape:
+        return x
+    if node.attributes.combine == "minimum" and x.name == "equal" and _is_lowest(x.operands[1]):
+        # Whether all are -inf, which ONNX's softmax asks, follows from the maximum that it takes anyway.
+        return elementwise("equal", build.reduce(x.operands[0], "maximum", node.attributes.axes), -math.inf)
+    return node
+
+
+def _is_lowest(node: Node) -> bool:
+    return node.name == "full" and node.attributes.value == -math.inf

@@ -1,10 +1,11 @@
 """Depthwise convolution, and that with narrow groups. It has the epilogue of a product, and needs no padded copy."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 
 from brograph.codegen.emit.body import KernelBody
 from brograph.codegen.emit.emitter import Emitter, Scope, effects
-from brograph.codegen.kernels.blocking import scratch_regions
+from brograph.codegen.kernels.blocking import even_blocks, scratch_regions
 from brograph.codegen.kernels.epilogue import epilogue, epilogue_lanes, lower_epilogue
 from brograph.codegen.lower import lowers
 from brograph.codegen.target import Target
@@ -15,11 +16,17 @@ from brograph.ir.indexing import without_reshapes
 from brograph.ir.lengths import Length, ceil_div, estimate, maximum, minimum, product
 from brograph.ir.schedule.groups import Group
 
-# A unit of work takes at most so many channels, and fewer if their weights would crowd the image out of the L1 cache.
-_BLOCK_CHANNELS = 256
-_BLOCK_WEIGHT_BYTES = 2**14
-# Multiply-adds that are worth handing to another thread.
+# The lines that a unit of work has staged stay in the L1 cache. A block of channels is shorter if they are many.
+_RING_BYTES = 20 * 2**10
+_BLOCK_BYTES = 256
+_FEW_LINES = 3
+_BAND_LINES = 24
+_MOST_PIXELS = 12
+# The weights that are held in registers at a time.
+_MOST_HELD = 5
+# Multiply-adds that are worth handing to another thread, and what moving a value in and out costs in those.
 _TASK_PRODUCTS = 2**17
+_MOVE_PRODUCTS = 16
 _POINTER_BYTES = 8
 
 
@@ -27,8 +34,10 @@ _POINTER_BYTES = 8
 class Depthwise(KernelSpec):
     ops: tuple[Op, ...]
     vector: Type
-    # Of the image. Bytes are widened as they are read.
+    # Of the image. Bytes are widened as they are staged.
     stored: DType
+    # The channels of a block.
+    room: int
     # The neighbouring outputs that are summed together, in a register each, and so share their loads.
     pixels: int
     # Along the width.
@@ -40,9 +49,16 @@ class Depthwise(KernelSpec):
     lanes: int
 
     @property
-    def reads(self) -> list[int]:
-        """The columns of the image that the pixels read, counted from the first."""
-        return sorted({at * self.stride + tap * self.dilation for at in range(self.pixels) for tap in range(self.taps)})
+    def meetings(self) -> list[tuple[range, list[tuple[int, list[tuple[int, int]]]]]]:
+        """For each turn its taps, and the columns that they read, each with the pixels and taps that meet there."""
+        turns, held = [], _held(self.taps)
+        for first in range(0, self.taps, held):
+            taps, reads = range(self.taps)[first : first + held], defaultdict(list)
+            for pixel in range(self.pixels):
+                for tap in taps:
+                    reads[pixel * self.stride + tap * self.dilation].append((pixel, tap))
+            turns.append((taps, sorted(reads.items())))
+        return turns
 
     def source(self, kernel: Kernel, target: Target) -> str:
         emitter = Emitter(kernel, self.ops, self.lanes, target)
@@ -51,15 +67,17 @@ class Depthwise(KernelSpec):
         row, step = epilogue(entry, roots, 1)
         width = self.group_width
         spreads = [[lane - lane % width + member for lane in range(self.vector.lanes)] for member in range(width)]
-        return emitter.render(
-            "depthwise", entry=entry.take(), row=row, step=step, spreads=spreads, room=_BLOCK_CHANNELS
-        )
+        return emitter.render("depthwise", entry=entry.take(), row=row, step=step, spreads=spreads)
 
 
-def _pixels(width: Length, target: Target) -> int:
+def _held(taps: int) -> int:
+    return estimate(even_blocks(taps, _MOST_HELD, 1))
+
+
+def _pixels(width: Length, taps: int, target: Target) -> int:
     """How many to take at once: many, but such that the last run of a line wastes little."""
-    most = 8 if target.registers > 16 else 6
-    return min(range(1, most + 1), key=lambda pixels: -(-estimate(width) // pixels) * (pixels + 3))
+    most = min(target.registers - _held(taps) - (1 if "fma" in target.features else 2), _MOST_PIXELS)
+    return min(range(most, 0, -1), key=lambda pixels: -(-estimate(width) // pixels) * (pixels + 2))
 
 
 @lowers("depthwise")
@@ -71,16 +89,23 @@ def lower(group: Group, target: Target) -> Launch:
     lower_epilogue(body, [node], (batch * lines * width, channels))
     group_width, itemsize = estimate(weight.shape[2]), node.dtype.itemsize
     vector = Type(node.dtype, max(target.lanes(node.dtype), group_width))
-    pixels = _pixels(width, target)
-    lanes = epilogue_lanes(group, vector.lanes, channels)
-    taps, stride, dilation = across[:3]
-    spec = Depthwise(tuple(body.ops), vector, image.dtype, pixels, taps, stride, dilation, group_width, lanes)
+    pixels, lanes = _pixels(width, across.size, target), epilogue_lanes(group, vector.lanes, channels)
+    most_channels = _BLOCK_BYTES // itemsize // (1 if down.reach <= _FEW_LINES else 2)
+    room = estimate(even_blocks(estimate(channels), max(most_channels, lanes), lanes))
+    size, stride, dilation = across[:3]
+    spec = Depthwise(tuple(body.ops), vector, image.dtype, room, pixels, size, stride, dilation, group_width, lanes)
 
-    products = down.size * across.size * group_width
-    block = min(max(_BLOCK_WEIGHT_BYTES // (products * itemsize * lanes), 1) * lanes, _BLOCK_CHANNELS)
-    blocks, runs = ceil_div(channels, block), ceil_div(width, pixels)
-    units = product((batch, lines, blocks, runs))
-    per_task = maximum(_TASK_PRODUCTS // (products * pixels * maximum(minimum(channels, block), 1)), 1)
+    # A rectangle has at least twice the pixels that its neighbours stage too, along each axis.
+    slots, pixel_bytes = maximum(minimum(down.reach, image.shape[1]), 1), room * itemsize
+    staged = maximum(_RING_BYTES // (slots * pixel_bytes) - across.reach + 1, 2 * across.reach)
+    strip = even_blocks(width, maximum(staged // (across.stride * pixels), 1) * pixels, pixels)
+    # Two bands, since each thread has most likely just written half of the lines.
+    halves = ceil_div(lines, maximum(2 // maximum(batch, 1), 1))
+    band = even_blocks(lines, maximum(minimum(halves, _BAND_LINES), 2 * (down.reach - 1) // down.stride + 1), 1)
+    bands, strips, blocks = ceil_div(lines, band), ceil_div(width, strip), ceil_div(channels, room)
+    units, taps = product((batch, bands, strips, blocks)), down.size * across.size * group_width
+    per_task = maximum(_TASK_PRODUCTS // ((taps + _MOVE_PRODUCTS) * band * strip * room), 1)
+    pitch = ((strip - 1) * across.stride + across.reach) * room
     arguments: dict[str, Pointer | Length] = {
         "image": Pointer(without_reshapes(image)),
         "weight": Pointer(without_reshapes(weight)),
@@ -90,15 +115,17 @@ def lower(group: Group, target: Target) -> Launch:
         "side": across.before,
         "line_stride": down.stride,
         "line_dilation": down.dilation,
+        "reach": down.reach,
     }
     if fill:
         arguments["fill"] = Pointer(without_reshapes(fill[0]))
-    arguments |= {"lines": lines, "width": width, "block": block, "blocks": blocks, "runs": runs}
-    arguments |= {"units": units, "units_per_task": per_task}
+    arguments |= {"lines": lines, "width": width, "band": band, "bands": bands, "strip": strip, "strips": strips}
+    arguments |= {"blocks": blocks, "slots": slots, "pitch": pitch, "units": units, "units_per_task": per_task}
     offsets, scratch = scratch_regions(
-        zeros=_BLOCK_CHANNELS * itemsize,
-        sums=pixels * _BLOCK_CHANNELS * itemsize,
-        table=down.size * len(spec.reads) * _POINTER_BYTES,
+        weights=taps * pixel_bytes,
+        sums=strip * pixel_bytes,
+        table=2 * down.size * _POINTER_BYTES,
+        ring=(slots + 1) * pitch * itemsize,
     )
     sizes = {"columns": channels, "kernel_height": down.size}
     return body.launch(spec, ceil_div(units, per_task), sizes, arguments | offsets, scratch)
