@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from brograph.codegen.emit.body import KernelBody, loop_index
 from brograph.codegen.emit.emitter import PARTS, Emitter, Lanes, Register, Scope, effects, needed_for
-from brograph.codegen.kernels.blocking import even_blocks, scratch_regions
+from brograph.codegen.kernels.blocking import scratch_regions
 from brograph.codegen.kernels.epilogue import epilogue, lower_epilogue
 from brograph.codegen.kernels.products.dots import choose_dot
 from brograph.codegen.kernels.products.sides import matrix_operand
@@ -15,7 +15,7 @@ from brograph.codegen.lower import lowers
 from brograph.codegen.target import Target
 from brograph.codegen.units import Kernel, KernelSpec, Launch, Op, Pointer, Unit
 from brograph.ir import dtypes, lengths
-from brograph.ir.lengths import Length, ceil_div, maximum, product, round_up
+from brograph.ir.lengths import Length, ceil_div, maximum, minimum, product, round_up
 from brograph.ir.primitives.attention import HIDING_BIAS, AttentionOperands
 from brograph.ir.schedule.groups import Group
 
@@ -23,9 +23,13 @@ from brograph.ir.schedule.groups import Group
 _BLOCK_QUERIES = 128
 _BLOCK_CAUSAL_QUERIES = 64
 _BLOCK_KEYS = 256
-_FEW_QUERIES = 4
+# For so many queries keys are not packed, and for so many values are not either.
+_FEW_QUERIES = 3
+_FEWEST_QUERIES = 2
 _MOST_SUMS = 12
 _TASK_PRODUCTS = 2**16
+_ENOUGH_UNITS = 8
+_LEAST_HALVED = 12
 _LOOPS = ("outer", "inner", "key", "lane")
 
 
@@ -61,6 +65,13 @@ class Scoring(NamedTuple):
         return batch, code | {"bounds": [ranges.values[bound].text for bound in self.bounds]}
 
 
+def _with_narrowed(*routines: Unit | None) -> tuple[Unit, ...]:
+    wide = [
+        each for each in routines if isinstance(each, Multiply) and each.right == "copied" and each.tile.vectors > 1
+    ]
+    return *filter(None, routines), *(each.narrowed for each in wide)
+
+
 @dataclass(frozen=True)
 class Attention(KernelSpec):
     ops: tuple[Op, ...]
@@ -81,7 +92,7 @@ class Attention(KernelSpec):
 
     def callees(self) -> tuple[Unit, ...]:
         routines = self.pack_keys, self.score, self.pack_values, self.weigh, self.dots, self.weigh_in_place
-        return tuple(routine for routine in routines if routine is not None)
+        return _with_narrowed(*routines)
 
     def source(self, kernel: Kernel, target: Target) -> str:
         emitter = Emitter(kernel, self.ops, self.score.tile.lanes, target)
@@ -92,7 +103,9 @@ class Attention(KernelSpec):
             query = batch.inside(inner=Register("%inner"))
             query.hoist([self.sink])
             code["sink"] = query.take(), query.values[self.sink].text
-        return emitter.render("attention", row=row, step=steps, few_rows=_FEW_QUERIES, **code)
+        return emitter.render(
+            "attention", row=row, step=steps, few_rows=_FEW_QUERIES, fewest_rows=_FEWEST_QUERIES, **code
+        )
 
 
 @dataclass(frozen=True)
@@ -110,7 +123,7 @@ class AttentionGradient(KernelSpec):
 
     def callees(self) -> tuple[Unit, ...]:
         sums = (*self.for_queries, *self.for_keys, *self.for_values)
-        return self.pack_keys, self.score, self.pack_values, self.pull, *sums
+        return _with_narrowed(self.pack_keys, self.score, self.pack_values, self.pull, *sums)
 
     def source(self, kernel: Kernel, target: Target) -> str:
         emitter = Emitter(kernel, self.ops, self.score.tile.lanes, target)
@@ -141,7 +154,12 @@ class _Lowering:
         self.key_tile = choose_tile(_BLOCK_KEYS // 2, self.dot, target)
         for_bounds = (self.body.ops[op] for op in needed_for(self.body.ops, self.scoring.bounds, set()))
         is_causal = any(op.name == "index" and op.detail == "inner" for op in for_bounds)
-        self.block_rows = even_blocks(self.rows, _BLOCK_CAUSAL_QUERIES if is_causal else _BLOCK_QUERIES, 1)
+        blocks = ceil_div(maximum(self.rows, 1), _BLOCK_CAUSAL_QUERIES if is_causal else _BLOCK_QUERIES)
+        if self.node.name == "attention":
+            # Of a few units, an odd one would leave a thread idle.
+            units = self.batch * blocks
+            blocks += minimum(minimum(units % 2, maximum(_ENOUGH_UNITS - units, 0)), self.rows // _LEAST_HALVED)
+        self.block_rows = ceil_div(maximum(self.rows, 1), blocks)
 
     def _scoring(self, operands: AttentionOperands, starts: tuple[int, ...]) -> Scoring:
         body, dtype, row = self.body, self.dtype, self.row

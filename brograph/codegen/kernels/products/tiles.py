@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from brograph.codegen.emit.instructions import Instructions
@@ -122,6 +122,11 @@ class Multiply(DotRoutine):
     stored: DType
     # Whether it also fetches the rows that an epilogue will read and write, which are too far apart for the CPU to.
     has_epilogue: bool = False
+
+    @property
+    def narrowed(self) -> "Multiply":
+        """For one vector of the same panel."""
+        return replace(self, tile=replace(self.tile, rows=MAX_ROWS, vectors=1), right="in_place")
 
     @property
     def parameters(self) -> str:
