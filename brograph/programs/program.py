@@ -8,6 +8,8 @@ from functools import partial
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from brograph.compiler import options
 from brograph.formats.bgx.container import Artifact
 from brograph.ir.graph import Graph
@@ -23,6 +25,7 @@ from brograph.programs.signature import Signature, solvable
 from brograph.system.interrupts import uninterrupted
 from brograph.system.recent import Recent
 from brograph.tensor import trees
+from brograph.tensor.arrays import DENSE
 from brograph.tensor.capture import unique_name
 from brograph.tensor.dim import Dim
 from brograph.tensor.entropy import ENTROPY
@@ -76,15 +79,11 @@ class Program:
         return self._runnable.run(arrays, symbols)
 
     def _check_and_call(self, values: list[Any]) -> Tree:
-        pairs = [
-            (spec, value, scalar_dtype(value, spec.dtype)) for spec, value in zip(self.inputs, values, strict=True)
-        ]
+        pairs = zip(self.inputs, values, strict=True)
         if transforms():
-            tensors = [asarray(value, dtype=dtype) for _, value, dtype in pairs]
+            tensors = [asarray(value, dtype=scalar_dtype(value, spec.dtype)) for spec, value in pairs]
             return inline(self._runnable.traced, tensors, self._signature.symbols([each._node for each in tensors]))
-        arrays, key = prepare(
-            [dense_argument(value, f"program: input {spec.name!r}", dtype) for spec, value, dtype in pairs]
-        )
+        arrays, key = prepare([_dense(spec, value) for spec, value in pairs])
         symbols = self._symbols.get(key)
         if symbols is None:
             symbols = self._symbols.put(key, tuple(self._signature.symbols(arrays).items()))
@@ -131,6 +130,13 @@ class Program:
             return ", ".join(f"{spec.name}: {type_text(spec.shape, spec.dtype)}" for spec in specs)
 
         return f"<Program ({listed(self.inputs)}) -> ({listed(self.outputs)})>"
+
+
+def _dense(spec: Spec, value: Any) -> Any:
+    # A decoder has new shapes at each call, and dozens of arrays that need nothing.
+    if type(value) is np.ndarray and value.dtype is spec.dtype and value.flags.num & DENSE == DENSE:
+        return value.view()
+    return dense_argument(value, f"program: input {spec.name!r}", scalar_dtype(value, spec.dtype))
 
 
 class Draft(NamedTuple):

@@ -61,6 +61,9 @@ class Signature:
         self._names = dict.fromkeys(str(spec.name) for spec in self.inputs)
         self._shapes = list(map(shape_of, self.inputs))
         self._sources = _sources(self._shapes)
+        # For each input, the first that has its shape.
+        firsts: dict[Shape, int] = {}
+        self._firsts = [firsts.setdefault(shape, number) for number, shape in enumerate(self._shapes)]
         self._described = [each for spec in self.inputs for each in spec.shape if isinstance(each, Symbol)]
 
     def typical(self) -> tuple[tuple[str, int], ...]:
@@ -107,16 +110,17 @@ class Signature:
                 raise TypeError(f"program: input {spec.name!r} must be {spec.dtype}, but got {value.dtype}")
             if value.ndim != len(spec.shape):
                 raise ValueError(_shape_rule(spec, value))
-        found: dict[str, Length] = {}
+        found: dict[str, Any] = {}
+        solve = lengths.substitute if any(isinstance(value, Node) for value in values[:1]) else lengths.evaluate
         for name, (number, axis, factor, rest) in self._sources.items():
-            found[name] = (values[number].shape[axis] - lengths.substitute(rest, found)) // factor
+            found[name] = (values[number].shape[axis] - solve(rest, found)) // factor
             if rest != 0 or factor < 0:
                 require_at_most(0, found[name], _shape_rule(self.inputs[number], values[number]))
         # A decoder has new lengths at each call, and the same few shapes in all its layers.
-        expected = {shape: tuple(lengths.substitute(each, found) for each in shape) for shape in set(self._shapes)}
-        for spec, shape, value in zip(self.inputs, self._shapes, values, strict=True):
-            if value.shape != expected[shape]:
-                for length, wanted, got in zip(shape, expected[shape], value.shape, strict=True):
+        expected = {first: tuple(solve(each, found) for each in self._shapes[first]) for first in set(self._firsts)}
+        for spec, first, value in zip(self.inputs, self._firsts, values, strict=True):
+            if value.shape != expected[first]:
+                for length, wanted, got in zip(self._shapes[first], expected[first], value.shape, strict=True):
                     require_equal(got, wanted, _shape_rule(spec, value) + self._origins(length, found))
         return found
 

@@ -51,6 +51,10 @@ class Code:
         self.segments = self.segments_of(range(len(plan.steps)))
         self.launches = sum(isinstance(step, KernelStep) for step in plan.steps)
         self.updated = [each.updates for each in plan.outputs if each.updates is not None]
+        # The outputs that are made before a run, as numbers of their types, which the layers of a cache share.
+        made = [(each.shape, each.dtype) for each in plan.outputs if each.updates is None and each.place is None]
+        self.fresh_types = {each: number for number, each in enumerate(dict.fromkeys(made))}
+        self.fresh = [self.fresh_types[each] for each in made]
         self.calls_after_writing = any(isinstance(step, EagerStep) for step in plan.steps[plan.first_write :])
         is_plain = len(self.segments) == 1 and not self.updated and not plan.measured
         self.only_table = self.segments[0].table if is_plain else None
@@ -103,8 +107,8 @@ class Bound:
         self._symbols, self._only_table, self._launches = symbols, code.only_table, code.launches
         self._fixed = [*compiled.arrays, np.array([symbols[name] for name in code.plan.given], np.int64)]
         self._constants = compiled.references + native.references(self._fixed[-1:])
-        made = (each for each in code.plan.outputs if each.updates is None and each.place is None)
-        self._fresh = [_maker(bind_lengths(each.shape, symbols), each.dtype) for each in made]
+        makers = [_maker(bind_lengths(shape, symbols), dtype) for shape, dtype in code.fresh_types]
+        self._fresh = [makers[number] for number in code.fresh]
 
     def run(self, arrays: Sequence[Array], threads: int) -> list[Array]:
         outputs = [make(shape, dtype) for make, shape, dtype in self._fresh]
