@@ -19,6 +19,7 @@ def onnxruntime_session(model: Path | bytes, threads: int = 0) -> Any:
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
     options.intra_op_num_threads = threads
     options.inter_op_num_threads = 1
+    options.log_severity_level = 3  # A warning at each call would be timed.
     # Without this, its sums of 8-bit products saturate on an x86-64 CPU that has no VNNI.
     options.add_session_config_entry("session.x64quantprecision", "1")
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])

@@ -271,7 +271,7 @@ class Draw:
         graph = helper.make_graph(layer.nodes, self.kind, inputs, [result], weights)
         model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 19)], ir_version=9)
         model = onnx.shape_inference.infer_shapes(model)
-        # With `ceil_mode`, ONNX may infer a window too many, of which ONNX Runtime would warn at each call.
+        # With `ceil_mode`, ONNX may infer a window too many.
         del model.graph.value_info[:]
         for dim in model.graph.output[0].type.tensor_type.shape.dim:
             dim.Clear()

@@ -1,5 +1,6 @@
 """The memory behind a realized tensor, and what has been derived from it."""
 
+import ctypes
 import math
 import weakref
 from collections.abc import Callable, Hashable, Mapping
@@ -12,6 +13,8 @@ from brograph.ir.node import Array
 from brograph.system.mapping import evict_if_mapped, file_of, reading
 
 ALIGNMENT = 64
+# NumPy's own ways to an address take microseconds, and every call allocates its results.
+_first_byte = ctypes.c_char.from_buffer
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: DType, alignment: int = ALIGNMENT) -> Array:
@@ -20,7 +23,7 @@ def aligned_empty(shape: tuple[int, ...], dtype: DType, alignment: int = ALIGNME
     for length in shape:
         size *= length
     memory = np.empty(size + alignment, np.uint8)
-    return np.ndarray(shape, dtype, memory, -memory.__array_interface__["data"][0] % alignment)
+    return np.ndarray(shape, dtype, memory, -ctypes.addressof(_first_byte(memory)) % alignment)
 
 
 def bytes_of(array: Array) -> memoryview:

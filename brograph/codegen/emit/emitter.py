@@ -173,10 +173,10 @@ class Scope:
             self.write(_access().load_apart(name, type, pointer, position.text, position.step))
         elif is_spaced or position.form is Lanes.VARYING:
             at = self.vector(position, dtypes.int64)
-            if mask and guard is None and not self.emitter.has_mask_registers:
+            if not self.emitter.has_mask_registers and not (guard and guard.form):
                 # A masked gather is a branch for each lane. Those beyond the end can as well read what the first does.
-                self.write(_access().first_elsewhere(f"{name}.at", type.of("int64"), at, mask))
-                at, mask = f"%{name}.at", None
+                self.write(_access().harmless(f"{name}.at", type, pointer, at, self.mask, guard and guard.text))
+                pointer, at, mask = f"%{name}.at.pointer", f"%{name}.at", None
             self.write(_access().load(name, type, pointer, at, True, mask))
         else:
             self.write(_access().load(name, type, pointer, position.text, False, mask))
