@@ -62,6 +62,7 @@ def products(x, heads, image):
         "convolution": bg.conv2d(image, normal(8, 64, 3, 3), stride=2),
         "winograd": bg.conv2d(image, normal(64, 64, 3, 3), padding=1),
         "planar": bg.conv2d(image[:, :3], normal(2, 3, 3, 3), stride=2, padding=1),
+        "stencil": bg.conv2d(image[:, :3], normal(3, 1, 3, 3), stride=2, padding=1, groups=3),
         "planar_tiles": bg.conv1d(image.reshape(1, 16, -1), normal(16, 16, 7), padding=3),
         "planar_transposed": bg.conv_transpose2d(image[:, :3], normal(3, 1, 2, 2), stride=2),
         "depthwise": bg.conv2d(image, normal(64, 1, 3, 3), padding=1, groups=64),

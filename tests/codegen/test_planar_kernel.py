@@ -22,6 +22,8 @@ CASES = {
     "skipping": (bg.conv2d, (1, 3, 12, 40), (5, 3, 1, 1), {"stride": 2}, 0),
     "many inputs": (bg.conv1d, (1, 200, 130), (80, 200, 3), {"dilation": 2}, 0),
     "grouped": (bg.conv2d, (2, 6, 8, 9), (9, 2, 3, 3), {"groups": 3, "padding": 3, "dilation": 2}, 0),
+    "stencil": (bg.conv2d, (2, 3, 75, 133), (3, 1, 5, 3), {"groups": 3, "padding": (2, 9), "dilation": (1, 2)}, 0),
+    "strided stencil": (bg.conv2d, (2, 3, 23, 48), (6, 1, 7, 4), {"groups": 3, "stride": 2, "padding": (8, 1)}, 0),
     "tiles": (bg.conv2d, (1, 5, 19, 50), (6, 5, 3, 3), {"padding": 1}, 3),
     "chunks": (bg.conv1d, (2, 9, 5003), (10, 9, 11), {"padding": 15, "dilation": 3}, 4),
     "transposed": (bg.conv_transpose2d, (1, 4, 13, 21), (4, 3, 3, 3), {"stride": 2, "padding": 1}, 0),

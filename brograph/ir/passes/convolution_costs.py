@@ -6,7 +6,7 @@ from typing import NamedTuple
 from brograph.ir.lengths import Shape, estimate, round_up
 from brograph.ir.node import Node
 from brograph.ir.primitives.convolutions.convolution import slides_of
-from brograph.ir.primitives.convolutions.planar import BUNDLES, best_bundle
+from brograph.ir.primitives.convolutions.planar import BUNDLES, best_bundle, is_stencil
 from brograph.ir.sliding import Slide
 
 # The sides that a tile of results may have in Winograd's form.
@@ -101,13 +101,24 @@ def cost_last(sizes: Sizes) -> float:
 
 
 def cost_first(sizes: Sizes) -> float:
-    return cost_in_planes(sizes, best_chunk(sizes))
+    return _cost_as_stencil(sizes) if _is_stencil(sizes) else cost_in_planes(sizes, best_chunk(sizes))
+
+
+def _is_stencil(sizes: Sizes) -> bool:
+    return is_stencil(sizes.slides, sizes.transposed, sizes.inputs, sizes.outputs)
+
+
+def _cost_as_stencil(sizes: Sizes) -> float:
+    (lines, span), stride = sizes.made, sizes.slides[-1].stride
+    made = lines * round_up(span, _LANES // 2) * (sizes.taps * (0.7 + 0.5 * stride) + _COPY)
+    staged = sizes.given[0] * (_LINE / 2 + sizes.given[1] * _COPY / 2)
+    return float(sizes.batch * sizes.groups * (staged + sizes.outputs * (made + _PLANE)))
 
 
 def best_chunk(sizes: Sizes) -> int:
     """How many taps of the last axis Winograd's form should take at a time, or 0 if it does not pay."""
     across = sizes.slides[-1]
-    if sizes.transposed or across.stride != 1 or across.size == 1:
+    if sizes.transposed or across.stride != 1 or across.size == 1 or _is_stencil(sizes):
         return 0
     chunk = across.size if across.size <= LINE_SIDE + 1 else LINE_SIDE
     return min((0, chunk), key=lambda each: cost_in_planes(sizes, each))

@@ -8,6 +8,7 @@ from brograph.codegen.emit.body import KernelBody, loop_index
 from brograph.codegen.emit.emitter import Emitter, Register, Scope, effects
 from brograph.codegen.kernels.blocking import even_blocks, scratch_regions
 from brograph.codegen.kernels.convolution.lines import FETCHED_BYTES, Combine, Correlate, Shuffle
+from brograph.codegen.kernels.convolution.stencil import lower_stencil
 from brograph.codegen.kernels.epilogue import epilogue, lower_epilogue, wanted_rows
 from brograph.codegen.kernels.products.dots import choose_dot
 from brograph.codegen.kernels.products.tiles import CACHE_LINE, Tile
@@ -18,6 +19,7 @@ from brograph.ir import lengths
 from brograph.ir.indexing import without_reshapes
 from brograph.ir.lengths import Length, ceil_div, estimate, maximum, minimum, product, round_up
 from brograph.ir.node import Node
+from brograph.ir.primitives.convolutions.planar import is_stencil
 from brograph.ir.schedule.groups import Group
 from brograph.ir.sliding import Slide
 
@@ -277,6 +279,9 @@ def lower(group: Group, target: Target) -> Launch:
     x, weight = node.operands
     groups, bundles, depth, bundle = map(estimate, weight.shape)
     inputs, outputs = estimate(x.shape[1]) // groups, estimate(node.shape[1]) // groups
+    slides, transposed, _, matrices = node.attributes
+    if bundle == outputs and not matrices and is_stencil(slides, transposed, inputs, outputs):
+        return lower_stencil(group, node, target)
     tile = _widest_tile(bundle, node, target)
     down, across = _axes(group, node)
     body, operand = _body(group, node, down, across)

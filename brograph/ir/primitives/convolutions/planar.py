@@ -129,6 +129,14 @@ def _in_tiles(attributes: Any, x: Array, weight: Array) -> Array:
     return results.reshape(len(x), *leading, tiles * side * run)[..., :length]
 
 
+def is_stencil(slides: Sequence[Slide], transposed: bool, inputs: int, outputs: int) -> bool:
+    """Whether it suits the kernel for single planes, which holds a column of the filter in registers."""
+    if transposed or len(slides) != 2 or inputs != 1 or outputs > 2:
+        return False
+    down, across = slides
+    return down.stride < down.size <= 7 and down.dilation == 1 and across.stride <= 2
+
+
 def best_bundle(outputs: int) -> int:
     return min(BUNDLES, key=lambda bundle: -(-outputs // bundle) * bundle * BUNDLES[bundle])
 
