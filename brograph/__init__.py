@@ -141,6 +141,7 @@ from brograph.ops.array.gather import (
     embedding as embedding,
     index_add as index_add,
     index_copy as index_copy,
+    measure as measure,
     nonzero as nonzero,
     slice_scatter as slice_scatter,
     take as take,
@@ -271,6 +272,7 @@ from brograph.ops.models.codebooks import (
     finite_scalar_quantize as finite_scalar_quantize,
     vector_quantize as vector_quantize,
 )
+from brograph.ops.models.detection import nms as nms
 from brograph.ops.models.diffusion import (
     ddim_step as ddim_step,
     dpmpp_2m_step as dpmpp_2m_step,

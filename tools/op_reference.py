@@ -38,6 +38,7 @@ FAMILIES = {
     "Recurrent layers": "layers.recurrent*",
     "Convolutions": "layers.convolutions",
     "Images": "layers.spatial layers.pooling layers.interpolation",
+    "Detection": "models.detection",
     "Fourier transforms": "array.fourier",
     "Audio": "models.spectrograms models.codebooks",
     "Diffusion": "models.diffusion*",

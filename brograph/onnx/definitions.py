@@ -11,7 +11,7 @@ import brograph as bg
 from brograph.onnx.graph import Graph, Node
 from brograph.onnx.reader import Reader
 from brograph.onnx.tensors import TensorReader, dtype_of
-from brograph.onnx.values import Known, OnnxValue, named_lengths
+from brograph.onnx.values import Known, OnnxValue, Packed, named_lengths
 
 
 @functools.cache
@@ -38,7 +38,7 @@ def is_function(schema: Any) -> bool:
     return schema is not None and bool(schema.has_function or schema.has_context_dependent_function)
 
 
-def may_take(node: Node, position: int, value: list[OnnxValue] | None) -> bool:
+def may_take(node: Node, position: int, value: OnnxValue) -> bool:
     """Whether that input may be a sequence, or may be absent."""
     schema = schema_of(node)
     if schema is None:
@@ -61,6 +61,9 @@ def standalone_proto(node: Node) -> NodeProto:
 def _type_of(value: OnnxValue) -> TypeProto:
     if value is None:
         return TypeProto()
+    if isinstance(value, Packed):
+        dtype = helper.np_dtype_to_tensor_dtype(value.rows.dtype)
+        return helper.make_sequence_type_proto(helper.make_tensor_type_proto(dtype, None))
     if isinstance(value, list):
         return helper.make_sequence_type_proto(_type_of(value[0]) if value else TypeProto())
     return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), named_lengths(value.shape))

@@ -1,7 +1,7 @@
 """Keeps `float16` values in `float32` from one node to the next, as ONNX Runtime does on a CPU.
 
 Models count on it: the squares in a layer norm that is written as nodes are soon past the largest `float16`. A value is
-rounded by a `Cast`, and where it leaves the model, a branch, a loop or a stage.
+rounded by a `Cast`, and where it leaves the model, a branch or a loop.
 """
 
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ import numpy as np
 
 import brograph as bg
 from brograph.onnx.graph import Node
-from brograph.onnx.values import Known, OnnxValue
+from brograph.onnx.values import Known, OnnxValue, is_sequence
 
 # These only move elements. While no input is unrounded, widening would only double tables and caches.
 _MOVES = {
@@ -64,4 +64,4 @@ def typed_like(wide: OnnxValue, declared: OnnxValue) -> OnnxValue:
     """A result from wide inputs, with the type of the one that the same node gives for the model's own types."""
     if _has_dtype(declared, bg.float16) and _has_dtype(wide, bg.float32):
         return Unrounded(wide)
-    return declared if isinstance(declared, list) else wide
+    return declared if is_sequence(declared) else wide

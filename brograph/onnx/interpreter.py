@@ -1,4 +1,4 @@
-"""Applies a graph to tensors, node by node. That computes nothing, unless a shape depends on a tensor's value."""
+"""Applies a graph to tensors, node by node. That computes nothing, unless a shape needs a value that is at hand."""
 
 import contextlib
 import itertools
@@ -17,20 +17,36 @@ from brograph.onnx.graph import Graph, Node
 from brograph.onnx.registry import (
     FOLDERS,
     Converter,
+    Count,
+    Counts,
     DeclinedError,
     Number,
     Numbers,
     Raw,
+    Scalar,
+    Scalars,
     ValueNeededError,
     given_inputs,
 )
 from brograph.onnx.support import converter_for
-from brograph.onnx.values import SMALL, Array, Known, OnnxValue, Ratio, as_tensor, is_int, objects
+from brograph.onnx.values import (
+    SMALL,
+    Array,
+    Known,
+    OnnxValue,
+    Ratio,
+    as_count,
+    as_tensor,
+    is_int,
+    is_known,
+    is_sequence,
+)
 
 _NEEDS_VALUE = (
-    "the shape of its result depends on a tensor's value, which is not known while a function is traced or compiled. "
-    "Call the model itself, which computes such values as it goes"
+    "the rank or the axes of its result, or the size of its kernel, depend on a value that is not known while a "
+    "function is traced or compiled. Call the model itself, which computes such values as it goes"
 )
+_LISTS, _SINGLES = (Numbers, Counts, Scalars), (Number, Count, Scalar)
 
 
 def run(
@@ -39,11 +55,11 @@ def run(
     """`outer` has the values of the graphs around this one, and `warned` the ops whose fallback has been reported."""
     values = outer.new_child(graph.constants | dict(itertools.zip_longest(graph.inputs, inputs)))
     for node in graph.nodes:
-        run_node(graph, node, values, warned)
+        _run_node(graph, node, values, warned)
     return [values[name] if name else None for name in graph.outputs]
 
 
-def run_node(graph: Graph, node: Node, values: ChainMap[str, OnnxValue], warned: set[str]) -> None:
+def _run_node(graph: Graph, node: Node, values: ChainMap[str, OnnxValue], warned: set[str]) -> None:
     """Adds the node's outputs to `values`, and drops what no later node reads."""
     try:
         with bg.label(str(node)):
@@ -77,10 +93,9 @@ class _Call:
         return list(map(halves.rounded, self._inlined(graph, inputs)))
 
     def read(self, value: OnnxValue) -> Array:
-        if value is None or isinstance(value, list):
-            raise TypeError("an input whose value it needs is left out, or is a sequence")
-        if isinstance(value, Known):
-            return objects(map(_as_number, value.array.flat), value.shape) if value.is_symbolic else value.array
+        if isinstance(_present(value), Known) and not value.is_symbolic:
+            return value.array
+        value = as_tensor(value)
         # All that later nodes read is computed along with it, so that what they share is not computed again.
         with contextlib.suppress(bg.TracerError):
             bg.realize(value, list(_tensors(self._values.values())))
@@ -89,6 +104,20 @@ class _Call:
         except bg.TracerError:
             raise ValueNeededError(_NEEDS_VALUE) from None
 
+    def scalars(self, value: OnnxValue) -> list[Any]:
+        if isinstance(_present(value), Known):
+            return [_as_scalar(each, value, position) for position, each in enumerate(value.array.ravel().tolist())]
+        if not isinstance(value.size, int):
+            raise ValueNeededError(_NEEDS_VALUE)
+        if value.dtype.kind not in "iu" or value.size > SMALL:
+            with contextlib.suppress(ValueNeededError):
+                return list(self.read(value).ravel().tolist())
+        limits.require_count(value.size, limits.MAX_TAPS, "lengths that depend on data")
+        return list(map(_followed, bg.unstack(value.reshape((value.size,)))))
+
+    def reads(self) -> list[OnnxValue]:
+        return [self._values[name] for name in self.node.reads]
+
     def results(self) -> Sequence[OnnxValue]:
         node = self.node
         given = [self._values[name] if name else None for name in node.inputs]
@@ -96,7 +125,7 @@ class _Call:
             return self._inlined(node.function, given)
         inputs = list(map(halves.rounded, given))
         for position, (name, value) in enumerate(zip(node.inputs, inputs, strict=True)):
-            if name and (value is None or isinstance(value, list)) and not may_take(node, position, value):
+            if name and (value is None or is_sequence(value)) and not may_take(node, position, value):
                 raise TypeError(f"its input {name!r} must be a tensor, not a sequence or an absent value")
         reason = "no converter"
         if (converter := converter_for(node)) is not None:
@@ -136,7 +165,7 @@ class _Call:
         except TypeError:
             return None
         # An array of objects has lost its dtype, which is that of the data that it came from.
-        data = [each for position, each in enumerate(inputs) if folder.kind(position) not in (Number, Numbers)]
+        data = [each for position, each in enumerate(inputs) if folder.kind(position) not in _LISTS + _SINGLES]
         dtype = next((each.dtype for each in data if each is not None and each.is_symbolic), np.int64)
         known = [each if isinstance(each, Known) else Known(each, _dtype(each, dtype)) for each in results]
         return [each if each.array.size <= SMALL else each.tensor for each in known]
@@ -147,9 +176,7 @@ class _Call:
         def argument(value: OnnxValue, kind: Any) -> Any:
             if value is None or kind is Raw:
                 return value
-            if kind is Number:
-                return self.read(value).item()
-            return self.read(value).ravel().tolist() if kind is Numbers else data(value)
+            return self._deciding(value, kind) if kind in _LISTS + _SINGLES else data(value)
 
         count = len(given_inputs(self.node))
         arguments = [argument(value, converter.kind(position)) for position, value in enumerate(inputs[:count])]
@@ -157,18 +184,41 @@ class _Call:
         results = converter.function(*arguments, **self.node.attributes, **call)
         return results if isinstance(results, tuple) else (results,)
 
+    def _deciding(self, value: OnnxValue, kind: Any) -> Any:
+        """An input whose values decide a shape."""
+        elements = self.scalars(value)
+        if kind in (Count, Counts):
+            elements = list(map(as_count, elements))
+        elif kind in (Number, Numbers) and any(isinstance(each, bg.Tensor) for each in elements):
+            raise ValueNeededError(_NEEDS_VALUE)
+        if kind in _SINGLES and len(elements) != 1:
+            raise ValueError(f"needs one number, but got {len(elements)}")
+        return elements if kind in _LISTS else elements[0]
+
 
 def _dtype(result: Any, of_objects: Any) -> Any:
     dtype = getattr(result, "dtype", np.dtype(object))
     return of_objects if dtype.kind == "O" else dtype
 
 
-def _as_number(element: Any) -> Any:
+def _present(value: OnnxValue) -> OnnxValue:
+    if value is None or is_sequence(value):
+        raise TypeError("an input whose value it needs is left out, or is a sequence")
+    return value
+
+
+def _as_scalar(element: Any, owner: Known, position: int) -> Any:
     if not isinstance(element, Ratio):
         return element
-    if not is_int(element.denominator, 1):
-        raise ValueNeededError(_NEEDS_VALUE)
-    return element.numerator
+    return element.numerator if is_int(element.denominator, 1) else owner.tensor.reshape((owner.size,))[position]
+
+
+def _followed(element: bg.Tensor) -> Any:
+    """A shape that was put together from constants, lengths and data keeps the first two."""
+    if element.dtype.kind not in "iu":
+        return 1.0 if is_int(bg.measure(bg.where(element == 1, 1, 0)), 1) else element
+    length = bg.measure(element)
+    return length if isinstance(length, int) or is_known(lambda: length >= 0) else element
 
 
 def _tensors(values: Iterable[OnnxValue]) -> Iterable[bg.Tensor]:

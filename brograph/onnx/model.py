@@ -18,12 +18,10 @@ from brograph.onnx.axes import described
 from brograph.onnx.graph import Graph
 from brograph.onnx.halves import rounded
 from brograph.onnx.reader import Reader, opsets_of, require_closed
-from brograph.onnx.registry import ValueNeededError
-from brograph.onnx.stages import Stages
 from brograph.onnx.support import unsupported_ops
 from brograph.onnx.tensors import DTYPES, TensorReader, type_name
 from brograph.onnx.validation import validate
-from brograph.onnx.values import as_tensor
+from brograph.onnx.values import Array, as_tensor
 from brograph.system.mapping import refuse_lfs_pointer
 from brograph.system.recent import Recent
 
@@ -31,7 +29,9 @@ from brograph.system.recent import Recent
 ANY_SHAPE = ("...",)
 # What exporters write for a length that has no name.
 _NAMELESS = ("", "?", "None", "-1")
-_MOST_VARIANTS = 16
+_MOST_VARIANTS, _MOST_PROGRAMS = 16, 64
+
+Shapes = tuple[tuple[int | str, ...], ...]
 
 
 class Model:
@@ -53,14 +53,17 @@ class Model:
         self._variants: Recent[Model] = Recent(_MOST_VARIANTS)
         self._graph, self._declared_outputs = graph, outputs
         self._warned: set[str] = set()
-        self._needs_values = False
-        self._stages = Stages(graph, self._warned)
+        # Those that calls have needed. An empty tuple stands for one that could not be compiled.
+        self._programs: Recent[tuple[bg.Program, ...]] = Recent(_MOST_PROGRAMS)
+
+    def __getstate__(self) -> dict[str, Any]:
+        kept = "_graph", "inputs", "_declared_outputs", "optional_inputs", "metadata"
+        return {name: getattr(self, name) for name in kept}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A pickle from 0.1.0 has neither optional inputs nor metadata.
-        self.optional_inputs, self.metadata, self._optional, self._variants = (), {}, {}, Recent(_MOST_VARIANTS)
-        vars(self).update(state)
-        self.inputs = described(self.inputs)
+        specs = state["inputs"], state["_declared_outputs"], state.get("optional_inputs", ())
+        Model.__init__(self, state["_graph"], *specs, state.get("metadata"))
 
     @cached_property
     def outputs(self) -> tuple[bg.Spec, ...]:
@@ -74,30 +77,31 @@ class Model:
         )
 
     def __call__(self, /, *inputs: Any, **by_name: Any) -> tuple[bg.Tensor, ...]:
-        """The outputs in the file's order, for tensors or NumPy arrays. It compiles for each new set of shapes."""
+        """The outputs in the file's order, for tensors or NumPy arrays.
+
+        It compiles once, with symbolic lengths. Where a rank depends on a length, that length is fixed. Where a rank or
+        an axis depends on data, the graph is built anew at each call.
+        """
         if (variant := self._taking(by_name)) is not self:
             self._require_count(inputs)
             return variant(*inputs, **by_name)
         arguments = self._arguments(inputs, by_name)
-        if not self._needs_values:
-            with contextlib.suppress(ValueNeededError):
-                return self._jitted(arguments)
-            self._needs_values = True
-        tensors = [bg.asarray(each) for each in arguments.values()]
-        # Stages need inputs that are not being traced, and may ask of a length what this call does not meet.
-        with contextlib.suppress(TypeError, ValueError):
-            if (results := self._stages.run(bg.realize(tensors))) is not None:
-                return results
-        results = self._apply(*tensors)
-        with contextlib.suppress(bg.TracerError):
-            bg.realize(results)
-        return results
+        try:
+            arrays = list(map(np.asarray, arguments))
+        except bg.TracerError:
+            return self._apply(*map(bg.asarray, arguments))
+        for shapes in _ever_narrower(self.inputs, arrays):
+            if (program := self._program(shapes)) is not None:
+                # If the inputs themselves are wrong, the last way says so, in terms of their own lengths.
+                with contextlib.suppress(ValueError, TypeError):
+                    return program(*arguments)
+        return bg.realize(self._apply(*map(bg.asarray, arrays)))
 
     def compile(self, /, **input_shapes: Any) -> bg.Program:
         """One program for inputs of the shapes in the file, or of those given by name. A string is a symbolic length.
 
-        An optional input is an input of the program only if its shape is given. It refuses a model in which a shape
-        depends on the value of a tensor.
+        An optional input is an input of the program only if its shape is given. It refuses a model in which a rank or
+        an axis depends on the value of a tensor.
         """
         if (variant := self._taking(input_shapes)) is not self:
             return variant.compile(**input_shapes)
@@ -116,9 +120,17 @@ class Model:
         inputs = ", ".join(f"{spec.name}: {spec.dtype}[{', '.join(map(str, spec.shape))}]" for spec in self.inputs)
         return f"<Model ({inputs}) -> ({', '.join(self._graph.outputs)})>"
 
-    @bg.jit
-    def _jitted(self, inputs: dict[str, Any]) -> tuple[bg.Tensor, ...]:
-        return self._apply(*inputs.values())
+    def _program(self, shapes: Shapes) -> bg.Program | None:
+        options = bg.get_options()
+        del options["threads"]
+        key = shapes, *options.values()
+        if (found := self._programs.use(key)) is None:
+            try:
+                found = (self.compile(**dict(zip(self._graph.inputs, shapes, strict=True))),)
+            except (ValueError, TypeError, IndexError):
+                found = ()
+            self._programs.put(key, found)
+        return found[0] if found else None
 
     def _apply(self, *inputs: bg.Tensor) -> tuple[bg.Tensor, ...]:
         with bg.loose_lengths():
@@ -145,7 +157,7 @@ class Model:
         if unknown := [name for name in names if name not in self._graph.inputs]:
             raise TypeError(f"the model has no input {unknown[0]!r}: it takes {self._graph.inputs}")
 
-    def _arguments(self, positional: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
+    def _arguments(self, positional: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
         names = self._graph.inputs
         self._require_inputs(named)
         self._require_count(positional)
@@ -155,10 +167,31 @@ class Model:
         given |= named
         if missing := [name for name in names if name not in given]:
             raise TypeError(f"the model got no value for {', '.join(map(repr, missing))}")
-        return {name: checked_input(spec, given[name]) for name, spec in zip(names, self.inputs, strict=True)}
+        return [_checked_input(spec, given[name]) for name, spec in zip(names, self.inputs, strict=True)]
 
 
-def checked_input(spec: bg.Spec, value: Any) -> Any:
+def _ever_narrower(specs: Sequence[bg.Spec], arrays: Sequence[Array]) -> Iterator[Shapes]:
+    """The shapes to compile for: the file's, then with the lengths of 0 and 1 fixed, and then those of `arrays`."""
+    general = tuple(
+        tuple(f"{spec.name}_{axis}" for axis in range(array.ndim)) if spec.shape == ANY_SHAPE else spec.shape
+        for spec, array in zip(specs, arrays, strict=True)
+    )
+    yield general
+    exact = tuple(array.shape for array in arrays)
+    narrower = tuple(
+        tuple(length if length <= 1 else name for name, length in zip(*pair, strict=True))
+        for pair in zip(general, exact, strict=True)
+    )
+    yield from (each for each in dict.fromkeys([narrower, exact]) if each != general)
+
+
+def general_program(model: Model) -> bg.Program | None:
+    """The one that a call tries first, if there is one."""
+    shapes = tuple(spec.shape for spec in model.inputs)
+    return None if ANY_SHAPE in shapes else model._program(shapes)
+
+
+def _checked_input(spec: bg.Spec, value: Any) -> Any:
     """`value` as an array or a tensor, if it fits `spec`."""
     if isinstance(value, np.generic):
         value = np.asarray(value)
@@ -168,7 +201,7 @@ def checked_input(spec: bg.Spec, value: Any) -> Any:
         kinds = "biu" if spec.dtype.kind in "biu" else "biuf"
         if isinstance(value, np.ndarray) and (value.dtype.kind in kinds or not value.size):
             value = bg.asarray(value.tolist(), dtype=spec.dtype)
-    if value.dtype.name != spec.dtype.name:
+    if value.dtype != spec.dtype and value.dtype.name != spec.dtype.name:
         raise TypeError(f"the model's input {spec.name!r} must be {spec.dtype}, but got {value.dtype}")
     _require_shape(spec, value.shape)
     return value

@@ -13,9 +13,16 @@ from typing import Annotated, Any, Protocol, TypeAlias, TypeVar
 from brograph.onnx.graph import Graph, Node
 from brograph.onnx.values import Array, OnnxValue
 
-# An input whose value decides a shape, as a flat list or as one number. A length in it may be symbolic.
+# An input whose values decide a shape comes as a flat list, or as one value. Any of them may be a symbolic length.
+# What must be known while the graph is built, such as axes:
 Numbers: TypeAlias = Annotated[Any, "numbers"]
 Number: TypeAlias = Annotated[Any, "number"]
+# Lengths, which are measured by the run if they depend on data:
+Counts: TypeAlias = Annotated[Any, "counts"]
+Count: TypeAlias = Annotated[Any, "count"]
+# Values of any sign, which are 0-d tensors if they depend on data:
+Scalars: TypeAlias = Annotated[Any, "scalars"]
+Scalar: TypeAlias = Annotated[Any, "scalar"]
 # An input as it is, for a converter that looks at whether it is known.
 Raw: TypeAlias = Annotated[Any, "raw"]
 # An attribute that is a list of integers, and may be left out.
@@ -29,7 +36,7 @@ class DeclinedError(Exception):
 
 
 class ValueNeededError(ValueError):
-    """A shape depends on the value of a tensor that is being traced."""
+    """A rank, an axis or the like depends on the value of a tensor that is being traced."""
 
 
 class Call(Protocol):
@@ -42,6 +49,12 @@ class Call(Protocol):
 
     def read(self, value: OnnxValue) -> Array:
         """The elements of `value`, computed now if they are not known. Raises `ValueNeededError` under tracing."""
+
+    def scalars(self, value: OnnxValue) -> list[Any]:
+        """The elements of `value`, as `Scalars` has them."""
+
+    def reads(self) -> list[OnnxValue]:
+        """Its inputs, and what its subgraphs use from the graph around them."""
 
     def run(self, graph: Graph, *inputs: OnnxValue) -> list[OnnxValue]:
         """The outputs of a subgraph."""

@@ -12,8 +12,8 @@ import numpy as np
 import brograph as bg
 
 Array: TypeAlias = np.ndarray[Any, Any]
-# A Tensor, a Known, a list of them for a sequence, or None for an optional that is absent. Between nodes, which
-# converters do not see, it may also be `Unrounded`.
+# A Tensor, a Known, a list of them or a Packed for a sequence, or None for an optional that is absent. Between nodes,
+# which converters do not see, it may also be `Unrounded`.
 OnnxValue: TypeAlias = Any
 
 # Shapes, axes and pads have at most this many elements. Anything larger is data, and is left to the compiler.
@@ -127,6 +127,19 @@ class Known:
         return bg.full((), element, dtype=self.dtype)
 
 
+@dataclass(frozen=True, eq=False)
+class Packed:
+    """A sequence whose length only a run knows: a row for each element, padded to the largest shape."""
+
+    rows: bg.Tensor
+    # A row for each element's own shape. None if nothing is padded.
+    shapes: bg.Tensor | None
+
+
+def is_sequence(value: OnnxValue) -> bool:
+    return isinstance(value, list | Packed)
+
+
 def constant(array: Array, copy: bool = True) -> OnnxValue:
     if array.size <= SMALL:
         return Known(np.array(array))
@@ -207,6 +220,16 @@ def require_at_least(length: Any, least: int, message: str) -> None:
         length.require_at_least(least, message)
     elif length < least:
         raise ValueError(message)
+
+
+def require_true(flag: bg.Tensor, message: str) -> None:
+    """Raises `ValueError` now or, if only a run can tell, at each call where the 0-d `flag` is false."""
+    require_at_least(bg.measure(bg.where(flag, 1, 0)), 1, message)
+
+
+def as_count(value: Any) -> Any:
+    """One of `Scalars` as a length, which must not be negative."""
+    return bg.zeros((value, 0)).shape[0] if isinstance(value, bg.Tensor) else value
 
 
 def require_choice(name: str, value: Any, choices: Collection[Any]) -> None:

@@ -2,7 +2,7 @@
 
 import importlib
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from brograph.programs.program import Program
@@ -35,6 +35,7 @@ _MODULES = {
     "brograph.ops.fourier": "brograph.fft",
     "brograph.ops.random": "brograph.random",
     "brograph.ir.errors": "brograph",
+    "brograph.onnx.stages": "brograph",
 }
 # The names that were never public.
 _PRIVATE = {
@@ -42,6 +43,9 @@ _PRIVATE = {
     "_Jitted": jit,
     "_restored": lambda value, name: State(value, name=name),
     "_unpickled": _program,
+    # An ONNX model's cache, which it drops.
+    "Stages": SimpleNamespace,
+    "_Stage": SimpleNamespace,
 }
 
 

@@ -137,12 +137,11 @@ def _followed(node: Node, position: int, depth: int, seen: dict[_Element, Length
 
 def _one_back(node: Node, position: int, follow: Callable[..., Any]) -> Length | _Element | None:
     name, operands, attributes = node.name, node.operands, node.attributes
-    if node.dtype not in (*dtypes.INTEGERS, dtypes.bool_):
-        return None
-    if name == "constant":
-        return int(attributes.buffer.peek().flat[position])
+    if name == "constant" and node.dtype in (*dtypes.INTEGERS, dtypes.bool_, dtypes.float32):
+        return _whole(attributes.buffer.peek().flat[position].item())
     if name == "full":
-        return attributes.value + 0
+        is_exact = node.dtype not in dtypes.INEXACT or isinstance(attributes.value, float)
+        return _whole(attributes.value) if is_exact else None
     if name == "reshape":
         return follow(operands[0], position)
     if name in ("slice", "broadcast", "permute", "concat"):
@@ -171,12 +170,19 @@ def _one_back(node: Node, position: int, follow: Callable[..., Any]) -> Length |
         return follow(operands[1 if condition else 2], position) if isinstance(condition, int) else None
     if name == "convert" and operands[0].dtype in dtypes.SIGNED and node.dtype in dtypes.SIGNED:
         return _converted(follow(operands[0], position), operands[0], node)
-    if name in _EXACT and operands[0].dtype in (dtypes.int64, dtypes.bool_):
+    if name in _EXACT and (operands[0].dtype in (dtypes.int64, dtypes.bool_) or name == "equal"):
         values = [follow(each, position) for each in operands]
         result = None if any(isinstance(each, _Element) for each in values) else _EXACT[name](*values)
         is_kept = result is not None and (node.dtype == dtypes.int64 or result in (0, 1))
         return result if is_kept and (not isinstance(result, int) or -(2**63) <= result < 2**63) else None
     return None
+
+
+def _whole(value: Any) -> Length | None:
+    """Small whole floats are followed too, since a comparison may ask whether a scale is 1."""
+    if isinstance(value, float):
+        return int(value) if value.is_integer() and abs(value) <= 256 else None
+    return None if isinstance(value, complex) else value + 0
 
 
 def _converted(value: Length | _Element, source: Node, result: Node) -> Length | _Element | None:

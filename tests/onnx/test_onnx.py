@@ -150,37 +150,13 @@ def test_a_slice_of_a_symbolic_axis_is_clamped(step, eager):
             assert_close(program(x[:length]), [expected])
 
 
-def test_a_call_specialises_on_a_value_that_decides_a_shape(eager):
+def test_a_value_may_decide_a_shape(eager):
     model = load(parse("g (float[6] x, int64[2] shape) => (float[a, b] y) { [view] y = Reshape(x, shape) }"))
     assert [model(random(6), shape)[0].shape for shape in ([2, 3], [-1, 2])] == [(2, 3), (3, 2)]
     assert bg.grad(lambda x: model(x, [2, 3])[0][1].sum())(random(6)).tolist() == [0, 0, 0, 1, 1, 1]
-    with pytest.raises(ValueError, match="Reshape node 'view': the shape of its result depends on a tensor's value"):
-        model.compile()
 
 
-def test_a_length_that_depends_on_data_becomes_symbolic():
-    model = load(
-        parse("""g (float[40] x) => (float[1, n] y) {
-            positive = Relu(x)
-            [find] places = NonZero(positive)
-            picked = Gather(positive, places)
-            root = Sqrt(picked)
-            shape = Shape(root)
-            ones = ConstantOfShape <value = float[1] {1}> (shape)
-            y = Mul(root, ones)
-        }""")
-    )
-    compiled = []
-    for count in range(2, 30):
-        x = np.arange(count, count - 40, -1, dtype=np.float32)
-        assert_close(model(x), [np.sqrt(x[None, :count])])
-        compiled.append((bg.stats().traces, bg.stats().kernels_compiled))
-    assert compiled[-1] == compiled[5]
-    with pytest.raises(ValueError, match="NonZero node 'find'"):
-        model.compile()
-
-
-def test_values_and_lengths_live_on_from_one_program_to_the_next(eager):
+def test_lengths_from_data_mix_with_those_of_inputs(eager):
     proto = parse("""g (float[n] x) => (float[m] y, int64[1] size, float[k] joined) {
         joined = Concat <axis = 0> (x, x)
         size = Shape(joined)
@@ -196,7 +172,7 @@ def test_values_and_lengths_live_on_from_one_program_to_the_next(eager):
     for length in [*range(30), *range(30, 50)]:
         assert_close(model(x := random(length)), reference(proto, x))
         traces.append(bg.stats().traces)
-    assert traces[-1] - traces[29] <= 4
+    assert traces[-1] == traces[0]
 
 
 def test_functions_take_attributes_defaults_and_optional_inputs(eager):
@@ -225,12 +201,6 @@ def test_a_node_with_no_converter_warns_once_and_shows_in_dumps():
     assert "Det node" in bg.dump(program)
 
 
-def test_the_fallback_may_give_lengths_that_depend_on_data(eager):
-    model = load(parse("g (int64[5] x) => (int64[n] y) { u, _a, _b, counts = Unique(x) y = Mul(u, counts) }"))
-    with pytest.warns(RuntimeWarning, match="Unique"):
-        assert model(np.array([4, 2, 4, 4, 1]))[0].tolist() == [1, 2, 12]
-
-
 BRANCH = """g (float[n] x, bool flag) => (float[m] y) {{
     y = If(flag) <then_branch = t () => (float[m] a) {{ a = Neg(x) }}, else_branch = e () => (float[m] b) {{ b = {} }}>
 }}"""
@@ -249,13 +219,6 @@ def test_a_branch_on_a_tensor_compiles():
     program = load(parse(BRANCH.format("Abs(x)"))).compile()
     x = random(5)
     assert_close([*program(x, True), *program(x, False)], [-x, abs(x)])
-
-
-def test_branches_of_different_shapes_are_chosen_at_the_call(eager):
-    model = load(parse(BRANCH.format("Concat <axis = 0> (x, x)")))
-    assert [model(random(5), flag)[0].shape for flag in (True, False)] == [(5,), (10,)]
-    with pytest.raises(ValueError, match="If node 'y'"):
-        model.compile()
 
 
 def test_a_loop_that_stops_on_data_compiles():

@@ -228,9 +228,10 @@ def test_the_commands_take_onnx_files(command):
     assert json.loads(command("info model.onnx --json"))["ops"] == {"MatMul": 1}
 
 
-def test_only_run_takes_lengths_that_depend_on_data(command):
+def test_the_commands_take_lengths_that_depend_on_data(command):
     assert "places: int64[2, 40]" in command("run search.onnx --input x=x.npy")
-    assert "NonZero node 'places'" in command("compile search.onnx -o search.bgx", 2)
+    command("compile search.onnx -o search.bgx")
+    assert "places: int64[2, 40]" in command("run search.bgx --input x=x.npy")
 
 
 @pytest.mark.parametrize(

@@ -16,21 +16,6 @@ def ints(*values):
     return np.array(values, np.int64)
 
 
-@pytest.fixture
-def deployed(tmp_path):
-    """A model's program, saved and loaded. Its calls must compile nothing."""
-
-    def build(text, **constants):
-        load(parse(text, **constants)).compile().save(tmp_path / "model.bgx")
-        program = bg.load(tmp_path / "model.bgx", compile=False)
-        counts.append((bg.stats().kernels_compiled, bg.stats().eager_ops))
-        return program
-
-    counts = []
-    yield build
-    assert counts[-1] == (bg.stats().kernels_compiled, bg.stats().eager_ops)
-
-
 def traced(text, **constants):
     with bg.options(eager=True):
         return load(parse(text, **constants)).compile()

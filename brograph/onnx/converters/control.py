@@ -1,50 +1,40 @@
-"""Branches and loops.
+"""Branches and loops. They become `cond`, `scan` and `while_loop`, or are written out where their course is known."""
 
-They become `cond`, `scan` and `while_loop`, whose values keep their shapes. Where a body does not allow that, its
-condition is read and the body is repeated in the graph.
-"""
-
+import contextlib
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import brograph as bg
 from brograph import Tensor
+from brograph.onnx.converters.sequences import packed, shapes_of, without_rows
 from brograph.onnx.graph import Graph
+from brograph.onnx.loops import ENDLESS
 from brograph.onnx.registry import Call, Ints, Raw, ValueNeededError, converts
-from brograph.onnx.values import Known, OnnxValue, as_tensor, same_shape, scalar_of
+from brograph.onnx.values import (
+    Known,
+    OnnxValue,
+    Packed,
+    as_count,
+    as_tensor,
+    is_sequence,
+    require_true,
+    same_shape,
+    scalar_of,
+)
 
-# Exporters write a loop with no limit as one with the largest int32 or int64.
-_ENDLESS = 2**31 - 1
 # A loop this short is cheaper written out, where it can fuse with what is around it.
 _SHORT = 2
-
-
-def _native_or_unrolled(native: Callable[[], Sequence[OnnxValue]], unrolled: Callable[[], Sequence[OnnxValue]]) -> Any:
-    try:
-        return tuple(native())
-    except (ValueError, TypeError, IndexError) as error:
-        try:
-            return tuple(unrolled())
-        except ValueNeededError as needed:
-            raise needed from error
+# What a node raises for inputs that do not fit it.
+_MISFITS = ValueError, TypeError, IndexError
 
 
 def _tensors(values: Sequence[OnnxValue]) -> list[Tensor]:
     tensors = as_tensor(list(values))
     if not all(isinstance(each, Tensor) for each in tensors):
-        raise TypeError("a sequence or an optional cannot pass through a compiled branch or loop")
-    return tensors
-
-
-def _shaped_like(values: Sequence[OnnxValue], others: Sequence[Tensor]) -> list[Tensor]:
-    """Left alone, symbolic lengths that differ would be required to be equal, and every call would be refused."""
-    tensors = _tensors(values)
-    shapes, wanted = [each.shape for each in tensors], [each.shape for each in others]
-    if len(shapes) != len(wanted) or not all(map(same_shape, shapes, wanted)):
-        raise ValueError(f"the shapes {shapes} and {wanted} may differ")
+        raise TypeError("needs tensors, but got a sequence or an absent value")
     return tensors
 
 
@@ -52,82 +42,196 @@ def _flag(value: OnnxValue) -> Tensor:
     return _tensors([value])[0].reshape(())
 
 
+def _as_trees(values: Sequence[OnnxValue], others: Sequence[Any] = ()) -> list[Any]:
+    """A sequence goes through a branch or a loop as its rows and shapes. An empty one takes its type from `others`."""
+
+    def tree(value: OnnxValue, other: Any) -> Any:
+        if not is_sequence(value):
+            return as_tensor(value)
+        sequence = packed(value, like=other[0] if isinstance(other, tuple) else None)
+        return sequence.rows, shapes_of(sequence)
+
+    return list(map(tree, values, [*others, *[None] * len(values)]))
+
+
+def _as_values(trees: Sequence[Any]) -> list[OnnxValue]:
+    return [Packed(*each) if isinstance(each, tuple) else each for each in trees]
+
+
+def _decided(flag: Tensor) -> bool | None:
+    """Its value, if that can be had now."""
+    value = bg.measure(bg.where(flag, 1, 0))
+    return bool(value) if isinstance(value, int) else None
+
+
+class _BranchError(Exception):
+    """One branch does not fit the shapes, which is an error only if it is taken."""
+
+    def __init__(self, side: bool, problem: Exception) -> None:
+        self.side, self.problem = side, problem
+
+
+class _UntypedError(Exception):
+    """The first branch gives an empty sequence, whose type only the other can tell."""
+
+
+def _either(flag: Tensor, run: Callable[[bool], list[OnnxValue]], first: bool = True) -> list[OnnxValue]:
+    """`run(True)` or `run(False)`, of which `run(first)` is traced first."""
+    trees: list[Any] = []
+
+    def leading() -> list[Any]:
+        values = run(first)
+        if first and any(isinstance(each, list) and not each for each in values):
+            raise _UntypedError
+        trees[:] = _as_trees(values)
+        return trees
+
+    try:
+        return _as_values(bg.cond(flag if first else ~flag, leading, lambda: _as_trees(run(not first), trees)))
+    except _UntypedError:
+        return _either(flag, run, first=False)
+
+
 @converts("If")
 def branch(condition: Raw, *, call: Call, then_branch: Graph, else_branch: Graph) -> tuple[OnnxValue, ...]:
-    def chosen() -> list[OnnxValue]:
-        return call.run(then_branch if call.read(condition).item() else else_branch)
+    graphs, flag = {True: then_branch, False: else_branch}, _flag(condition)
+    if (known := _decided(flag)) is not None:
+        return tuple(call.run(graphs[known]))
 
-    def either() -> Any:
-        traced: list[list[Tensor]] = []
+    def run(side: bool) -> list[OnnxValue]:
+        try:
+            return call.run(graphs[side])
+        except _MISFITS as error:
+            if isinstance(error, ValueNeededError | bg.FormatError):
+                raise
+            raise _BranchError(side, error) from None
 
-        def side(graph: Graph) -> list[Tensor]:
-            traced.append(_tensors(call.run(graph)))
-            return _shaped_like(traced[-1], traced[0])
+    try:
+        return tuple(_either(flag, run))
+    except _BranchError as failed:
+        require_true(~flag if failed.side else flag, f"the branch that is taken cannot run: {failed.problem}")
+        return tuple(call.run(graphs[not failed.side]))
+    except (ValueNeededError, bg.FormatError):
+        raise
+    except _MISFITS as error:
+        raise ValueNeededError(
+            f"its branches differ in rank or type, so its condition must be known while the model is compiled: give "
+            f"the lengths that decide it, or call the model itself ({error})"
+        ) from None
 
-        return bg.cond(_flag(condition), lambda: side(then_branch), lambda: side(else_branch))
 
-    return tuple(chosen()) if isinstance(condition, Known) else _native_or_unrolled(either, chosen)
+class _Progress(NamedTuple):
+    """How far a loop has come."""
+
+    steps: Tensor
+    goes_on: Tensor
+    state: list[Any]
+    # The rows that it has emitted, and room for more.
+    stacks: list[Tensor]
+
+
+class _Loop:
+    def __init__(self, call: Call, body: Graph, limit: Any, first: OnnxValue, initial: Sequence[OnnxValue]) -> None:
+        self.call, self.body, self.limit, self.first, self.initial = call, body, limit, first, list(initial)
+        self.emits = any(call.node.outputs[len(initial) :])
+
+    def step(self, number: OnnxValue, goes_on: OnnxValue, state: Sequence[OnnxValue]) -> tuple[Any, Any, list[Tensor]]:
+        goes_on, *results = self.call.run(self.body, number, goes_on, *state)
+        # ONNX Runtime heeds the body's condition even without a first one, and a `break` is exported so.
+        return goes_on, results[: len(state)], _tensors(results[len(state) :]) if self.emits else []
+
+    def scanned(self) -> list[OnnxValue]:
+        """For a loop that runs up to its limit, and whose values keep their shapes."""
+
+        def advance(old: list[Tensor], number: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+            goes_on, state, emitted = self.step(number, self.first, old)
+            pairs = zip(old, new := _tensors(state), strict=True)
+            if not scalar_of(goes_on) or not all(same_shape(a.shape, b.shape) for a, b in pairs):
+                raise ValueError("it may stop early, or change a shape")
+            return new, emitted
+
+        state, stacked = bg.scan(advance, _tensors(self.initial), bg.arange(self.limit))
+        return [*state, *stacked]
+
+    def unrolled(self) -> list[OnnxValue]:
+        """Raises `ValueNeededError` unless each condition can be had now."""
+        if not isinstance(self.limit, int | None):
+            raise ValueNeededError("its number of steps is not known")
+        goes_on, state, rows = self.first, self.initial, []
+        for number in itertools.count() if self.limit is None else range(self.limit):
+            if not self.call.read(goes_on).item():
+                break
+            goes_on, state, emitted = self.step(Known(np.array(number, np.int64)), goes_on, state)
+            rows.append(emitted)
+        if rows or not self.emits:
+            return [*state, *(bg.stack(column) for column in zip(*rows, strict=True))]
+        emitted = self.step(Known(np.array(0, np.int64)), self.first, state)[2]
+        return [*state, *(bg.zeros((0, *each.shape), dtype=each.dtype) for each in emitted)]
+
+    def repeated(self) -> list[OnnxValue]:
+        """For any loop whose values keep their ranks."""
+        start = _Progress(bg.zeros((), dtype=bg.int64), as_tensor(self.first), [], [])
+        if not self.emits and not any(map(is_sequence, self.initial)):
+            return self._to_the_end(start._replace(state=_as_trees(self.initial)))
+        stacks: list[Tensor] = []
+
+        def run(has_steps: bool) -> list[OnnxValue]:
+            if not has_steps:
+                return [*self.initial, *map(without_rows, stacks)]
+            # Only a step can tell the types of the rows, and of the elements of a sequence that starts empty.
+            goes_on, state, emitted = self.step(start.steps, self.first, self.initial)
+            stacks[:] = [row[None] for row in emitted]
+            return self._to_the_end(_Progress(start.steps + 1, self._condition(goes_on), _as_trees(state), stacks))
+
+        flag = self._holds(start)
+        return run(True) if _decided(flag) else _either(flag, run)
+
+    def _condition(self, goes_on: OnnxValue) -> Tensor:
+        return _flag(goes_on).reshape(self.first.shape)
+
+    def _holds(self, progress: _Progress) -> Tensor:
+        goes_on = _flag(progress.goes_on)
+        return goes_on if self.limit is None else goes_on & (progress.steps < self.limit)
+
+    def _advanced(self, old: _Progress) -> _Progress:
+        goes_on, state, emitted = self.step(old.steps, old.goes_on, _as_values(old.state))
+        pairs = zip(old.stacks, emitted, strict=True)
+        stacks = [bg.index_copy(stack, 0, old.steps[None], row[None]) for stack, row in pairs]
+        return _Progress(old.steps + 1, self._condition(goes_on), _as_trees(state, old.state), stacks)
+
+    def _with_twice_the_room(self, old: _Progress) -> _Progress:
+        """Rows are written in place until the room is full, so that none is copied more than twice on average."""
+        stacks = [bg.concat([stack, bg.zeros_like(stack)]) for stack in old.stacks]
+        room = stacks[0].shape[0]
+        return bg.while_loop(
+            lambda now: self._holds(now) & (now.steps < room), self._advanced, old._replace(stacks=stacks)
+        )
+
+    def _to_the_end(self, progress: _Progress) -> list[OnnxValue]:
+        end = bg.while_loop(self._holds, self._with_twice_the_room if self.emits else self._advanced, progress)
+        count = as_count(end.steps) if self.emits else 0
+        return [*_as_values(end.state), *(stack[:count] for stack in end.stacks)]
 
 
 @converts("Loop")
 def loop(limit: Raw = None, condition: Raw = None, *initial: Raw, call: Call, body: Graph) -> tuple[OnnxValue, ...]:
-    first, carried = Known(np.array(True)) if condition is None else condition, len(initial)
-    if (scalar_of(limit) or 0) >= _ENDLESS:
-        limit = None
-
-    def step(
-        number: OnnxValue, goes_on: OnnxValue, state: Sequence[OnnxValue]
-    ) -> tuple[OnnxValue, list[OnnxValue], list[OnnxValue]]:
-        goes_on, *results = call.run(body, number, goes_on, *state)
-        # ONNX Runtime heeds the body's condition even without a first one, and a `break` is exported so.
-        return goes_on, results[:carried], results[carried:]
-
-    def counted(count: Any) -> list[OnnxValue]:
-        def advance(state: list[Tensor], number: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-            goes_on, state, emitted = step(number, first, state)
-            if not scalar_of(goes_on):
-                raise ValueNeededError("the loop may stop early")
-            return _shaped_like(state, _tensors(initial)), _tensors(emitted)
-
-        state, stacked = bg.scan(advance, _tensors(initial), bg.arange(count))
-        return [*state, *stacked]
-
-    def conditional() -> list[OnnxValue]:
-        def holds(carry: Any) -> Tensor:
-            return _flag(carry[1]) if limit is None else _flag(carry[1]) & (carry[0] < _flag(limit))
-
-        def advance(carry: Any) -> Any:
-            goes_on, state, _ = step(carry[0], carry[1], carry[2])
-            return carry[0] + 1, _flag(goes_on).reshape(first.shape), _shaped_like(state, carry[2])
-
-        return bg.while_loop(holds, advance, (bg.zeros((), dtype=bg.int64), as_tensor(first), _tensors(initial)))[2]
-
-    def native() -> list[OnnxValue]:
-        emits = any(call.node.outputs[carried:])
-        if isinstance(limit, Known) and scalar_of(first):
-            try:
-                return counted(call.read(limit).item())
-            except ValueNeededError:
-                if emits:
-                    raise
-        if emits:
-            raise ValueNeededError("the number of rows that the loop emits depends on data")
-        return conditional()
-
-    def unrolled() -> list[OnnxValue]:
-        goes_on, state, rows = first, list(initial), []
-        for number in itertools.count() if limit is None else range(call.read(limit).item()):
-            if not call.read(goes_on).item():
-                break
-            goes_on, state, emitted = step(Known(np.array(number, np.int64)), goes_on, state)
-            rows.append(_tensors(emitted))
-        if rows or not any(call.node.outputs[carried:]):
-            return [*state, *(bg.stack(column) for column in zip(*rows, strict=True))]
-        emitted = step(Known(np.array(0, np.int64)), first, state)[2]
-        return [*state, *(bg.zeros((0, *each.shape), dtype=each.dtype) for each in emitted)]
-
-    is_short = scalar_of(limit) is not None and scalar_of(limit) <= _SHORT
-    return _native_or_unrolled(unrolled, native) if is_short else _native_or_unrolled(native, unrolled)
+    first = Known(np.array(True)) if condition is None else condition
+    if limit is not None:
+        (limit,) = call.scalars(limit)
+        limit = None if isinstance(limit, int) and limit >= ENDLESS else limit
+    this, has_lists = _Loop(call, body, limit, first, initial), any(isinstance(each, list) for each in call.reads())
+    is_counted = limit is not None and scalar_of(first)
+    # A list is best taken apart where each position is a number.
+    if is_counted and not (isinstance(limit, int) and (limit <= _SHORT or has_lists)):
+        with contextlib.suppress(*_MISFITS):
+            return tuple(this.scanned())
+    # Written out, it has a gradient, and may change ranks. But one that only a condition ends may be very long.
+    if not (is_counted or this.emits or has_lists):
+        with contextlib.suppress(*_MISFITS):
+            return tuple(this.repeated())
+    with contextlib.suppress(ValueNeededError):
+        return tuple(this.unrolled())
+    return tuple(this.repeated())
 
 
 @converts("Scan")

@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 
 import brograph as bg
-from brograph.onnx.registry import Call, Number, Numbers, Raw, folds
+from brograph.onnx.registry import Numbers, Raw, Scalar, folds
 from brograph.onnx.tensors import dtype_of
 from brograph.onnx.values import SMALL, Array, Known, Ratio, is_float, is_int, is_known, is_one, objects
 
@@ -217,8 +217,8 @@ def tile(x: Array, repeats: Numbers) -> Array:
 
 
 @folds("Range")
-def range_(start: Raw, limit: Number, delta: Number, *, call: Call, stash_type: int = 1) -> Array:
-    steps = range(call.read(start).item(), limit, delta)
+def range_(start: Raw, limit: Scalar, delta: Scalar, *, stash_type: int = 1) -> Array:
+    steps = range(_concrete(start.array).item(), limit, delta)
     require_small([len(steps)])
     return np.array(steps, start.dtype)
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 
 import brograph as bg
 from brograph import Tensor
-from brograph.onnx.registry import Number, Raw, converts
-from brograph.onnx.values import Known, along, as_tensor, checked_axis, is_float, laid_along, require_choice
+from brograph.onnx.registry import Raw, Scalar, converts
+from brograph.onnx.values import Known, along, as_count, as_tensor, checked_axis, is_float, laid_along, require_choice
 
 _REDUCTIONS = {"add": bg.add, "mul": bg.multiply, "max": bg.maximum, "min": bg.minimum}
 _LOGICAL_REDUCTIONS = {"add": bg.logical_or, "mul": bg.logical_and, "max": bg.logical_or, "min": bg.logical_and}
@@ -140,8 +140,9 @@ def tensor_scatter(
 
 
 @converts("OneHot")
-def one_hot(indices: Tensor, depth: Number, values: Tensor, *, axis: int = -1) -> Tensor:
-    depth = int(depth) if isinstance(depth, float) else depth
+def one_hot(indices: Tensor, depth: Scalar, values: Tensor, *, axis: int = -1) -> Tensor:
+    if isinstance(depth, float | Tensor):
+        depth = int(depth) if isinstance(depth, float) else as_count(depth.astype(bg.int64))
     index = bg.expand_dims(indices.astype(bg.int64), axis)
     classes = laid_along(bg.arange(depth), axis, index.ndim)
     return bg.where(bg.where(index < 0, index + depth, index) == classes, values[1], values[0])

@@ -10,7 +10,7 @@ import brograph as bg
 from brograph import Tensor
 from brograph.onnx.converters.indexing import positions_along
 from brograph.onnx.converters.shapes import flatten
-from brograph.onnx.registry import Call, Number, Numbers, converts
+from brograph.onnx.registry import Call, Count, Number, Numbers, converts
 from brograph.onnx.values import along, checked_axis, is_float, is_int, widened
 
 
@@ -90,7 +90,7 @@ def position(x: Tensor, *, call: Call, axis: int = 0, keepdims: int = 1, select_
 
 
 @converts("TopK")
-def top_k(x: Tensor, k: Number, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Tensor, Tensor]:
+def top_k(x: Tensor, k: Count, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Tensor, Tensor]:
     return bg.topk(x, k, axis=axis, largest=bool(largest))
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 import brograph as bg
 from brograph import Tensor
-from brograph.onnx.registry import Call, Number, Numbers, Raw, converts, converts_and_folds
+from brograph.onnx.registry import Call, Counts, Numbers, Raw, Scalar, Scalars, converts, converts_and_folds
 from brograph.onnx.tensors import dtype_of
 from brograph.onnx.values import (
     Array,
@@ -31,6 +31,10 @@ _PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate",
 _BLOCK_ORDERS = {"DCR": "hwc", "CRD": "chw"}
 
 
+def _has_tensor(scalars: Sequence[Any]) -> bool:
+    return any(isinstance(each, Tensor) for each in scalars)
+
+
 @converts("Shape")
 def shape_of(x: Raw, *, start: int = 0, end: int | None = None) -> Known:
     return Known(np.fromiter(x.shape[start:end], object), "int64")
@@ -42,9 +46,17 @@ def size_of(x: Raw) -> Known:
 
 
 @converts_and_folds("Reshape")
-def reshape(x: Any, shape: Numbers, *, allowzero: int = 0) -> Any:
-    copied = [x.shape[axis] if is_int(length, 0) and not allowzero else length for axis, length in enumerate(shape)]
-    return x.reshape(copied)
+def reshape(x: Any, shape: Scalars, *, allowzero: int = 0) -> Any:
+    def copied(axis: int, length: Any) -> Any:
+        if isinstance(length, Tensor) and not allowzero and axis < x.ndim:
+            return bg.where(length == 0, x.shape[axis], length)
+        return x.shape[axis] if is_int(length, 0) and not allowzero else length
+
+    shape = [copied(*each) for each in enumerate(shape)]
+    if _has_tensor(shape) and not any(is_int(length, -1) for length in shape):
+        rest = x.size // bg.maximum(abs(math.prod(shape)), 1)
+        shape = [bg.where(length == -1, rest, length) if isinstance(length, Tensor) else length for length in shape]
+    return x.reshape(shape)
 
 
 @converts_and_folds("Flatten")
@@ -89,7 +101,7 @@ def concat(*inputs: Any, axis: int) -> Any:
 
 
 @converts_and_folds("Split")
-def split(x: Any, split: Numbers = None, *, call: Call, axis: int = 0, num_outputs: int = 0) -> tuple[Any, ...]:
+def split(x: Any, split: Counts = None, *, call: Call, axis: int = 0, num_outputs: int = 0) -> tuple[Any, ...]:
     axis = checked_axis(axis, x.ndim)
     length = x.shape[axis]
     if not split:
@@ -127,8 +139,17 @@ def _bounded(start: Any, end: Any, step: int, length: Any) -> slice:
     return slice(bound(start, True), bound(end, False), step)
 
 
+def _stepped(start: Any, end: Any, step: Any, length: Any) -> Tensor:
+    """The positions of a slice that may go backward, and depends on data."""
+    start, end, step = (bg.asarray(each).astype(bg.int64) for each in (start, end, step))
+    backward = (step < 0).astype(bg.int64)
+    first = bg.minimum(bg.maximum(bg.where(start < 0, start + length, start), 0), length - backward)
+    last = bg.minimum(bg.maximum(bg.where(end < 0, end + length, end), -backward), length - backward)
+    return bg.arange(first, bg.where((step < 0) & ((end == _ENDS[0]) | (end == _ENDS[1])), -1, last), step)
+
+
 @converts_and_folds("Slice")
-def slice_(x: Any, starts: Numbers, ends: Numbers, axes: Numbers = None, steps: Numbers = None) -> Any:
+def slice_(x: Any, starts: Scalars, ends: Scalars, axes: Numbers = None, steps: Scalars = None) -> Any:
     if axes and len({checked_axis(axis, x.ndim) for axis in axes}) < len(axes):
         raise ValueError(f"each axis may be given once, but got {axes}")
     key = [slice(None)] * x.ndim
@@ -136,17 +157,24 @@ def slice_(x: Any, starts: Numbers, ends: Numbers, axes: Numbers = None, steps: 
         starts, ends, axes or range(len(starts)), steps or [1] * len(starts), strict=True
     ):
         axis = checked_axis(axis, x.ndim)
-        key[axis] = _bounded(start, end, step, x.shape[axis])
+        if isinstance(step, int) and not _has_tensor([start, end]):
+            key[axis] = _bounded(start, end, step, x.shape[axis])
+        elif isinstance(step, int) and step > 0:
+            key[axis] = slice(start, end, step)
+        elif isinstance(x, Tensor):
+            x = bg.take(x, _stepped(start, end, step, x.shape[axis]), axis=axis)
+        else:
+            raise TypeError("the step is symbolic")
     return x[(*key, ...)]
 
 
 @converts("Expand")
-def expand(x: Tensor, shape: Numbers) -> Tensor:
+def expand(x: Tensor, shape: Counts) -> Tensor:
     return bg.broadcast_arrays(x, bg.zeros(shape, dtype=bg.bool))[0]
 
 
 @converts("Tile")
-def tile(x: Tensor, repeats: Numbers) -> Tensor:
+def tile(x: Tensor, repeats: Counts) -> Tensor:
     if len(repeats) != x.ndim:
         raise ValueError(f"needs a count for each of {x.ndim} axes, but got {repeats}")
     return bg.tile(x, repeats)
@@ -165,10 +193,11 @@ def pad_last_axes(
 
 @converts("Pad")
 def pad(
-    x: Tensor, pads: Numbers, fill: Raw = None, axes: Numbers = None, *, mode: str = "constant", value: float = 0.0
+    x: Tensor, pads: Scalars, fill: Raw = None, axes: Numbers = None, *, mode: str = "constant", value: float = 0.0
 ) -> Tensor:
     require_choice("the mode", mode, _PAD_MODES)
     axes = range(x.ndim) if axes is None else axes
+    pads = [bg.measure(each) if isinstance(each, Tensor) else each for each in pads]
     before, after = [0] * x.ndim, [0] * x.ndim
     for axis, first, last in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
         before[checked_axis(axis, x.ndim)], after[axis] = first, last
@@ -185,15 +214,21 @@ def pad(
 
 
 @converts("ConstantOfShape")
-def constant_of_shape(shape: Numbers, *, value: Array | None = None) -> Tensor:
+def constant_of_shape(shape: Counts, *, value: Array | None = None) -> Tensor:
     return bg.zeros(shape) if value is None else bg.full(shape, value.item(), dtype=value.dtype)
 
 
 @converts("Range")
-def range_(start: Raw, limit: Number, delta: Number, *, call: Call, stash_type: int = 1) -> Tensor:
-    numbers = [call.read(start).item(), limit, delta]
+def range_(start: Raw, limit: Scalar, delta: Scalar, *, call: Call, stash_type: int = 1) -> Tensor:
+    numbers = [*call.scalars(start), limit, delta]
+    if len(numbers) != 3:
+        raise ValueError(f"needs one number to start from, but got {len(numbers) - 2}")
     if is_float(start.dtype) and any(isinstance(each, bg.Dim) for each in numbers):
         numbers = [int(each) if isinstance(each, float) and each.is_integer() else each for each in numbers]
+        if any(isinstance(each, float) for each in numbers):
+            numbers = [bg.asarray(each, dtype=start.dtype) for each in numbers]
+    if isinstance(delta, bg.Dim):
+        numbers[2] = bg.asarray(numbers[2])
     return bg.arange(numbers[0], numbers[1], numbers[2], dtype=start.dtype)
 
 

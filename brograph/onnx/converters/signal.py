@@ -1,12 +1,14 @@
 """Fourier transforms and mel filters. A signal's last axis holds a real number, or a complex one's parts."""
 
+from typing import Any
+
 import numpy as np
 
 import brograph as bg
 from brograph import Tensor, limits
-from brograph.onnx.registry import Call, DeclinedError, Number, converts
+from brograph.onnx.registry import Call, Count, DeclinedError, Number, Scalar, ValueNeededError, converts
 from brograph.onnx.tensors import dtype_of
-from brograph.onnx.values import along
+from brograph.onnx.values import along, is_int, require_at_least, require_true
 
 
 def _numbers(signal: Tensor) -> Tensor:
@@ -61,15 +63,22 @@ def dft(
 
 @converts("STFT")
 def stft(
-    signal: Tensor, step: Number, window: Tensor | None = None, length: Number = None, *, onesided: int = 1
+    signal: Tensor, step: Count, window: Tensor | None = None, length: Scalar = None, *, onesided: int = 1
 ) -> Tensor:
     # ONNX Runtime also takes a batch of real signals with no axis for the parts.
     x = _numbers(signal[..., None] if signal.ndim == 2 else signal)
-    length = length or (x.shape[1] if window is None else window.size)
-    if isinstance(length, bg.Dim) or isinstance(step, bg.Dim):
-        raise DeclinedError("frames of a symbolic length or step")
+    if isinstance(length, Tensor):
+        if window is None:
+            raise ValueNeededError("the length of its frames must be a constant, or be that of a window")
+        require_true(length == window.size, "the window must be as long as a frame")
+        length = None
+    if length is None or is_int(length, 0):
+        length = x.shape[1] if window is None else window.size
+    if isinstance(length, bg.Dim):
+        raise DeclinedError("frames of a symbolic length")
+    require_at_least(step, 1, f"the step must be positive, but got {step}")
     limits.require_count(length, limits.MAX_TABLE_ELEMENTS, "points")
-    if onesided and x.dtype != bg.complex64:
+    if onesided and x.dtype != bg.complex64 and isinstance(step, int):
         return _spectrum(bg.stft(x, length, hop_length=step, window=window, center=False).mT, signal)
     starts = bg.arange((x.shape[1] - length) // step + 1) * step
     frames = bg.take(x, starts[:, None] + bg.arange(length), axis=1)
@@ -78,17 +87,21 @@ def stft(
 
 @converts("MelWeightMatrix")
 def mel_weight_matrix(
-    bands: Number, length: Number, rate: Number, lowest: Number, highest: Number, *, output_datatype: int = 1
+    bands: Count, length: Count, rate: Scalar, lowest: Scalar, highest: Scalar, *, output_datatype: int = 1
 ) -> Tensor:
     """Triangles whose corners are whole bins, evenly spaced in mels."""
-    bins = length // 2 + 1
-    if min(bands, length, rate) < 1 or not 0 <= lowest <= highest <= rate / 2:
-        raise ValueError(f"cannot fit {bands} bands from {lowest} to {highest} Hz to {bins} bins at {rate} Hz")
-    limits.require_count(bins * bands, limits.MAX_TABLE_ELEMENTS, "weights")
+    given, bins = (bands, length, rate, lowest, highest), length // 2 + 1
+    xp: Any = np if all(isinstance(each, int | float) for each in given) else bg
+    count, size, hertz, low, high = (xp.asarray(each, dtype="float64") for each in given)
+    fits = (count >= 1) & (size >= 1) & (hertz >= 1) & (low >= 0) & (low <= high) & (high <= hertz / 2)
+    require_true(bg.asarray(fits), "cannot fit its bands: it needs some, and edges in order from 0 to half the rate")
+    if xp is np:
+        limits.require_count(bins * bands, limits.MAX_TABLE_ELEMENTS, "weights")
     # Mels are a multiple of log(1 + hertz / 700). As in ONNX, the last corner is one step short of the top.
-    pitches = np.linspace(np.log1p(lowest / 700), np.log1p(highest / 700), bands + 2, endpoint=False)
-    corners = (length + 1) * 700 * np.expm1(pitches) // rate
+    first, last = xp.log1p(low / 700), xp.log1p(high / 700)
+    pitches = xp.arange(bands + 2, dtype="float64") * ((last - first) / (count + 2)) + first
+    corners = (size + 1) * 700 * xp.expm1(pitches) // hertz
     left, peak, right = corners[:-2], corners[1:-1], corners[2:]
-    offsets = np.arange(bins)[:, None] - peak
-    slopes = np.abs(offsets) / np.maximum(np.where(offsets < 0, peak - left, right - peak), 1)
-    return bg.asarray(np.maximum(1 - slopes, 0), dtype=dtype_of(output_datatype))
+    offsets = xp.arange(bins, dtype="float64")[:, None] - peak
+    slopes = abs(offsets) / xp.maximum(xp.where(offsets < 0, peak - left, right - peak), 1)
+    return bg.asarray(xp.maximum(1 - slopes, 0), dtype=dtype_of(output_datatype))

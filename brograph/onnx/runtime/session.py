@@ -12,24 +12,18 @@ import numpy as np
 import onnx
 
 import brograph as bg
-from brograph.onnx.model import Model, checked_input, model_of, opened
+from brograph.onnx.model import general_program, model_of, opened
 from brograph.onnx.runtime.binding import IOBinding, OrtValue
 from brograph.onnx.runtime.description import Description, ModelMetadata, NodeArg
 from brograph.onnx.runtime.options import RunOptions, SessionOptions
 from brograph.onnx.runtime.zip_maps import as_maps, maps_type, take_zip_maps
-from brograph.system.recent import Recent
 
 PROVIDER = "CPUExecutionProvider"
-_MOST_PROGRAMS = 16
-_NO_NAMES: frozenset[str] = frozenset()
 _NO_CHANGE = contextlib.nullcontext()
 
 
 class InferenceSession:
-    """Compiles the model once, with the file's symbolic lengths. What that program cannot take, the model is called on.
-
-    Any number of threads may run it at once.
-    """
+    """Compiles the model once, with the file's symbolic lengths. Any number of threads may run it at once."""
 
     def __init__(
         self,
@@ -57,10 +51,8 @@ class InferenceSession:
         self._specs = {str(spec.name): spec for spec in (*model.inputs, *model.optional_inputs)}
         self._required = {str(spec.name) for spec in model.inputs}
         self._positions = {name: position for position, name in enumerate(self._description.output_names)}
-        # By the optional inputs that are fed. The model stands in for a program that cannot be compiled.
-        self._programs: Recent[bg.Program | Model] = Recent(_MOST_PROGRAMS)
         with self._threads():
-            self._program(_NO_NAMES)
+            self._program = general_program(model)
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
@@ -72,9 +64,8 @@ class InferenceSession:
         for name in output_names or ():
             if name not in self._positions:
                 raise ValueError(f"run: the model has no output {name!r}: it gives {list(self._positions)}")
-        optional = _NO_NAMES if input_feed.keys() == self._required else self._optional_in(input_feed)
         with self._threads():
-            results = self._results({name: self._input(name, value) for name, value in input_feed.items()}, optional)
+            results = self._results(input_feed)
             return [self._output(name, results[self._positions[name]]) for name in names]
 
     def run_with_ort_values(
@@ -164,37 +155,18 @@ class InferenceSession:
         count = self._options.intra_op_num_threads
         return bg.options(threads=count) if count > 0 else _NO_CHANGE
 
-    def _optional_in(self, feed: Mapping[str, Any]) -> frozenset[str]:
+    def _results(self, feed: Mapping[str, Any]) -> Any:
+        if self._program is not None and {np.ndarray}.issuperset(map(type, feed.values())):
+            # The model would get to the same program, after checks that take longer than a small one runs.
+            try:
+                return self._program(**feed)
+            except (ValueError, TypeError):
+                pass
         if unknown := [name for name in feed if name not in self._specs]:
             raise ValueError(f"run: the model has no input {unknown[0]!r}: it takes {list(self._specs)}")
         if missing := self._required - feed.keys():
             raise ValueError(f"run: the inputs {sorted(missing)} are missing from the feed {list(feed)}")
-        return frozenset(feed.keys() - self._required)
-
-    def _program(self, optional: frozenset[str]) -> bg.Program | Model:
-        if (program := self._programs.use(optional)) is not None:
-            return program
-        try:
-            program = self._model.compile(**{name: self._specs[name] for name in optional})
-        except (ValueError, TypeError, IndexError):
-            program = self._model
-        return self._programs.put(optional, program)
-
-    def _results(self, feed: dict[str, Any], optional: frozenset[str]) -> Any:
-        program = self._program(optional)
-        if program is not self._model:
-            # A program refuses lengths that it was not made for, such as a 1 that has to broadcast. The model takes
-            # those, and says what is wrong with any others.
-            try:
-                return program(**feed)
-            except (ValueError, TypeError):
-                pass
-        return self._model(**feed)
-
-    def _input(self, name: str, value: Any) -> Any:
-        if isinstance(value, OrtValue):
-            return value.numpy()
-        return value if isinstance(value, np.ndarray) else checked_input(self._specs[name], value)
+        return self._model(**{name: x.numpy() if isinstance(x, OrtValue) else x for name, x in feed.items()})
 
     def _output(self, name: str, tensor: bg.Tensor) -> Any:
         # A copy, since a tensor may be a weight, an input or another output.

@@ -6,12 +6,13 @@ from brograph.ir.node import Node
 from brograph.ir.primitives import updates, views
 from brograph.ir.primitives.views import replace_axis
 from brograph.ops.array.quantized import rows_at
-from brograph.ops.support.arguments import LengthLike, as_axis, as_int, as_scalar
+from brograph.ops.support.arguments import LengthLike, as_axis, as_int, as_length, as_scalar
 from brograph.ops.support.broadcasting import common_shape, expand, shaped_as
 from brograph.ops.support.operands import TensorLike, as_node, integer_node, parameter, require_rank, rounded
 from brograph.ops.support.positions import checked_positions, resolve_slice, select
+from brograph.tensor.dim import Dim, wrap_length
 from brograph.tensor.quantized import QuantizedTensor
-from brograph.tensor.tensor import Tensor
+from brograph.tensor.tensor import Tensor, asarray
 from brograph.transforms.measures import true_indices
 
 
@@ -58,6 +59,11 @@ def nonzero(x: TensorLike, /) -> tuple[Tensor, ...]:
     node = as_node("nonzero", x)
     require_rank("nonzero", "x", node, 1)
     return tuple(map(Tensor, true_indices(Tensor(node).astype(dtypes.bool_)._node)))
+
+
+def measure(count: TensorLike, /) -> int | Dim:
+    """The value of a 0-d integer tensor, for arithmetic on lengths. It is symbolic if only a run can tell it."""
+    return wrap_length(as_length("measure", "count", asarray(count)))
 
 
 def _source(op: str, x: Node, source: TensorLike, shape: Shape) -> Node:

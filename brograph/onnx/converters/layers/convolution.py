@@ -8,7 +8,7 @@ from brograph import Tensor
 from brograph.onnx.converters.indexing import positions_along
 from brograph.onnx.converters.layers.windows import PADDINGS, shared_out, windows
 from brograph.onnx.converters.shapes import pad_last_axes
-from brograph.onnx.registry import DeclinedError, Ints, Numbers, converts
+from brograph.onnx.registry import Counts, DeclinedError, Ints, converts
 from brograph.onnx.values import laid_along, require_choice
 
 
@@ -117,8 +117,8 @@ def deformable_conv(
 @converts("Col2Im")
 def columns_to_image(
     x: Tensor,
-    image_shape: Numbers,
-    block_shape: Numbers,
+    image_shape: Counts,
+    block_shape: Counts,
     *,
     dilations: Ints = None,
     pads: Ints = None,

@@ -12,7 +12,7 @@ from brograph.onnx.converters.indexing import positions_along
 from brograph.onnx.converters.layers.windows import Windows, windows
 from brograph.onnx.converters.reductions import extreme_value
 from brograph.onnx.converters.shapes import pad_last_axes
-from brograph.onnx.registry import Call, Ints, Numbers, converts
+from brograph.onnx.registry import Call, Counts, Ints, converts
 from brograph.onnx.values import widened
 
 
@@ -139,7 +139,7 @@ converts("GlobalLpPool")(lambda x, *, p=2: (_over_space(bg.sum, abs(widened(x)) 
 def max_unpool(
     x: Tensor,
     indices: Tensor,
-    output_shape: Numbers = None,
+    output_shape: Counts = None,
     *,
     kernel_shape: list[int],
     pads: Ints = None,

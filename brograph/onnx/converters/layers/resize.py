@@ -15,8 +15,18 @@ import numpy as np
 
 import brograph as bg
 from brograph import Tensor, limits
-from brograph.onnx.registry import Call, Numbers, Raw, converts
-from brograph.onnx.values import checked_axis, is_float, is_int, laid_along, require_at_least, require_choice, widened
+from brograph.onnx.registry import Call, Counts, Raw, Scalars, converts
+from brograph.onnx.values import (
+    as_count,
+    checked_axis,
+    is_float,
+    is_int,
+    laid_along,
+    require_at_least,
+    require_choice,
+    require_true,
+    widened,
+)
 
 # Positions along a longer axis are left to the graph, which takes no memory until it runs.
 _MOST_TABULATED = 2**16
@@ -46,7 +56,7 @@ class _Method:
     cubic_a: float = -0.75
     exclude_outside: int = 0
 
-    def positions(self, xp: Any, length: Any, count: Any, scale: float | None, region: tuple[float, float]) -> Any:
+    def positions(self, xp: Any, length: Any, count: Any, scale: Any, region: tuple[Any, Any]) -> Any:
         """Where each of `count` outputs lies among `length` inputs."""
         n, m = (xp.asarray(each, dtype="float32") for each in (length, count))
         out = xp.astype(xp.arange(count), np.float32)
@@ -71,15 +81,18 @@ class _Method:
                 return xp.where(m > 1, spread, (first + last) / 2 * (n - 1))
         raise ValueError(f"the coordinate_transformation_mode {self.coordinates!r} is unknown")
 
-    def sampled(self, xp: Any, x: Tensor, axis: int, positions: Any, scale: float | None) -> Tensor:
+    def sampled(self, xp: Any, x: Tensor, axis: int, positions: Any, scale: Any) -> Tensor:
         length = x.shape[axis]
 
         def read(index: Any) -> Tensor:
             return bg.take(x, xp.clip(xp.astype(index, np.int64), 0, length - 1), axis=axis)
 
+        if self.mode == "nearest" and self.rounding is None and isinstance(scale, Tensor):
+            return read(bg.where(scale < 1, bg.ceil(positions), bg.floor(positions)))
         if self.mode == "nearest":
-            return read(_ROUNDINGS[self.rounding or ("ceil" if scale and scale < 1 else "floor")](xp, positions))
-        if self.antialias and scale is None and not (isinstance(length, int) and isinstance(positions.size, int)):
+            return read(_ROUNDINGS[self.rounding or ("ceil" if _is_shrinking(scale) else "floor")](xp, positions))
+        is_fixed = isinstance(length, int) and isinstance(positions.size, int)
+        if self.antialias and not isinstance(scale, int | float) and not is_fixed:
             raise ValueError("the width of an antialiasing filter cannot depend on a symbolic length: give it a value")
         stretch = min(scale or positions.size / length, 1.0) if self.antialias else 1.0
         radius = math.ceil((1 if self.mode == "linear" else 2) / stretch)
@@ -99,16 +112,27 @@ class _Method:
         )
         return functools.reduce(bg.add, terms)
 
-    def repeats(self, scale: float) -> bool:
+    def repeats(self, scale: Any) -> bool:
         """Whether a whole `scale` only repeats each element."""
         rounding = self.rounding or "floor"
         rounds = self.coordinates in ("half_pixel", "half_pixel_symmetric") and rounding.startswith("round")
         floors = (self.coordinates, rounding) == ("asymmetric", "floor")
-        return self.mode == "nearest" and (rounds or floors) and float(scale).is_integer()
+        return self.mode == "nearest" and (rounds or floors) and isinstance(scale, int | float) and scale % 1 == 0
 
 
-def _scaled(length: Any, scale: float) -> Any:
+def _is_shrinking(scale: Any) -> bool:
+    return isinstance(scale, float) and scale < 1
+
+
+def _as_scale(scale: Any) -> Any:
+    return bg.asarray(scale, dtype=bg.float32) if isinstance(scale, bg.Dim) else scale
+
+
+def _scaled(length: Any, scale: Any) -> Any:
     """The product in float32, rounded down."""
+    if isinstance(scale, Tensor):
+        require_true(scale > 0, "a scale must be positive")
+        return as_count((bg.asarray(length, dtype=bg.float32) * scale).astype(bg.int64))
     if not scale > 0:
         raise ValueError(f"a scale must be positive, but got {scale}")
     if isinstance(length, int):
@@ -148,22 +172,25 @@ def _resized(x: Tensor, method: _Method, targets: dict[int, tuple[Any, Any, Any]
     y = x if method.mode == "nearest" else widened(x)
     counts = {axis: count for axis, (count, _, _) in targets.items()}
     # A gather along the last axis costs most, so it is done where the image is smallest.
-    shrinks = any(scale and scale < 1 for _, scale, _ in targets.values()) or any(
+    shrinks = any(_is_shrinking(scale) for _, scale, _ in targets.values()) or any(
         isinstance(gain := count - x.shape[axis], int) and gain < 0 for axis, count in counts.items()
     )
     for axis in sorted(targets, reverse=not shrinks):
         count, scale, region = targets[axis]
         length = x.shape[axis]
         # ONNX Runtime copies a tensor whose shape stays the same, whatever the scales, and some axes by themselves.
-        is_alone = scale in (None, 1) or method.antialias
-        change = _change(x, {axis: count} if is_alone else counts) if region == (0, 1) else 1
+        is_measured = any(isinstance(each, Tensor) for each in (scale, *region))
+        is_alone = method.antialias or (not is_measured and scale in (None, 1))
+        is_whole = not any(isinstance(each, Tensor) for each in region) and region == (0, 1)
+        change = _change(x, {axis: count} if is_alone else counts) if is_whole else 1
         if is_int(change, 0):
             continue
-        scale = scale or _whole_ratio(count, length) or None
-        if scale and method.repeats(scale) and is_int(count - length * int(scale), 0):
+        if scale is None:
+            scale = _whole_ratio(count, length) or None
+        if method.repeats(scale) and is_int(count - length * int(scale), 0):
             y = bg.repeat(y, int(scale), axis=axis)
             continue
-        is_known = all(isinstance(each, int) for each in (length, count, change))
+        is_known = not is_measured and all(isinstance(each, int) for each in (length, count, change))
         xp: Any = np if is_known and count <= _MOST_TABULATED else bg
         positions = xp.astype(method.positions(xp, length, count, scale, region), np.float64)
         if not isinstance(change, int):
@@ -177,9 +204,19 @@ def _resized(x: Tensor, method: _Method, targets: dict[int, tuple[Any, Any, Any]
     return y.astype(x.dtype)
 
 
+def _in_proportion(lengths: list[Any], sizes: list[Any], is_within: bool) -> tuple[Any, list[Any]]:
+    """The one scale with which `lengths` just fit within `sizes`, or else just cover them, and what they become."""
+    xp: Any = np if all(isinstance(each, int) for each in lengths + sizes) else bg
+    old, new = (xp.stack([xp.asarray(each, dtype="float32") for each in side]) for side in (lengths, sizes))
+    require_true(bg.asarray(xp.all(old > 0)), "an empty axis has no proportion")
+    scale = (xp.min if is_within else xp.max)(new / old)
+    counts = xp.astype(xp.astype(old * scale, np.float64) + 0.5, np.int64)
+    return (float(scale), counts.tolist()) if xp is np else (scale, list(map(as_count, bg.unstack(counts))))
+
+
 @converts("Upsample")
-def upsample(x: Tensor, scales: Numbers, *, mode: str = "nearest") -> Tensor:
-    pairs = enumerate(zip(x.shape, scales, strict=True))
+def upsample(x: Tensor, scales: Scalars, *, mode: str = "nearest") -> Tensor:
+    pairs = enumerate(zip(x.shape, map(_as_scale, scales), strict=True))
     targets = {axis: (_scaled(length, scale), scale, (0, 1)) for axis, (length, scale) in pairs}
     return _resized(x, _Method(mode.removeprefix("bi"), "asymmetric", None), targets)
 
@@ -188,8 +225,8 @@ def upsample(x: Tensor, scales: Numbers, *, mode: str = "nearest") -> Tensor:
 def resize(
     x: Tensor,
     roi: Raw = None,
-    scales: Numbers = None,
-    sizes: Numbers = None,
+    scales: Scalars = None,
+    sizes: Counts = None,
     *,
     call: Call,
     antialias: int = 0,
@@ -203,7 +240,7 @@ def resize(
     nearest_mode: str = "round_prefer_floor",
 ) -> Tensor:
     if call.node.opset < 11:  # Its second input was the scales.
-        return upsample(x, call.read(roi).tolist(), mode=mode)
+        return upsample(x, call.scalars(roi), mode=mode)
     require_choice("nearest_mode", nearest_mode, _ROUNDINGS)
     require_choice("keep_aspect_ratio_policy", keep_aspect_ratio_policy, ("stretch", "not_larger", "not_smaller"))
     axes = [checked_axis(axis, x.ndim) for axis in axes or range(x.ndim)]
@@ -211,15 +248,14 @@ def resize(
     if len(sizes or scales or ()) != len(axes):
         raise ValueError(f"needs a scale or a size for each of {len(axes)} axes, but got {scales} and {sizes}")
     if not sizes:
+        scales = list(map(_as_scale, scales))
         sizes = list(map(_scaled, lengths, scales))
     elif keep_aspect_ratio_policy == "stretch":
         scales = [None] * len(axes)
     else:
-        choose = min if keep_aspect_ratio_policy == "not_larger" else max
-        scale = choose(np.float32(int(size) / int(length)) for size, length in zip(sizes, lengths, strict=True))
-        sizes = [int(float(scale * np.float32(length)) + 0.5) for length in lengths]
-        scales = [float(scale)] * len(axes)
-    ends = call.read(roi).tolist() if roi is not None and coordinate_transformation_mode == "tf_crop_and_resize" else []
+        scale, sizes = _in_proportion(lengths, sizes, keep_aspect_ratio_policy == "not_larger")
+        scales = [scale] * len(axes)
+    ends = call.scalars(roi) if roi is not None and coordinate_transformation_mode == "tf_crop_and_resize" else []
     regions = list(zip(ends[: len(axes)], ends[len(axes) :], strict=True)) or [(0, 1)] * len(axes)
     method = _Method(mode, coordinate_transformation_mode, nearest_mode, antialias, cubic_coeff_a, exclude_outside)
     return _resized(
@@ -255,7 +291,7 @@ def grid_sample(
 
 
 @converts("AffineGrid")
-def affine_grid(theta: Tensor, size: Numbers, *, align_corners: int = 0) -> Tensor:
+def affine_grid(theta: Tensor, size: Counts, *, align_corners: int = 0) -> Tensor:
     """ONNX's definition squeezes every axis of length 1, so it cannot take a batch of one."""
     wide, lengths = widened(theta), size[2:]
     if theta.shape[1:] != (len(lengths), len(lengths) + 1):
