@@ -109,7 +109,10 @@ def n_bits_model(bits, depth, block, has_zeros, accuracy_level):
 
 @pytest.mark.parametrize(
     ("bits", "depth", "block", "has_zeros", "accuracy_level"),
-    [(4, 96, 32, True, 0), (4, 150, 64, False, 4), (8, 128, 64, True, 0), (2, 128, 32, True, 0), (4, 96, 32, True, 4)],
+    [
+        *((4, 96, 32, True, 0), (4, 150, 64, False, 4), (8, 128, 64, True, 0), (2, 128, 32, True, 0)),
+        *((4, 96, 32, True, 4), (4, 96, 32, False, 4)),
+    ],
 )
 def test_weights_of_a_few_bits_stay_packed(bits, depth, block, has_zeros, accuracy_level):
     model, x, weight = n_bits_model(bits, depth, block, has_zeros, accuracy_level)
@@ -120,7 +123,7 @@ def test_weights_of_a_few_bits_stay_packed(bits, depth, block, has_zeros, accura
         seen = (np.round(chunks / steps) * steps).reshape(x.shape)
     assert_close(program(x), [(seen if rounds else x) @ weight.T])
     assert products(program) == ["integer_matmul" if rounds else "quantized_matmul"]
-    assert f'format="affine{max(bits, 4)}"' in str(bg.dump(program, "kernels"))
+    assert f'format="{"affine" if has_zeros else "centred"}{max(bits, 4)}"' in str(bg.dump(program, "kernels"))
     assert len(summaries(program)) <= (3 if rounds else 1)
 
 

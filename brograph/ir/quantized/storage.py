@@ -95,6 +95,7 @@ SCHEMES = {
     "iq4_nl": Scheme((4,), zero=128, levels=tuple(level + 128 for level in _IQ4_LEVELS)),
     "affine4": Scheme((4,), scale=dtypes.float32, has_offset=True),
     "affine8": Scheme((8,), scale=dtypes.float32, has_offset=True),
+    "centred4": Scheme((4,), zero=8, scale=dtypes.float32),
 }
 
 

@@ -122,6 +122,9 @@ def _packed_affine(weight: Dequantized) -> tuple[str, Node]:
     source = source_of(codes)
     is_masked = source.name == "bitwise_and" and any(constant_of(each) in range(16) for each in source.operands)
     bits = 4 if is_masked and codes.dtype == uint8 else 8
+    if bits == 4 and constant_of(weight.zero) == 8:
+        # Offsets would be a sixth of what a decoder reads for each token.
+        return "centred4", build.concat([_header(scale), _planes(codes, bits)], 2)
     if codes.dtype == int8:
         codes, zero = with_other_sign(codes), zero + 128
     parts = [_header(scale), _header(-zero * scale), _planes(codes, bits)]
