@@ -4,6 +4,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+import brograph as bg
+
 
 def random(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
@@ -40,6 +42,15 @@ def one_node(op, inputs, outputs=1, opset=21, symbolic=(), **attributes):
         helper.make_opsetid("ai.onnx.ml", 3),
     ]
     return helper.make_model(graph, opset_imports=imports, ir_version=10), first
+
+
+def run_saved(program, folder, *inputs, **by_name):
+    """The results of the program's artifact, which must need no eager op and compile nothing."""
+    program.save(folder / "saved.bgx")
+    before = bg.stats()
+    results = bg.load(folder / "saved.bgx", compile=False)(*inputs, **by_name)
+    assert (bg.stats().eager_ops, bg.stats().kernels_compiled) == (before.eager_ops, before.kernels_compiled)
+    return results
 
 
 def assert_close(results, expected, share=1e-5):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper
 from onnx_cases import CASES, ML, forest
-from onnx_models import assert_close, one_node, random
+from onnx_models import assert_close, one_node, random, run_saved
 
 import brograph as bg
 from brograph.onnx import load
@@ -12,10 +12,7 @@ from brograph.onnx import load
 
 @pytest.mark.parametrize(("proto", "x", "expected"), CASES)
 def test_a_saved_program_gives_the_right_values(proto, x, expected, tmp_path):
-    eager_ops = bg.stats().eager_ops
-    load(proto).compile().save(tmp_path / "model.bgx")
-    assert_close(bg.load(tmp_path / "model.bgx")(x), expected)
-    assert bg.stats().eager_ops == eager_ops
+    assert_close(run_saved(load(proto).compile(), tmp_path, x), expected)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from onnx import helper
-from onnx_models import assert_close, parse, random
+from onnx_models import assert_close, parse, random, run_saved
 
 import brograph as bg
 from brograph.onnx import load
@@ -25,8 +25,8 @@ def test_an_input_with_an_initialiser_has_that_value_unless_it_is_fed(layer):
         assert_close(layer(X, **fed), [X @ np.exp(fed.get("w", W)) + fed.get("b", B)])
 
 
-def test_a_program_takes_the_optional_inputs_whose_shapes_are_given_and_folds_the_others(layer):
-    assert_close(layer.compile(w=(16, 8))(X, -W), [X @ np.exp(-W) + B])
+def test_a_program_takes_the_optional_inputs_whose_shapes_are_given_and_folds_the_others(layer, tmp_path):
+    assert_close(run_saved(layer.compile(w=(16, 8)), tmp_path, X, w=-W), [X @ np.exp(-W) + B])
     assert "exp" in bg.dump(layer.compile(w=(16, 8)), "buffers")
     program = layer.compile(b=(8,))
     assert [spec.name for spec in program.inputs] == ["x", "b"]

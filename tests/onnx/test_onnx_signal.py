@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from onnx.reference import ReferenceEvaluator
-from onnx_models import assert_close, one_node, parse, random
+from onnx_models import assert_close, one_node, parse, random, run_saved
 
 import brograph as bg
 import brograph.onnx
@@ -43,7 +43,7 @@ def test_bad_signal_nodes_are_refused(op, inputs, message):
 
 
 @pytest.mark.parametrize("transform", ["STFT(x, step, , size)", "DFT<onesided = 1>(x)"])
-def test_a_phase_as_exporters_write_it_is_finite_where_a_bin_is_empty(transform):
+def test_a_phase_as_exporters_write_it_is_finite_where_a_bin_is_empty(transform, tmp_path):
     text = f"""g (float[3, 8, 1] x) => (phase) <int64 step = {{8}}, int64 size = {{8}}, float zero = {{0}}> {{
         bins = {transform}
         real, imag = Split<axis = -1, num_outputs = 2>(bins)
@@ -52,5 +52,5 @@ def test_a_phase_as_exporters_write_it_is_finite_where_a_bin_is_empty(transform)
         left = Where(is_up, above, below)  phase = Where(is_left, left, angle)
     }}"""
     steady = np.float32([2, -2, 0])[:, None, None] * np.ones((8, 1), np.float32)
-    (phase,) = brograph.onnx.load(parse(text, pi=np.float32(np.pi)))(steady)
+    (phase,) = run_saved(brograph.onnx.load(parse(text, pi=np.float32(np.pi))).compile(), tmp_path, steady)
     np.testing.assert_allclose(phase.numpy().reshape(3, 5), [[0] * 5, [np.pi, 0, 0, 0, 0], [0] * 5], atol=1e-6)

@@ -22,6 +22,12 @@ SUMMED_IN_BFLOAT16 = [
     for name in ("4d_causal", "4d_padded_kv", "4d_causal_padded_kv", "4d_attn_mask_causal", "3d_causal")
 ]
 RANDOM_OPS = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+# With those, the ops that deployed models lean on, of which no node test may need an eager op.
+ALWAYS_NATIVE = RANDOM_OPS | {
+    *("Compress", "NonMaxSuppression", "NonZero", "Unique", "Dropout", "Scatter", "ScatterElements", "ScatterND"),
+    *("ConvInteger", "DynamicQuantizeLinear", "MatMulInteger", "QLinearConv", "QLinearMatMul"),
+    *("ArrayFeatureExtractor", "Binarizer", "TreeEnsemble"),
+}
 
 
 def as_array(value):
@@ -52,7 +58,7 @@ def outcome(case):
             warnings.filterwarnings("ignore", ".*reference evaluator")
             results = prepared.run([as_array(each) for each in inputs])
         if any(node.op_type in RANDOM_OPS for node in case.model.graph.node):
-            return "random", ""
+            return "random" if bg.stats().eager_ops == eager_ops else "eager", ""
         for actual, expected in zip(results, outputs, strict=True):
             if problem := difference(actual, as_array(expected)):
                 return "wrong", problem
@@ -104,8 +110,10 @@ def test_only_types_are_refused(outcomes):
     assert {name: why for name, why in outcomes["refused"].items() if " of type " not in why} == {}
 
 
-def test_most_need_no_eager_op(outcomes):
+def test_most_need_no_eager_op(cases, outcomes):
     assert len(outcomes["native"]) >= LEAST_NATIVE
+    eager = [case for case in cases if case.name in outcomes["eager"]]
+    assert [case.name for case in eager if {node.op_type for node in case.model.graph.node} <= ALWAYS_NATIVE] == []
 
 
 @pytest.mark.parametrize(
