@@ -128,7 +128,8 @@ class Runnable:
             result._value = outputs[0]
             return result
         if self._row:
-            return self._row(map(Tensor, outputs))
+            # The new values of the states follow the results.
+            return self._row(map(Tensor, outputs[: -len(self._written)] if self._written else outputs))
         return trees.filled(self.traced.results, map(Tensor, outputs).__next__)
 
     def _run_writing(self, bound: Bound, arrays: list[Array]) -> list[Array]:

@@ -211,3 +211,15 @@ def test_a_dict_that_is_only_updated_may_take_tensors_and_takes_numbers_at_every
     metrics["loss"] = bg.zeros(2)
     with pytest.raises(bg.TracerError, match="State"):
         bg.jit(lambda x: store(metrics, metrics["loss"] + x))(X)
+
+
+@pytest.mark.parametrize("row", [tuple, list])
+def test_a_row_of_results_holds_no_state(row):
+    count = bg.State(np.int64(0))
+
+    def step(x):
+        count.value = count.value + 1
+        return row([x + 1, x + 2])
+
+    for each in bg.jit(step), bg.compile(step, bg.Spec((), "int64")):
+        assert [result.item() for result in each(np.array(1))] == [2, 3]
