@@ -2,13 +2,21 @@
 
 import contextlib
 import functools
+import queue
+import threading
+import time
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from brograph.codegen.target import Target
 from brograph.system.errors import CompilerError
 from brograph.system.interrupts import uninterrupted
-from brograph.system.llvm import llvm
+from brograph.system.llvm import llvm, object_unlocked
+
+# About the longest that a signal's handler, a fork or another thread's compile waits for a batch of modules.
+_BATCH_SECONDS = 0.5
+# Python cannot write modules for more than these.
+_MOST_THREADS = 4
 
 
 @uninterrupted()
@@ -16,6 +24,51 @@ def object_code(source: str, target: Target) -> bytes:
     """A position-independent object, which both the JIT linker and a C linker accept."""
     with parsed(source) as module:
         return _machine(target).emit_object(_optimised(module, target))
+
+
+def object_codes(sources: Iterator[tuple[str, Target]], threads: int) -> Iterator[bytes]:
+    """The `object_code` of each. LLVM's back end runs on up to `threads` threads while this one takes the next source."""
+    if threads == 1:
+        yield from (object_code(*each) for each in sources)
+    else:
+        while batch := _batch_of_objects(sources, min(threads, _MOST_THREADS)):
+            yield from batch
+
+
+@uninterrupted()
+def _batch_of_objects(sources: Iterator[tuple[str, Target]], threads: int) -> list[bytes]:
+    """Its threads end with it, so that no fork or exit meets one inside LLVM."""
+    end, codes = time.monotonic() + _BATCH_SECONDS, list[bytes | Exception]()
+    idle: queue.SimpleQueue[int] = queue.SimpleQueue()
+    for slot in range(1, threads + 1):
+        idle.put(slot)
+
+    def emit(number: int, module: Any, machine: Any, slot: int) -> None:
+        try:
+            codes[number] = object_unlocked(machine, module)
+        except Exception as error:
+            codes[number] = error
+        finally:
+            idle.put(slot)
+
+    with contextlib.ExitStack() as alive:
+        for number, (source, target) in enumerate(sources):
+            module, slot = _optimised(alive.enter_context(parsed(source)), target), idle.get()
+            codes.append(b"")
+            work = functools.partial(emit, number, module, _machine(target, slot), slot)
+            thread = threading.Thread(target=work, name="brograph compiler")
+            try:
+                thread.start()
+            except RuntimeError:  # The system may refuse a thread.
+                work()
+            else:
+                alive.callback(thread.join)
+            if time.monotonic() > end:
+                break
+    for each in codes:
+        if isinstance(each, Exception):
+            raise each
+    return cast(list[bytes], codes)
 
 
 @uninterrupted()
@@ -38,7 +91,8 @@ def linked_object(sources: Sequence[str], exported: Mapping[str, str], target: T
 
 
 @functools.cache
-def _machine(target: Target) -> Any:
+def _machine(target: Target, slot: int = 0) -> Any:
+    """Threads cannot share one, so each `slot` has its own."""
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()

@@ -3,7 +3,7 @@
 What only compiling needs (the passes, networkx, Jinja) is imported when the caches miss.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from brograph.codegen.target import Target, parse_target
@@ -123,18 +123,21 @@ def object_codes(units: Mapping[str, "Unit"], store: Store, counted: Counters) -
         from brograph.codegen import llvm
         from brograph.codegen.units import Kernel
 
-    codes: list[bytes] = []
-    for symbol, unit in units.items():
-        code = store.object_code(symbol)
-        if code is None:
-            progress.report(f"compiling kernel {len(codes) + 1} of {len(units)}")
-            code = llvm.object_code(unit.source(store.target), store.target.using(unit.extras(store.target)))
-            store.keep_object_code(symbol, code)
-            counted.kernels_compiled += isinstance(unit, Kernel)
-        else:
-            counted.cache_hits += isinstance(unit, Kernel)
-        codes.append(code)
-    return codes
+    codes = {symbol: code for symbol in units if (code := store.object_code(symbol)) is not None}
+    counted.cache_hits += sum(isinstance(units[symbol], Kernel) for symbol in codes)
+    missing = [symbol for symbol in units if symbol not in codes]
+
+    def sources() -> Iterator[tuple[str, Target]]:
+        for number, symbol in enumerate(missing, len(codes) + 1):
+            progress.report(f"compiling kernel {number} of {len(units)}")
+            yield units[symbol].source(store.target), store.target.using(units[symbol].extras(store.target))
+
+    threads = options.THREADS.get() if len(missing) > 1 else 1
+    for symbol, code in zip(missing, llvm.object_codes(sources(), threads), strict=True):
+        store.keep_object_code(symbol, code)
+        codes[symbol] = code
+        counted.kernels_compiled += isinstance(units[symbol], Kernel)
+    return [codes[symbol] for symbol in units]
 
 
 def runner_code(store: Store) -> bytes:

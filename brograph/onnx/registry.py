@@ -6,6 +6,7 @@ arrives as a tensor, unless its parameter is annotated as one of the kinds below
 `Call`. Several outputs are returned as a tuple.
 """
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Annotated, Any, Protocol, TypeAlias, TypeVar
@@ -66,6 +67,7 @@ class Converter:
         self._signature = inspect.signature(function)
         parameters = self._signature.parameters
         self.parameters = list(parameters)
+        self._mismatch = functools.lru_cache(maxsize=64)(self._find_mismatch)
         self.takes_call = "call" in parameters
         self._inputs = [each for each in parameters.values() if each.kind is not each.KEYWORD_ONLY]
         self.attribute_types = {
@@ -80,12 +82,17 @@ class Converter:
 
     def mismatch(self, node: Node) -> str | None:
         """Why the node's inputs and attributes do not fit the parameters, if they do not."""
+        return self._mismatch(tuple(map(bool, node.inputs)), tuple(node.attributes))
+
+    def _find_mismatch(self, are_given: tuple[bool, ...], attributes: tuple[str, ...]) -> str | None:
+        count = max((position + 1 for position, is_given in enumerate(are_given) if is_given), default=0)
+        call = {"call": None} if self.takes_call else {}
         try:
-            self._signature.bind(*given_inputs(node), **node.attributes, **({"call": None} if self.takes_call else {}))
+            self._signature.bind(*range(count), **dict.fromkeys(attributes), **call)
         except TypeError as error:
             return str(error).replace("keyword argument", "attribute").replace("positional arguments", "inputs")
-        for name, parameter in zip(node.inputs, self._inputs, strict=False):
-            if not name and parameter.default is parameter.empty and parameter.kind is not parameter.VAR_POSITIONAL:
+        for is_given, parameter in zip(are_given, self._inputs, strict=False):
+            if not is_given and parameter.default is parameter.empty and parameter.kind is not parameter.VAR_POSITIONAL:
                 return f"missing a required argument: {parameter.name!r}"
         return None
 
