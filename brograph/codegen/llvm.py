@@ -27,7 +27,7 @@ def object_code(source: str, target: Target) -> bytes:
 
 
 def object_codes(sources: Iterator[tuple[str, Target]], threads: int) -> Iterator[bytes]:
-    """The `object_code` of each. LLVM's back end runs on up to `threads` threads while this one takes the next source."""
+    """The `object_code` of each. LLVM's back end runs on up to `threads` threads while this one takes the next."""
     if threads == 1:
         yield from (object_code(*each) for each in sources)
     else:

@@ -1,9 +1,14 @@
 """The Jinja environment of the LLVM IR templates."""
 
+import contextlib
 import functools
-from typing import Any
+import sys
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any, Protocol
 
 import jinja2
+from jinja2.bccache import Bucket
 
 from brograph.codegen.types import Type
 from brograph.ir import dtypes
@@ -24,6 +29,38 @@ def macros(template: str) -> Any:
     return _environment().get_template(f"{template}.ll.j2").module
 
 
+class Shelf(Protocol):
+    def template(self, name: str) -> bytes | None: ...
+
+    def keep_template(self, name: str, code: bytes) -> None: ...
+
+
+_shelf: ContextVar[Shelf | None] = ContextVar("shelf", default=None)
+
+
+@contextlib.contextmanager
+def templates_kept_in(shelf: Shelf) -> Iterator[None]:
+    """Jinja takes longer to compile a kernel's templates than LLVM takes over a small kernel."""
+    token = _shelf.set(shelf)
+    try:
+        yield
+    finally:
+        _shelf.reset(token)
+
+
+class _Bytecode(jinja2.BytecodeCache):
+    def get_cache_key(self, name: str, filename: str | None = None) -> str:
+        return f"{sys.implementation.cache_tag} {jinja2.__version__} {filename}"
+
+    def load_bytecode(self, bucket: Bucket) -> None:
+        if (shelf := _shelf.get()) and (code := shelf.template(bucket.key)):
+            bucket.bytecode_from_string(code)
+
+    def dump_bytecode(self, bucket: Bucket) -> None:
+        if shelf := _shelf.get():
+            shelf.keep_template(bucket.key, bucket.bytecode_to_string())
+
+
 class _Loader(jinja2.FileSystemLoader):
     @uninterrupted()
     def load(self, *args: Any, **kwargs: Any) -> jinja2.Template:
@@ -35,6 +72,7 @@ class _Loader(jinja2.FileSystemLoader):
 def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=_Loader(sorted({path.parent for path in source_files(*_TEMPLATES)})),
+        bytecode_cache=_Bytecode(),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,

@@ -121,6 +121,7 @@ def object_codes(units: Mapping[str, "Unit"], store: Store, counted: Counters) -
     """The code of each unit, compiled if the store does not have it."""
     with uninterrupted():
         from brograph.codegen import llvm
+        from brograph.codegen.render import templates_kept_in
         from brograph.codegen.units import Kernel
 
     codes = {symbol: code for symbol in units if (code := store.object_code(symbol)) is not None}
@@ -133,10 +134,11 @@ def object_codes(units: Mapping[str, "Unit"], store: Store, counted: Counters) -
             yield units[symbol].source(store.target), store.target.using(units[symbol].extras(store.target))
 
     threads = options.THREADS.get() if len(missing) > 1 else 1
-    for symbol, code in zip(missing, llvm.object_codes(sources(), threads), strict=True):
-        store.keep_object_code(symbol, code)
-        codes[symbol] = code
-        counted.kernels_compiled += isinstance(units[symbol], Kernel)
+    with templates_kept_in(store):
+        for symbol, code in zip(missing, llvm.object_codes(sources(), threads), strict=True):
+            store.keep_object_code(symbol, code)
+            codes[symbol] = code
+            counted.kernels_compiled += isinstance(units[symbol], Kernel)
     return [codes[symbol] for symbol in units]
 
 

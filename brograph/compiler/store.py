@@ -1,4 +1,4 @@
-"""Keeps what was compiled, in memory and on disk: object code by its symbol, and plans by their graph."""
+"""Keeps what was compiled, in memory and on disk: object code by its symbol, plans by their graph, and templates."""
 
 import functools
 import hashlib
@@ -39,6 +39,12 @@ class Store:
     def keep_object_code(self, symbol: str, code: bytes) -> None:
         self._objects.put(symbol, code)
         self._disk.put(self._key("object", symbol), code)
+
+    def template(self, name: str) -> bytes | None:
+        return self._disk.get(self._key("template", name))
+
+    def keep_template(self, name: str, code: bytes) -> None:
+        self._disk.put(self._key("template", name), code)
 
     def plan(self, graph: Graph, specialise: bool) -> Plan | None:
         data = self._plans(self._family(graph)).get(self._member(graph, specialise))

@@ -12,7 +12,7 @@ LOCKS.append(llvm.ffi.lib._lock._lock)
 
 
 def object_unlocked(machine: Any, module: Any) -> bytes:
-    """`machine.emit_object(module)` without that lock. No other thread may be using the machine or the module's context."""
+    """`machine.emit_object(module)` without that lock. No other thread may use the machine or the context."""
     lib = llvm.ffi.lib
     with llvm.ffi.OutputString() as error:
         buffer = lib.LLVMPY_TargetMachineEmitToMemory._cfn(machine, module, 1, error)

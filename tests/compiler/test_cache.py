@@ -1,5 +1,6 @@
 """The caches from the outside: what is compiled, what is found again, and what may happen to the folder meanwhile."""
 
+import functools
 import gc
 import json
 import os
@@ -11,15 +12,18 @@ import threading
 import weakref
 from pathlib import Path
 
+import jinja2
 import numpy as np
 import pytest
 
 import brograph as bg
+from brograph.codegen import llvm, render
 from brograph.codegen.target import parse_target
 from brograph.compiler import driver, store
 from brograph.compiler.listing import STAGES
 from brograph.ir.passes.pipeline import PASSES
 from brograph.ir.text import parse_graph, print_graph
+from brograph.system.errors import CompilerError
 from brograph.system.sources import source_digest
 
 SCRIPT = """
@@ -265,3 +269,36 @@ def test_a_dump_at_each_stage(stage):
 def test_a_pattern_of_sources_that_matches_nothing_is_refused():
     with pytest.raises(FileNotFoundError, match=r"no file moved/\*\.py"):
         source_digest("", "ir/*.py", "moved/*.py")
+
+
+def test_threads_compile_the_objects_that_one_does(monkeypatch):
+    target = parse_target("host")
+    texts = [f"define i64 @f(i64 %x) {{\n%y = udiv i64 %x, {divisor}\nret i64 %y\n}}" for divisor in range(3, 20)]
+    expected = [llvm.object_code(text, target) for text in texts]
+
+    def compiled(texts):
+        return list(llvm.object_codes(((text, target) for text in texts), 3))
+
+    assert compiled(texts) == expected
+    with pytest.raises(CompilerError, match="invalid LLVM IR"):
+        compiled([*texts, "define"])
+    assert all(each.name != "brograph compiler" for each in threading.enumerate())
+    monkeypatch.setattr(llvm, "_BATCH_SECONDS", 0)
+    assert compiled(texts) == expected
+
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    assert compiled(texts) == expected
+
+
+def test_another_process_finds_the_templates_compiled(tmp_path, monkeypatch):
+    def compile_anew(function):
+        monkeypatch.setattr(render, "_environment", functools.cache(render._environment.__wrapped__))
+        with bg.options(cache_dir=tmp_path):
+            return bg.compile(function, bg.Spec((2,), "float32"))(np.float32([2, 3])).tolist()
+
+    assert compile_anew(lambda x: x * x + x) == [6, 12]
+    monkeypatch.setattr(jinja2.Environment, "compile", lambda *_: pytest.fail("compiled a template"))
+    assert compile_anew(lambda x: (x + x) * x) == [8, 18]

@@ -59,8 +59,8 @@ def compile_with(tmp_path, monkeypatch):
 
 
 def test_a_slow_compile_shows_progress_on_a_terminal_and_erases_it(compile_with, monkeypatch):
-    stream, object_code = Stream(is_terminal=True), llvm.object_code
-    monkeypatch.setattr(llvm, "object_code", lambda *given: stream.saw_kernel.wait(30) and object_code(*given))
+    stream, parsed = Stream(is_terminal=True), llvm.parsed
+    monkeypatch.setattr(llvm, "parsed", lambda *given: stream.saw_kernel.wait(30) and parsed(*given))
     shown = compile_with(stream, delay=0)
     assert "brograph: compiling kernel 1 of " in shown
     assert shown.endswith("\r\x1b[K") and "\n" not in shown
