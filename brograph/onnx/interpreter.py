@@ -210,7 +210,11 @@ def _present(value: OnnxValue) -> OnnxValue:
 def _as_scalar(element: Any, owner: Known, position: int) -> Any:
     if not isinstance(element, Ratio):
         return element
-    return element.numerator if is_int(element.denominator, 1) else owner.tensor.reshape((owner.size,))[position]
+    if not is_int(element.denominator, 1):
+        return owner.tensor.reshape((owner.size,))[position]
+    if owner.dtype == np.float32:
+        element.require_exact_in_float32()
+    return element.numerator
 
 
 def _followed(element: bg.Tensor) -> Any:

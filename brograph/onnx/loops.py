@@ -60,13 +60,24 @@ def _new_name() -> str:
 
 def with_counted_loops(graph: Graph) -> Graph:
     loops = [node for node in graph.nodes if node.op == "Loop" and _is_well_formed(node)]
-    if not loops:
+    splits = [node for node in graph.nodes if node.op == "SplitToSequence" and len(node.inputs) == 2]
+    if not loops and not splits:
         return graph
     outer = _Scope(graph)
+    for node in splits:
+        if _is_all_ones(outer.producers.get(node.inputs[1])):
+            outer.nodes.remove(node)
+            outer.nodes.append(replace(node, inputs=node.inputs[:1], attributes=node.attributes | {"keepdims": 1}))
     for node in loops:
         outer.nodes.remove(node)
         outer.nodes.append(_Loop(node, outer).rewritten())
     return Graph(graph.inputs, graph.outputs, outer.constants, outer.nodes)
+
+
+def _is_all_ones(sizes: Node | None) -> bool:
+    """PyTorch splits a tensor into rows so for the loop of `repeat_interleave`, which needs each to have one shape."""
+    value = sizes.attributes.get("value") if sizes is not None and sizes.op == "ConstantOfShape" else None
+    return isinstance(value, np.ndarray) and value.dtype.kind == "i" and value.ravel().tolist() == [1]
 
 
 def _is_well_formed(loop: Node) -> bool:

@@ -19,6 +19,10 @@ OnnxValue: TypeAlias = Any
 # Shapes, axes and pads have at most this many elements. Anything larger is data, and is left to the compiler.
 SMALL = 64
 _FINEST_STEP = 1024
+# Every integer up to this is a float32.
+_LARGEST_EXACT = 2**24
+# A larger factor would soon take an ordinary length past that, as the sample rates of a resampler do.
+_LARGEST_FACTOR = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +34,8 @@ class Ratio:
 
     numerator: Any
     denominator: Any = 1
+    # The numerators on the way to it, which `float32` rounds if they are large.
+    steps: tuple[Any, ...] = ()
 
     @staticmethod
     def exactly(value: Any) -> "Ratio":
@@ -43,11 +49,16 @@ class Ratio:
     def __add__(self, other: Any) -> "Ratio":
         a, b = Ratio.exactly(self), Ratio.exactly(other)
         step = max(a.denominator, b.denominator)
-        return Ratio(a.numerator * (step // a.denominator) + b.numerator * (step // b.denominator), step)
+        total = a.numerator * (step // a.denominator) + b.numerator * (step // b.denominator)
+        return Ratio(total, step, _steps(a, b, total))
 
     def __mul__(self, other: Any) -> "Ratio":
         a, b = Ratio.exactly(self), Ratio.exactly(other)
-        return Ratio(a.numerator * b.numerator, a.denominator * b.denominator)
+        factor = next((abs(each.numerator) for each in (a, b) if isinstance(each.numerator, int)), None)
+        if factor is None or (factor > _LARGEST_FACTOR and factor.bit_count() > 1):
+            raise TypeError("the product may round")
+        product = a.numerator * b.numerator
+        return Ratio(product, a.denominator * b.denominator, _steps(a, b, product if factor.bit_count() > 1 else 0))
 
     def __truediv__(self, other: Any) -> "Ratio":
         a, b = Ratio.exactly(self), Ratio.exactly(other)
@@ -55,10 +66,10 @@ class Ratio:
             raise TypeError("the quotient is not finite")
         if b.numerator < 0:
             return -a / -b
-        return Ratio(a.numerator * b.denominator, a.denominator * b.numerator)
+        return Ratio(a.numerator * b.denominator, a.denominator * b.numerator, _steps(a, b, 0))
 
     def __neg__(self) -> "Ratio":
-        return Ratio(-self.numerator, self.denominator)
+        return Ratio(-self.numerator, self.denominator, self.steps)
 
     def __sub__(self, other: Any) -> "Ratio":
         return self + -other
@@ -70,12 +81,25 @@ class Ratio:
         return bool((self - other).numerator == 0)
 
     def __floor__(self) -> "Ratio":
-        return Ratio(self.numerator // self.denominator)
+        return Ratio(self.numerator // self.denominator, 1, self.steps)
 
     def __ceil__(self) -> "Ratio":
-        return Ratio((self.numerator + self.denominator - 1) // self.denominator)
+        return Ratio((self.numerator + self.denominator - 1) // self.denominator, 1, self.steps)
 
     __radd__, __rmul__ = __add__, __mul__
+
+    def require_exact_in_float32(self) -> None:
+        for each in self.steps:
+            message = (
+                f"float32 would round {each}, which decides a length: compile for fixed lengths, or call the model"
+            )
+            require_at_least(_LARGEST_EXACT - each, 0, message)
+            require_at_least(_LARGEST_EXACT + each, 0, message)
+
+
+def _steps(first: Ratio, second: Ratio, new: Any) -> tuple[Any, ...]:
+    steps = (*first.steps, *second.steps, new)
+    return tuple({str(each): each for each in steps if isinstance(each, bg.Dim)}.values())
 
 
 def _is_symbolic(element: Any) -> bool:
@@ -134,6 +158,8 @@ class Packed:
     rows: bg.Tensor
     # A row for each element's own shape. None if nothing is padded.
     shapes: bg.Tensor | None
+    # The only axis of the elements that is padded, if that is known.
+    padded_axis: int | None = None
 
 
 def is_sequence(value: OnnxValue) -> bool:

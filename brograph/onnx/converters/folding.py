@@ -182,8 +182,12 @@ def cast_known(x: Known, dtype: np.dtype[Any]) -> Known:
 
     def converted(element: Any) -> Any:
         if isinstance(element, Ratio):
+            if x.dtype == np.float32 and dtype == np.float64:
+                raise TypeError("the value may have been rounded")
+            if x.dtype == np.float32 and not is_float(dtype):
+                element.require_exact_in_float32()
             return element if is_float(dtype) else _toward_zero(element.numerator, element.denominator)
-        return Ratio(element) if isinstance(element, bg.Dim) and is_float(dtype) else element
+        return Ratio(element, 1, (element,)) if isinstance(element, bg.Dim) and is_float(dtype) else element
 
     return Known(_each(converted, x.array), dtype)
 

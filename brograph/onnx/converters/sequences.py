@@ -20,6 +20,7 @@ from brograph.onnx.values import (
     require_at_least,
     require_true,
     same_shape,
+    scalar_of,
 )
 
 
@@ -103,7 +104,10 @@ def element(sequence: Raw, position: Scalar) -> OnnxValue:
     row = bg.take(sequence.rows, at, axis=0)
     if sequence.shapes is None:
         return row
-    return row[(*map(slice, bg.unstack(bg.take(sequence.shapes, at, axis=0))), ...)]
+    shape = bg.unstack(bg.take(sequence.shapes, at, axis=0))
+    if sequence.padded_axis is None:
+        return row[(*map(slice, shape), ...)]
+    return row[along(sequence.padded_axis, slice(shape[sequence.padded_axis]))]
 
 
 @converts("SequenceInsert")
@@ -144,7 +148,7 @@ def erase(sequence: Raw, position: Scalar = -1) -> OnnxValue:
 def split(x: Tensor, sizes: Raw = None, *, call: Call, axis: int = 0, keepdims: int = 1) -> OnnxValue:
     axis = checked_axis(axis, x.ndim)
     total = x.shape[axis]
-    if sizes is None:
+    if sizes is None or (not sizes.ndim and scalar_of(sizes) == 1):
         if isinstance(total, int):
             return list(bg.split(x, 1, axis=axis) if keepdims else bg.unstack(x, axis=axis))
         rows = bg.moveaxis(x, axis, 0)
@@ -165,7 +169,8 @@ def _pieces(x: Tensor, sizes: Tensor, axis: int) -> Packed:
     require_true(bg.all(sizes >= 0) & (bg.sum(sizes) == total), "the sizes must add up to the length of the axis")
     starts, longest = bg.cumulative_sum(sizes) - sizes, bg.max(bg.pad(sizes, [0, 1]))
     rows = bg.take(x, bg.minimum(starts[:, None] + bg.arange(longest), total - 1), axis=axis)
-    return Packed(bg.moveaxis(rows, axis, 0), bg.where(bg.arange(x.ndim) == axis, sizes[:, None], _lengths(x.shape)))
+    shapes = bg.where(bg.arange(x.ndim) == axis, sizes[:, None], _lengths(x.shape))
+    return Packed(bg.moveaxis(rows, axis, 0), shapes, axis)
 
 
 @converts("ConcatFromSequence")
