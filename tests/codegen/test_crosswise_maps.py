@@ -1,5 +1,7 @@
 """Maps that transpose, interleave or skip elements, at the edges of their vectors and tiles."""
 
+import re
+
 import numpy as np
 import pytest
 from test_kernels import assert_gives, target, whole  # noqa: F401
@@ -55,7 +57,7 @@ def test_a_map_of_another_width(name, dtype):
 @pytest.mark.parametrize("name", ["doubled", "doubled_and_cut", "pyramid"])
 def test_repeated_elements_are_spread_and_not_gathered(name):
     program = bg.compile(lambda x: MAPS[name][0](bg, x), bg.Spec((2, "rows", "columns"), "float32"))
-    assert "masked.gather" not in bg.dump(program, "llvm")
+    assert not re.search(r"masked\.gather|extractelement", bg.dump(program, "llvm"))
 
 
 def test_slices_of_symbolic_lengths_are_read_in_whole_vectors():

@@ -74,6 +74,15 @@ def forms(function, *shape):
     return [name for line in lines for name in ("planar", "convolution") if f"{name}(" in line]
 
 
+def test_an_image_one_pixel_wide_is_convolved_as_a_line():
+    x, weight = whole(1, 64, 300, 1), whole(64, 64, 5, 1)
+    program = bg.compile(lambda x: bg.conv2d(x, weight, padding=(2, 0)), x)
+    assert "slides=((5, 1, 1, 2, 2),)" in bg.dump(program, "planes")
+    with bg.options(eager=True):
+        expected = bg.conv2d(x, weight, padding=(2, 0)).numpy()
+    np.testing.assert_allclose(program(x).numpy(), expected, rtol=0, atol=1e-5 * expected.max())
+
+
 def test_few_channels_come_first_and_many_last():
     def head(x):
         y = bg.relu(bg.conv_transpose2d(x, whole(24, 24, 2, 2), stride=2))

@@ -176,8 +176,9 @@ class Scope:
             if not self.emitter.has_mask_registers and not (guard and guard.form):
                 # A masked gather is a branch for each lane. Those beyond the end can as well read what the first does.
                 self.write(_access().harmless(f"{name}.at", type, pointer, at, self.mask, guard and guard.text))
-                pointer, at, mask = f"%{name}.at.pointer", f"%{name}.at", None
-            self.write(_access().load(name, type, pointer, at, True, mask))
+                self.write(_access().load_each(name, type, f"%{name}.at.pointer", f"%{name}.at"))
+            else:
+                self.write(_access().load(name, type, pointer, at, True, mask))
         else:
             self.write(_access().load(name, type, pointer, position.text, False, mask))
         return Register(f"%{name}", Lanes.VARYING if position.form else Lanes.UNIFORM)
@@ -252,7 +253,7 @@ class Scope:
         if op.name == "word":
             return self._word(op, name)
         if op.name == "load":
-            return self.load(op.dtype, str(self.emitter.word[op.detail]), *operands)
+            return self.load(op.dtype, *self._address(op, name), *operands[1:])
         if op.name == "coarse":
             self.write(f"%{name} = udiv i64 {operands[0].text}, {op.detail}")
             is_uniform = not form or op.detail >= self.emitter.lanes
@@ -275,6 +276,17 @@ class Scope:
         else:
             self.write(getattr(_access(), op.name)(name, *texts))
         return Register(f"%{name}", Lanes.VARYING if form else Lanes.UNIFORM)
+
+    def _address(self, load: Op, name: str) -> tuple[str, Register]:
+        """A gather's pointer takes up what its lanes share, so that gathers from several rows share their positions."""
+        pointer, position = str(self.emitter.word[load.detail]), self.values[load.operands[0]]
+        total = self.emitter.ops[load.operands[0]]
+        if position.form is Lanes.VARYING and total.name == "add" and self.values.keys() >= set(total.operands):
+            shared, own = sorted((self.values[each] for each in total.operands), key=lambda each: each.form)
+            if not shared.form:
+                self.write(macros("ll").at(f"{name}.row", Type(load.dtype), pointer, shared.text))
+                return f"%{name}.row", own
+        return pointer, position
 
     def _spaced(self, operation: str, name: str, uniform: Register, spaced: Register) -> Register:
         self.write(f"%{name} = {operation[:3]} i64 {spaced.text}, {uniform.text}")

@@ -16,6 +16,7 @@ from brograph.ir.node import Kind, Node, full
 from brograph.ir.passes.convolution_costs import LINE_SIDE, Sizes, best_chunk, cost_first, cost_last, cost_of_turning
 from brograph.ir.passes.fold import fixed_nodes
 from brograph.ir.passes.winograd import toom_cook
+from brograph.ir.primitives.convolutions.convolution import convolve
 from brograph.ir.primitives.convolutions.planar import Planar, convolve_planes
 from brograph.ir.primitives.convolutions.tiles import Matrix
 from brograph.ir.primitives.elementwise import copy
@@ -26,6 +27,8 @@ _FIRST, _LAST = "channels first", "channels last"
 
 
 def use_planes(graph: Graph) -> Graph:
+    if any(map(_is_upright, graph.nodes)):
+        graph = graph.rewritten(lambda node: _as_line(node) if _is_upright(node) else node)
     convolutions = [node for node in graph.nodes if node.name in _CONVOLUTIONS]
     if not convolutions:
         return graph
@@ -50,6 +53,22 @@ def use_planes(graph: Graph) -> Graph:
         return copy(result) if node in chosen else build.move_axis(copy(build.move_axis(result, -1, 1)), 1, -1)
 
     return graph.rebuilt(rule) if chosen else graph
+
+
+def _is_upright(node: Node) -> bool:
+    """Whether it convolves a signal as an image one pixel wide, as TensorFlow's exporters write it."""
+    if node.name != "convolution" or node.ndim != 4 or node.shape[1] == 1:
+        return False
+    return node.operands[0].shape[2] == node.operands[1].shape[1] == 1 and node.attributes.pads[1] == (0, 0)
+
+
+def _as_line(node: Node) -> Node:
+    (x, weight), (down, _) = node.operands, node.attributes.slides(node.operands[1])
+    line, filters = (
+        build.reshape(x, x.shape[:2] + x.shape[3:]),
+        build.reshape(weight, weight.shape[:1] + weight.shape[2:]),
+    )
+    return build.reshape(convolve(line, filters, [down], node.attributes.groups), node.shape)
 
 
 def _can_be_planar(node: Node) -> bool:

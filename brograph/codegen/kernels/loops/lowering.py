@@ -65,8 +65,9 @@ def _rows(group: Group, pattern: Pattern, target: Target) -> Launch:
         return body, _fill_roots(body, kept.at(row) + reduced.at(along), row)
 
     body, stores, lines, span = without_dividing_lanes(build, row_length)
-    # Two accumulators hide the latency of each other's additions.
-    lanes = _lanes(body, target) * (2 if estimate(span) >= 256 else 1)
+    # Several vectors hide the latency of each other's work, but a last partial step costs as much as a whole one.
+    lanes = _lanes(body, target)
+    lanes *= 4 if lengths.at_most(128 * lanes, span) else 2 if estimate(span) >= 12 * lanes else 1
     # A row that may be most of a huge operand is not kept between stages, unless the result is as large anyway.
     may_be_huge = row_length > _MAX_STASHED if isinstance(row_length, int) else isinstance(rows, int)
     spec = Rows(tuple(body.ops), lanes, tuple(stores), may_stash=bool(stores) or not may_be_huge)
