@@ -90,21 +90,25 @@ class Codec(Generic[Root]):
         raise TypeError(f"a {type(value).__name__} cannot be written in a {self._root.__name__}")
 
     def _restored(self, seen: list[Sym], entries: dict[str, Any]) -> Any:
-        tag = entries[_TAG]
+        tag = entries.pop(_TAG)
+        if (record := self._types.get(tag)) is not None:
+            # A large plan has tens of thousands of these, and reading them is much of a load.
+            fields = self._fields[record]
+            for field, value in entries.items():
+                if type(value) is list:
+                    entries[field] = _frozen(value)
+            is_known = entries.keys() <= fields.keys()
+            return record(**(entries if is_known else {field: entries[field] for field in fields.keys() & entries}))
         if tag == "length" and self._holds_lengths:
             if "number" in entries:
                 return seen[entries["number"]]
             terms = _frozen(entries["terms"])
             seen.append(Sym({tuple(Atom(*atom) for atom in atoms): factor for factor, *atoms in terms}))
             return seen[-1]
-        known: Any = dtypes.BY_NAME if tag == "dtype" else self._types
         name = entries["name"] if tag == "dtype" else tag
-        if name not in known:
+        if tag != "dtype" or name not in dtypes.BY_NAME:
             raise ValueError(f"it holds a {name}, which this release of brograph does not know")
-        if tag == "dtype":
-            return known[name]
-        fields = self._fields[known[name]]
-        return known[name](**{field: _frozen(value) for field, value in entries.items() if field in fields})
+        return dtypes.BY_NAME[name]
 
 
 def _is_record(annotation: Any) -> bool:
@@ -122,5 +126,5 @@ def _spelt(annotation: Any) -> str:
     return f"({', '.join(parts)})" if origin is tuple else " | ".join(sorted(parts))
 
 
-def _frozen(value: Any) -> Any:
-    return tuple(map(_frozen, value)) if type(value) is list else value
+def _frozen(items: list[Any]) -> tuple[Any, ...]:
+    return tuple([_frozen(each) if type(each) is list else each for each in items])
