@@ -24,7 +24,7 @@ class Op(NamedTuple):
     - `index`: the loop index called `detail`
     - `word`: the kernel argument called `detail`
     - `constant`: `detail` itself
-    - `coarse` (index): its quotient by `detail`, a power of two. Vectors of it start at multiples of their lanes
+    - `coarse` (index): its quotient by `detail`. Vectors of it start at multiples of their lanes
     - `at_least`, `at_most` (value, bound): `maximum` and `minimum`, of a bound that is neither zero nor NaN
     - `multiplier` (length): what stands in for a division by it
     - `quotient` (position, length, its multiplier) and `modulo` (position, length, their quotient)

@@ -183,6 +183,18 @@ def test_queries_keys_and_values_are_one_launch_and_heads_cost_no_copy():
     assert_launches(7, "symbolic", encoder(1), x)
 
 
+@pytest.mark.parametrize(("size", "dtype"), [(16, "float32"), (48, "float64"), (64, "float16"), (48, "int8")])
+def test_a_product_stores_its_heads_apart(size, dtype):
+    x, w = np.round(normal(2, 9, 5) * 2), np.round(normal(5, 4 * size) * 2)
+
+    def heads(x):
+        return bg.permute_dims((x @ w + 1).astype(dtype).reshape((*x.shape[:2], 4, size)), (0, 2, 1, 3))
+
+    assert kinds(heads(bg.asarray(x))) == ["matmul"]
+    program = bg.compile(heads, bg.Spec(("batch", "seq", 5), "float32"))
+    np.testing.assert_array_equal(program(x), (x @ w + 1).astype(dtype).reshape(2, 9, 4, size).swapaxes(1, 2))
+
+
 def test_twelve_equal_layers_compile_no_more_than_one(tmp_path):
     def compiled(depth):
         function = encoder(depth)

@@ -191,6 +191,44 @@ def test_a_length_that_may_broadcast_is_not_taken_to_be_one(deployed):
     assert_close(program(random(1), random(2)), [np.concatenate([random(2), random(1)]) + random(1)])
 
 
+def test_a_resize_to_a_share_of_a_length(deployed):
+    program = deployed(
+        """g (float[n] x) => (float[m] y) {
+            n = Shape(x) real = Cast <to = 1> (n) scaled = Mul(real, share) size = Cast <to = 7> (scaled)
+            y = Resize(x, "", "", size)
+        }""",
+        share=np.float32(0.7),
+    )
+    for n in (2, 10, 30, 90, 171):
+        assert program(random(n))[0].shape == (int(np.float32(n) * np.float32(0.7)),)
+
+
+GROUPED = """g (float[b, s, 32] q, float[b, s, 16] k, float[b, s, 16] v, float[b, 2, p, d] keys, float[b, 2, p, d] values,
+    int32[b] last, int32 total) => (float[b, s, 32] y, float[b, 2, t, d] new_keys, float[b, 2, t, d] new_values) {{
+    y, new_keys, new_values = com.microsoft.GroupQueryAttention <num_heads = 4, kv_num_heads = 2> (
+        q, k, v, keys, values, last, total {})
+}}"""
+
+
+@pytest.mark.parametrize("sinks", [None, np.float32([-1, 0, 1, 3])], ids=["plain", "sinks"])
+def test_grouped_attention_with_a_cache_that_grows_or_has_room(deployed, sinks):
+    if sinks is None:
+        program = deployed(GROUPED.format(""))
+    else:
+        program = deployed(GROUPED.format(', "", "", "", "", sinks'), sinks=sinks)
+    for room, used, new in ((8, 3, 1), (5, 5, 1), (0, 0, 6), (300, 300, 2)):
+        total = used + new
+        q, (k, v) = random(1, 4, new, 8), random(2, 1, 2, total, 8)
+        scores = q @ k.repeat(2, 1).mT / np.float32(8**0.5)
+        weights = np.exp(scores) * (np.arange(total) <= used + np.arange(new)[:, None])
+        mass = weights.sum(-1, keepdims=True) + (0 if sinks is None else np.exp(sinks)[:, None, None])
+        y = weights / mass @ v.repeat(2, 1)
+        *fresh, y = (each.swapaxes(1, 2).reshape(1, new, -1) for each in (q, k[:, :, used:], v[:, :, used:], y))
+        past = [np.pad(x[:, :, :used], [(0, 0), (0, 0), (0, room - used), (0, 0)], constant_values=7) for x in (k, v)]
+        present = [np.pad(x, [(0, 0), (0, 0), (0, max(room - total, 0)), (0, 0)]) for x in (k, v)]
+        assert_close(program(*fresh, *past, np.int32([total - 1]), np.int32(total)), [y, *present])
+
+
 def test_a_name_that_reads_as_an_expression_is_only_a_name():
     proto = parse("g (float[past] x, float[m] y, float[k] z) => (float[a] out) { out = Concat <axis = 0> (x, y, z) }")
     for info, name in zip(proto.graph.input[1:], ("past + 1", "floor(past/2)"), strict=True):

@@ -16,7 +16,7 @@ from brograph.ir.indexing import STRIDED_VIEWS, Strided, digits, strided_view
 from brograph.ir.lengths import Atom, Length, Shape, product
 from brograph.ir.node import Node
 from brograph.ir.primitives.elementwise import Check
-from brograph.ir.schedule.groups import Group
+from brograph.ir.schedule.groups import Group, is_whole_vectors
 
 # A piece of a concatenation with these bounds is better read by the loop's own index, which can be cut to suit it.
 _ALIGNED = 16
@@ -272,7 +272,11 @@ class KernelBody:
         return self.add("modulo", int64, position, length, quotient) if atom.kind == "%" else quotient
 
     def _is_spread(self, atom: Atom) -> bool:
-        index = lengths.as_atom(atom.operands[0]) if atom.kind == "//" and atom.operands[1] in _SPREAD else None
+        if atom.kind != "//":
+            return False
+        # Other kernels cut their loops at a large divisor, which a product's cannot.
+        is_head = self.group.kind == "matmul" and is_whole_vectors(atom.operands[1])
+        index = lengths.as_atom(atom.operands[0]) if atom.operands[1] in _SPREAD or is_head else None
         return index is not None and (index.kind, index.name) == ("index", self._aligned)
 
     def _folded(self, name: str, operands: list[int]) -> int:

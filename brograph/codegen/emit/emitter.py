@@ -255,9 +255,7 @@ class Scope:
         if op.name == "load":
             return self.load(op.dtype, *self._address(op, name), *operands[1:])
         if op.name == "coarse":
-            self.write(f"%{name} = udiv i64 {operands[0].text}, {op.detail}")
-            is_uniform = not form or op.detail >= self.emitter.lanes
-            return Register(f"%{name}") if is_uniform else Register(f"%{name}", form, repeats=op.detail)
+            return self._coarse(name, operands[0], op.detail)
         if op.name in ("add", "multiply") and sum(operand.form for operand in operands) == Lanes.CONSECUTIVE:
             return self._spaced(op.name, name, *sorted(operands, key=lambda operand: operand.form))
         given = [self.emitter.ops[operand].dtype for operand in op.operands]
@@ -287,6 +285,15 @@ class Scope:
                 self.write(macros("ll").at(f"{name}.row", Type(load.dtype), pointer, shared.text))
                 return f"%{name}.row", own
         return pointer, position
+
+    def _coarse(self, name: str, index: Register, divisor: int) -> Register:
+        is_uniform = not index.form or divisor % self.emitter.lanes == 0
+        if is_uniform or self.emitter.lanes % divisor == 0:
+            self.write(f"%{name} = udiv i64 {index.text}, {divisor}")
+            return Register(f"%{name}") if is_uniform else Register(f"%{name}", index.form, repeats=divisor)
+        type = self._type(dtypes.int64, index.form)
+        self.write(f"%{name} = udiv {type} {self.vector(index, dtypes.int64)}, {type.constant(divisor)}")
+        return Register(f"%{name}", Lanes.VARYING)
 
     def _spaced(self, operation: str, name: str, uniform: Register, spaced: Register) -> Register:
         self.write(f"%{name} = {operation[:3]} i64 {spaced.text}, {uniform.text}")

@@ -10,7 +10,7 @@ from brograph.ir.graph import Graph
 from brograph.ir.indexing import STRIDED_VIEWS, part_of, without_reshapes
 from brograph.ir.lengths import product
 from brograph.ir.node import Node
-from brograph.ir.schedule.groups import SAME, Group
+from brograph.ir.schedule.groups import SAME, Group, is_whole_vectors
 from brograph.ir.schedule.roots import MAX_OPERATIONS, choose_roots
 
 _MAX_MERGED_OPERATIONS = MAX_OPERATIONS * 3 // 2
@@ -95,13 +95,15 @@ class _Merger:
         return None
 
     def _becomes_layout(self, first: Group, second: Group) -> bool:
-        """Whether `second` only permutes whole rows of a product, which can as well store them in that order."""
+        """Whether `second` only permutes a product's rows or their heads, which can as well be stored in that order."""
         root = second.roots[0]
         if not first.has_epilogue or root.name != "permute" or len(second.roots) > 1:
             return False
         source = without_reshapes(root.operands[0])
-        keeps_rows = root.attributes.axes[-1] == root.ndim - 1 and root.shape[-1] == _anchor(first).shape[-1]
-        return keeps_rows and source in first.roots and source not in first.reordered
+        run, row = root.shape[-1], _anchor(first).shape[-1]
+        is_head = first.kind == "matmul" and is_whole_vectors(run) and row % run == 0
+        keeps_runs = root.attributes.axes[-1] == root.ndim - 1 and (run == row or is_head)
+        return keeps_runs and source in first.roots and source not in first.reordered
 
     def _kinds_refusal(self, first: Group, second: Group) -> str | None:
         for group in (first, second):

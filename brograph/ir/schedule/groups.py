@@ -52,3 +52,8 @@ class Group:
     def named(self, name: str) -> list[Node]:
         """The roots and inlined nodes of one primitive."""
         return [node for node in (*self.inlined, *self.roots) if node.name == name]
+
+
+def is_whole_vectors(length: Length) -> bool:
+    """Whether so many floats fill whole vectors on any target."""
+    return isinstance(length, int) and length > 0 and length % 16 == 0

@@ -129,7 +129,7 @@ def lower(group: Group, target: Target) -> Launch:
     dtype = nodes[0].dtype
     dot = choose_dot(nodes[0].operands[0].dtype, target)
     tile = tile_of_panels(dtype, dot, target) if has_encoded_matrix(nodes[0]) else choose_tile(columns, dot, target)
-    body = KernelBody(group, ("outer", "segment", "inner", "lane"))
+    body = KernelBody(group, ("outer", "segment", "inner", "lane"), aligned="lane")
     products = []
     arguments: dict[str, Pointer | Length] = {}
     for n, node in enumerate(nodes):

@@ -6,8 +6,8 @@ import brograph as bg
 from brograph import Tensor
 from brograph.onnx.converters.layers.attention import after_past, join_heads, rotary_embedding, rotated, split_heads
 from brograph.onnx.converters.layers.quantization import matmul_integer_to_float
-from brograph.onnx.registry import Raw, converts
-from brograph.onnx.values import Known, as_tensor, is_int
+from brograph.onnx.registry import Count, converts
+from brograph.onnx.values import is_int
 
 
 def _visible(mask: Tensor, batch: Any, queries: Any, keys: Any) -> Tensor:
@@ -183,7 +183,7 @@ def group_query_attention(
     past_key: Tensor | None = None,
     past_value: Tensor | None = None,
     last_keys: Any = None,
-    total_length: Raw = None,
+    total_length: Count = None,
     cos: Any = None,
     sin: Any = None,
     positions: Tensor | None = None,
@@ -209,11 +209,11 @@ def group_query_attention(
         q, k, v = split_heads(query, num_heads), split_heads(key, kv_num_heads), split_heads(value, kv_num_heads)
     count = q.shape[2]
     cached = 0 if past_key is None else past_key.shape[2]
-    # A cache that has room keeps its length. If that depends on data, it grows by the new tokens, which always fit.
-    total = bg.maximum(cached, total_length.array.item()) if isinstance(total_length, Known) else cached + count
+    # A cache that has room keeps its length.
+    total = bg.maximum(cached, total_length)
     lengths = last_keys.reshape((q.shape[0],)).astype(bg.int64) + 1
     # A first prompt starts at 0, even if it is padded on the right.
-    is_first = as_tensor(total_length).reshape(()) == count
+    is_first = bg.full((), total_length, dtype=bg.int64) == count
     start = bg.where(is_first, 0, lengths - count)
     if do_rotary:
         if positions is None:
