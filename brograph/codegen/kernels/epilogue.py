@@ -1,8 +1,11 @@
 """The elementwise work that a product's kernel does on each result, row by row, before it is stored."""
 
+from collections.abc import Iterator, Sequence
+
 from brograph.codegen.emit.body import KernelBody, loop_index
 from brograph.codegen.emit.emitter import Lanes, Register, Scope, needed_for
 from brograph.codegen.types import Type
+from brograph.codegen.units import Op
 from brograph.ir import lengths
 from brograph.ir.lengths import Length, Shape, product
 from brograph.ir.node import Kind, Node
@@ -63,13 +66,19 @@ def wanted_rows(batch: Scope, row: str, next_row: str, column: str) -> tuple[str
     """
     ops, found = batch.emitter.ops, {}
     scopes = [batch.inside(inner=Register(each), lane=Register(column)) for each in (row, next_row)]
+    for op in foreseeable(ops, "lane"):
+        for scope in scopes:
+            scope.hoist(op.operands[:1])
+        pointer = str(batch.emitter.word[op.detail if op.name == "load" else op.detail[0]])
+        first, second = (scope.values[op.operands[0]].text for scope in scopes)
+        found[pointer] = Type(op.dtype), pointer, first, second
+    return "\n".join(scope.take() for scope in scopes), list(found.values())
+
+
+def foreseeable(ops: Sequence[Op], index: str) -> Iterator[Op]:
+    """The loads and stores that move with `index` and another, and whose positions take only arithmetic to find."""
     for op in ops:
         behind = [ops[each] for each in needed_for(ops, op.operands[:1], set())] if op.name in ("load", "store") else []
         indices = {each.detail for each in behind if each.name == "index"}
-        if "lane" in indices and len(indices) > 1 and all(each.name not in ("load", "given") for each in behind):
-            for scope in scopes:
-                scope.hoist(op.operands[:1])
-            pointer = str(batch.emitter.word[op.detail if op.name == "load" else op.detail[0]])
-            first, second = (scope.values[op.operands[0]].text for scope in scopes)
-            found[pointer] = Type(op.dtype), pointer, first, second
-    return "\n".join(scope.take() for scope in scopes), list(found.values())
+        if index in indices and len(indices) > 1 and all(each.name not in ("load", "given") for each in behind):
+            yield op

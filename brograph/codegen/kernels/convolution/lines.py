@@ -32,7 +32,7 @@ class Correlate(DotRoutine):
         return self.render(
             "correlate",
             target,
-            widths=sorted({-(-self.tile.vectors // 2), self.tile.vectors}),
+            half=-(-self.tile.vectors // 2),
             fetched_offsets=range(0, FETCHED_BYTES, CACHE_LINE),
         )
 

@@ -9,11 +9,12 @@ from brograph.codegen.emit.emitter import Emitter, Register, Scope, effects
 from brograph.codegen.kernels.blocking import even_blocks, scratch_regions
 from brograph.codegen.kernels.convolution.lines import FETCHED_BYTES, Combine, Correlate, Shuffle
 from brograph.codegen.kernels.convolution.stencil import lower_stencil
-from brograph.codegen.kernels.epilogue import epilogue, lower_epilogue, wanted_rows
+from brograph.codegen.kernels.epilogue import epilogue, foreseeable, lower_epilogue, wanted_rows
 from brograph.codegen.kernels.products.dots import choose_dot
 from brograph.codegen.kernels.products.tiles import CACHE_LINE, Tile
 from brograph.codegen.lower import lowers
 from brograph.codegen.target import Target
+from brograph.codegen.types import Type
 from brograph.codegen.units import Kernel, KernelSpec, Launch, Op, Pointer, Unit
 from brograph.ir import lengths
 from brograph.ir.indexing import without_reshapes
@@ -40,6 +41,8 @@ _FEW_UNITS = 4
 _MIN_BLOCK_PLACES = 96
 _MIN_SHARE = 12
 _MAX_WANTED = 2048
+# Staging fetches a later input, of which the CPU sees too little to foresee it. That is at least so many places on.
+_AHEAD_PLACES = 384
 # In multiply-adds: what is worth handing to another thread, moving a value in or out, and what repays staging one.
 _TASK_PRODUCTS = 2**17
 _MOVE_PRODUCTS = 8
@@ -144,12 +147,25 @@ class Planar(KernelSpec):
             scope.hoist([self.operand])
             value = scope.vector(scope.values[self.operand], tile.dtype)
             reads[part] = scope.take(), value
+        later, fetched = self._later_reads(scopes)
         touched = entry.inside(outer=Register("%touched"))
         corners, wanted = wanted_rows(touched, "%y.made.start", "%y.made.second", "%x.made.start")
         row, step = epilogue(scopes["outer"], roots, 1)
         code = {name: scope.take() for name, scope in scopes.items()}
         values = {"code": code, "reads": reads, "row": row, "step": step, "corners": corners, "wanted": wanted}
-        return emitter.render("planar", line=CACHE_LINE // tile.dtype.itemsize, piece=FETCHED_BYTES, **values)
+        values |= {"later": later, "fetched": fetched}
+        sizes = {"line": CACHE_LINE // tile.dtype.itemsize, "piece": FETCHED_BYTES, "ahead": _AHEAD_PLACES}
+        return emitter.render("planar", **sizes, **values)
+
+    def _later_reads(self, scopes: dict[str, Scope]) -> tuple[dict[str, str], list[tuple[Type, str, str]]]:
+        """Code for each loop that finds where the operand is read in plane `%later`, and those places."""
+        loads, code, scope = list(foreseeable(self.ops, "column")), {}, scopes["entry"]
+        for index, register in (("plane", "%later"), ("line", "%line"), ("column", "%column.whole")):
+            scope = scope.inside(**{index: Register(register)})
+            scope.hoist(op.operands[0] for op in loads)
+            code[index] = scope.take()
+        word = scope.emitter.word
+        return code, [(Type(op.dtype), str(word[op.detail]), scope.values[op.operands[0]].text) for op in loads]
 
 
 def _widest_tile(rows: int, node: Node, target: Target) -> Tile:
