@@ -32,6 +32,13 @@ _EXTRAS = {
 _UNUSED = {"x86-64-v4": ("avx512bf16",), "aarch64": ("fullfp16", "i8mm")}
 # Where Linux on AArch64 says that it has a feature: the entry of the auxiliary vector (AT_HWCAP), and bit.
 HWCAP_BITS = {"neon": (16, 1), "dotprod": (16, 20)}
+# For a feature, a number of bytes and the intrinsic that looks up each of them in a table of 16.
+_BYTE_SHUFFLES = {
+    "neon": (16, "aarch64.neon.tbl1.v16i8"),
+    "ssse3": (16, "x86.ssse3.pshuf.b.128"),
+    "avx2": (32, "x86.avx2.pshuf.b"),
+    "avx512bw": (64, "x86.avx512.pshuf.b.512"),
+}
 # How each system ends a triple. Its functions are in `runner/runner_<system>.ll.j2`.
 _SYSTEMS = {"linux": "unknown-linux-gnu", "darwin": "apple-darwin"}
 _HOST_SYSTEM = sys.platform if sys.platform in _SYSTEMS else "linux"
@@ -64,6 +71,10 @@ class Target:
     def key(self) -> str:
         """Everything about the target that generated code depends on."""
         return f"{self.triple} {self.name} {self.vector_bytes}x{self.registers} {','.join(sorted(self.features))}"
+
+    @property
+    def byte_shuffles(self) -> dict[int, str]:
+        return dict(shuffle for feature, shuffle in _BYTE_SHUFFLES.items() if feature in self.features)
 
     def lanes(self, dtype: DType) -> int:
         """Elements in one vector step. Everything narrower than 64 bits steps as `float32` does."""

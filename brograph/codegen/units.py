@@ -29,6 +29,7 @@ class Op(NamedTuple):
     - `multiplier` (length): what stands in for a division by it
     - `quotient` (position, length, its multiplier) and `modulo` (position, length, their quotient)
     - `load` (position, and perhaps a guard): from the pointer called `detail`
+    - `look_up` (a `uint8`): that one of the 256 bytes at the pointer called `detail`
     - `store` (position, value, and perhaps a guard): `detail` is the pointer, and "set" or how to combine
     - `check` (value, whether it is valid): `detail` is what the kernel returns if it is not
     - `reduce` (value): over the inner loops, combined by `detail`

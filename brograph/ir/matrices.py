@@ -66,9 +66,15 @@ def _left_matrices(node: Node, stop: Container[Node]) -> tuple[Node, Matrices]:
             found.append((source, split))
     if not found:
         return base, even
-    source, split = max(found, key=lambda each: estimate(each[1].columns.shape[-1]))
+    source, split = max(found, key=lambda each: _run_length(each[1], node))
     split = Matrices(split.batch, split.columns, split.rows) if transposes else split
     return (source, split) if image is not None or len(split.columns.shape) == 1 else (base, even)
+
+
+def _run_length(matrices: Matrices, node: Node) -> int:
+    """Bytes are read only where they are neighbours."""
+    columns = matrices.columns
+    return 0 if node.dtype.itemsize == 1 and columns.strides[-1] != 1 else estimate(columns.shape[-1])
 
 
 def _split(layout: Strided, rows: Length, columns: Length) -> Matrices | None:

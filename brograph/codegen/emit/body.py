@@ -4,6 +4,7 @@ Every length, stride and scalar becomes an argument, so the ops are the same for
 within one root, whose depth fusion bounds.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from brograph.ir.dtypes import DType, bool_, int64
 from brograph.ir.indexing import STRIDED_VIEWS, Strided, digits, strided_view
 from brograph.ir.lengths import Atom, Length, Shape, product
 from brograph.ir.node import Node
+from brograph.ir.primitives.bytes import looks_up_codes
 from brograph.ir.primitives.elementwise import Check
 from brograph.ir.schedule.groups import Group, is_whole_vectors
 
@@ -22,6 +24,8 @@ from brograph.ir.schedule.groups import Group, is_whole_vectors
 _ALIGNED = 16
 # A value that is repeated so many times can be spread over the lanes of a vector.
 _SPREAD = (2, 4, 8)
+# The most lanes of any vector.
+_WIDEST = 64
 _BOUNDED = {"maximum": "at_least", "minimum": "at_most"}
 
 
@@ -171,6 +175,11 @@ class KernelBody:
             return self._concat(node, position, guard)
         if node.name == "gather":
             table, positions = node.operands
+            if looks_up_codes(node, self._stored):
+                pointer, _ = self._address(strided_view(table, self._stored)[0], 0)
+                return self.add(
+                    "look_up", node.dtype, self.value(positions.operands[0], position, guard), detail=pointer
+                )
             return self.value(table, *self.looked_up(table.shape, node.attributes.axis, positions, position, guard))
         if node.name in _BOUNDED and node.dtype in dtypes.WIDE_FLOATS and node.operands[1].name == "full":
             return self._bounded(node, self.value(node.operands[0], position, guard))
@@ -199,13 +208,16 @@ class KernelBody:
         axis = node.attributes.axis
         before, along, after = _around(position, node.shape, axis)
         unit, index = product(node.shape[axis + 1 :]), self.integer(along)
+        # Where no vector lies in two pieces, its lanes need no mask.
+        grain = self._grain(along, [piece.shape[axis] for piece in node.operands])
+        compared = self.add("coarse", int64, index, detail=grain) if grain > 1 else index
         start: Length = 0
         reached, result = None, -1
         for number, piece in enumerate(node.operands):
             length = piece.shape[axis]
             inside = self._both(guard, reached)
             if number + 1 < len(node.operands):
-                inside = self._both(inside, self.add("less", bool_, index, self._size(start + length)))
+                inside = self._both(inside, self.add("less", bool_, compared, self._size((start + length) // grain)))
             within = along - start
             if start % _ALIGNED != 0 or length % _ALIGNED != 0:
                 # An index of its own is known to stay inside the piece, so the divisions of a view cancel.
@@ -213,8 +225,17 @@ class KernelBody:
             value = self.value(piece, lengths.recombine((before * length + within) * unit + after), inside)
             result = value if reached is None else self.add("where", node.dtype, reached, value, result)
             start = start + length
-            reached = self.add("less_equal", bool_, self._size(start), index)
+            reached = self.add("less_equal", bool_, self._size(start // grain), compared)
         return result
+
+    def _grain(self, along: Length, pieces: Sequence[Length]) -> int:
+        """A power of two that divides each length of `pieces`, if `along` is the aligned index, and else 1."""
+        fixed = [length for length in pieces if isinstance(length, int)]
+        return math.gcd(_WIDEST, *fixed) if self._is_aligned(along) and len(fixed) == len(pieces) else 1
+
+    def _is_aligned(self, value: Length) -> bool:
+        index = lengths.as_atom(value)
+        return index is not None and (index.kind, index.name) == ("index", self._aligned)
 
     def _full(self, node: Node) -> int:
         value = node.attributes.value
@@ -276,8 +297,7 @@ class KernelBody:
             return False
         # Other kernels cut their loops at a large divisor, which a product's cannot.
         is_head = self.group.kind == "matmul" and is_whole_vectors(atom.operands[1])
-        index = lengths.as_atom(atom.operands[0]) if atom.operands[1] in _SPREAD or is_head else None
-        return index is not None and (index.kind, index.name) == ("index", self._aligned)
+        return (atom.operands[1] in _SPREAD or is_head) and self._is_aligned(atom.operands[0])
 
     def _folded(self, name: str, operands: list[int]) -> int:
         result, *others = sorted(operands, key=self._depths.__getitem__)

@@ -40,6 +40,8 @@ class Register(NamedTuple):
 
 # Elements up to this far apart are loaded as whole vectors, and then picked.
 NEAR = 4
+# Fewer codes are looked up one by one.
+_LEAST_SHUFFLED = 8
 
 
 class Emitter:
@@ -51,6 +53,7 @@ class Emitter:
         self.math = Instructions(target)
         # Without them, a condition that is the same in every lane is cheaper as a scalar than as a mask.
         self.has_mask_registers = "avx512f" in target.features
+        self.byte_shuffles = target.byte_shuffles
         self._numbers = itertools.count()
 
     def name(self, role: str) -> str:
@@ -254,6 +257,8 @@ class Scope:
             return self._word(op, name)
         if op.name == "load":
             return self.load(op.dtype, *self._address(op, name), *operands[1:])
+        if op.name == "look_up":
+            return self._looked_up(str(self.emitter.word[op.detail]), operands[0], name)
         if op.name == "coarse":
             return self._coarse(name, operands[0], op.detail)
         if op.name in ("add", "multiply") and sum(operand.form for operand in operands) == Lanes.CONSECUTIVE:
@@ -294,6 +299,14 @@ class Scope:
         type = self._type(dtypes.int64, index.form)
         self.write(f"%{name} = udiv {type} {self.vector(index, dtypes.int64)}, {type.constant(divisor)}")
         return Register(f"%{name}", Lanes.VARYING)
+
+    def _looked_up(self, table: str, codes: Register, name: str) -> Register:
+        type = self._type(dtypes.uint8, codes.form)
+        shuffle = self.emitter.byte_shuffles.get(max(type.lanes, 16))
+        if shuffle and type.lanes >= _LEAST_SHUFFLED:
+            self.write(_access().look_up(name, type, table, codes.text, shuffle))
+            return Register(f"%{name}", Lanes.VARYING)
+        return self.load(dtypes.uint8, table, self.apply("convert", dtypes.int64, codes, given=[dtypes.uint8]))
 
     def _spaced(self, operation: str, name: str, uniform: Register, spaced: Register) -> Register:
         self.write(f"%{name} = {operation[:3]} i64 {spaced.text}, {uniform.text}")

@@ -2,12 +2,14 @@
 
 import functools
 import operator
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
 
 from brograph.ir import build
 from brograph.ir.dtypes import DType, int32, uint8
+from brograph.ir.indexing import strided_view
 from brograph.ir.lengths import Shape, ceil_div
 from brograph.ir.node import Array, Kind, Node, Primitive, WeightUse, elementwise
 from brograph.ir.primitives.elementwise import bitcast
@@ -20,6 +22,23 @@ PAIRINGS = ((0, 1, 2, 3), (0, 2, 1, 3), (0, 3, 1, 2))
 _LARGEST_PAIR = 128
 # So many columns share an order.
 PAIRED_COLUMNS = 32
+CODES = 256
+
+
+def looks_up_codes(node: Node, stored: Container[Node] | None = None) -> bool:
+    """Whether it gathers by `uint8` codes from one table with a byte for each, which is done in registers.
+
+    If it is known which nodes are `stored`, the table must be one, and the widened codes none.
+    """
+    if node.name != "gather" or node.dtype != uint8:
+        return False
+    (table, positions), axis = node.operands, node.attributes.axis
+    if positions.name != "convert" or positions.operands[0].dtype != uint8 or table.shape[axis] != CODES:
+        return False
+    base, (_, strides, offset) = strided_view(table, stored or ())
+    is_ready = stored is None or (base in stored and positions not in stored)
+    others = (stride for each, stride in enumerate(strides) if each != axis and table.shape[each] != 1)
+    return is_ready and (strides[axis], offset) == (1, 0) and all(stride == 0 for stride in others)
 
 
 def _type(_: Any, left: Node, quads: Node, totals: Node, pairings: Node) -> tuple[Shape, DType]:

@@ -15,6 +15,7 @@ from brograph.ir.lengths import Shape, at_most, estimate
 from brograph.ir.matrices import Matrices, even_matrices, left_matrices
 from brograph.ir.node import Kind, Node
 from brograph.ir.passes.reductions import HUGE, LONG
+from brograph.ir.primitives.bytes import looks_up_codes
 from brograph.ir.schedule.groups import ELSEWHERE, SAME, Group, Relation
 
 # These bound a kernel's compile time, and the depth to which its lowering recurses.
@@ -116,7 +117,7 @@ class _Inliner:
         # What is computed, position by position, from a gather.
         self.after_gather: set[Node] = set()
         for node in graph.nodes:
-            follows = node.kind is Kind.ELEMENTWISE or node.name == "reshape"
+            follows = node.kind is Kind.ELEMENTWISE or node.name == "reshape" or looks_up_codes(node)
             if node.primitive.has_epilogue or (follows and not self.after_product.isdisjoint(node.operands)):
                 self.after_product.add(node)
             if node.name == "gather" or (follows and not self.after_gather.isdisjoint(node.operands)):
@@ -261,7 +262,7 @@ def _picks_one_row(node: Node) -> bool:
 
 
 def _encodes_bytes(node: Node) -> bool:
-    return node.name == "convert" and node.dtype in _BYTES and node.operands[0].dtype in dtypes.FLOATS
+    return node.name == "convert" and node.dtype in _BYTES and node.operands[0].dtype.itemsize > 1
 
 
 def _decodes_bytes(node: Node) -> bool:

@@ -23,7 +23,7 @@ from brograph.ir.schedule.groups import Group
 # The cost of a task, in vector instructions times lanes: a few microseconds, or far more than handing it to a thread.
 _TASK_COST = 2**17
 _MIN_TASK_ELEMENTS = 1024
-_OTHER_COSTS = {"load": 2, "store": 2, "at_least": 1, "at_most": 1}
+_OTHER_COSTS = {"load": 2, "store": 2, "look_up": 16, "at_least": 1, "at_most": 1}
 # A transposing map works in tiles this wide, so that the cache lines of one line serve the next.
 _TILE_WIDTH = 64
 _TILE_ELEMENTS = 2**12
@@ -60,7 +60,7 @@ def _rows(group: Group, pattern: Pattern, target: Target) -> Launch:
     rows, row_length = product(kept.shape), product(reduced.shape)
 
     def build(lines: Length, span: Length) -> tuple[KernelBody, list[int]]:
-        body, row = KernelBody(group, ("outer", "inner", "lane")), lengths.index("outer", rows)
+        body, row = KernelBody(group, ("outer", "inner", "lane"), aligned="lane"), lengths.index("outer", rows)
         along = lengths.index("inner", lines) * span + loop_index("lane", span)
         return body, _fill_roots(body, kept.at(row) + reduced.at(along), row)
 
@@ -259,8 +259,9 @@ def _lanes_along(span: Length, body: KernelBody, target: Target) -> int:
     if set(accesses) <= {dtypes.int8, dtypes.uint8} and all(stride in (0, 1) for stride in body.strides["lane"]):
         # Bytes that are only moved, as into a padded image, go in whole vectors if there is no partial one.
         only_moves = all(op.dtype in (*accesses, dtypes.int64, dtypes.bool_) or op.name == "word" for op in body.ops)
-        if body.group.kind == "map" and only_moves and span % target.vector_bytes == 0 and not body.divisors["lane"]:
-            return target.vector_bytes
+        runs = [span, *(op.detail for op in body.ops if op.name == "coarse")]
+        if body.group.kind == "map" and only_moves and not body.divisors["lane"]:
+            lanes = next((count * lanes for count in (4, 2) if all(run % (count * lanes) == 0 for run in runs)), lanes)
     return min(lanes, _NARROW_LANES) if lengths.at_most(span, _NARROW_LANES) else lanes
 
 

@@ -51,13 +51,6 @@ def _reading(bits: int, dot: Dot) -> _Reading:
 
 # Weights from -64 to 64, as quantisers make them for CPUs without VNNI, become 0 to 128, and a pair just fits 16 bits.
 _NARROW = _Reading([_Piece(0, 8, 1)], 64)
-# For a feature, a number of 32-bit lanes and the intrinsic that looks up each of their bytes in a table of 16.
-_BYTE_LOOKUPS = {
-    "neon": (4, "aarch64.neon.tbl1.v16i8"),
-    "ssse3": (4, "x86.ssse3.pshuf.b.128"),
-    "avx2": (8, "x86.avx2.pshuf.b"),
-    "avx512bw": (16, "x86.avx512.pshuf.b.512"),
-}
 
 
 def _layout(scheme: Scheme, target: Target) -> dict[str, Any]:
@@ -68,7 +61,7 @@ def _layout(scheme: Scheme, target: Target) -> dict[str, Any]:
         "scheme": scheme,
         "offsets": offsets,
         "byte_mask": byte_mask,
-        "byte_lookups": dict(lookup for feature, lookup in _BYTE_LOOKUPS.items() if feature in target.features),
+        "byte_shuffles": target.byte_shuffles,
         "PANEL": PANEL,
         "CHUNK": CHUNK,
         "QUADS": QUADS,

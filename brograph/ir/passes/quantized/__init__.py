@@ -14,6 +14,8 @@ from brograph.ir.passes.quantized.products import quantized_product
 from brograph.ir.passes.quantized.rounding import kept_as_codes
 from brograph.ir.passes.quantized.tables import Function, function_of
 
+_CONVOLUTIONS = ("convolution", "transposed_convolution")
+
 
 def find_quantized_products(graph: Graph) -> Graph:
     has_weights = any(node.name == "input" and node.attributes.weight for node in graph.nodes)
@@ -27,10 +29,10 @@ def find_quantized_products(graph: Graph) -> Graph:
         node = old.with_operands(tuple([new[each] for each in old.operands]))
         if node.name == "matmul":
             return quantized_product(node)
-        if node.name == "convolution" and (result := integer_convolution(node)) is not None:
+        if node.name in _CONVOLUTIONS and (result := integer_convolution(node)) is not None:
             convolved.add(old)
             return result
-        if node.kind is Kind.KERNEL or node.name == "convolution" or convolved.isdisjoint(old.operands):
+        if node.kind is Kind.KERNEL or node.name in _CONVOLUTIONS or convolved.isdisjoint(old.operands):
             return node
         convolved.add(old)
         if (function := function_of(old, functions)) is not None:

@@ -7,9 +7,9 @@ from brograph.ir.dtypes import DType, int64, uint8
 from brograph.ir.node import Kind, Node, stretch
 from brograph.ir.passes.quantized.codes import BYTES, source_of, with_other_sign
 from brograph.ir.primitives import leaves, views
+from brograph.ir.primitives.bytes import CODES
 from brograph.ir.primitives.elementwise import copy
 
-_CODES = 256
 # What looking up takes, in the units of a primitive's `cost`.
 _LOOKUP_COST = 40
 _POINTWISE_COMPOSITES = ("relu", "clip_below", "clip_above")
@@ -25,7 +25,7 @@ class Function(NamedTuple):
 
     @classmethod
     def identity(cls, unsigned: Node, dtype: DType) -> "Function":
-        every = build.convert(leaves.iota(length=_CODES), uint8)
+        every = build.convert(leaves.iota(length=CODES), uint8)
         return cls(unsigned, every if dtype == uint8 else with_other_sign(every), 0)
 
     def looked_up(self) -> Node | None:
@@ -34,8 +34,8 @@ class Function(NamedTuple):
             return None
         unsigned = self.table if self.table.dtype == uint8 else with_other_sign(self.table)
         # The copy keeps the work on the table out of the kernels that read it.
-        column = build.reshape(copy(unsigned), (_CODES, *[1] * (self.codes.ndim - 1)))
-        table = stretch(column, (_CODES, *self.codes.shape[1:]))
+        column = build.reshape(copy(unsigned), (CODES, *[1] * (self.codes.ndim - 1)))
+        table = stretch(column, (CODES, *self.codes.shape[1:]))
         found = views.gather(table, build.convert(self.codes, int64), axis=0)
         return found if self.table.dtype == uint8 else with_other_sign(found)
 
@@ -52,9 +52,9 @@ def function_of(node: Node, functions: dict[Node, Function]) -> Function | None:
         if operand in functions:
             operands.append(functions[operand].table)
         elif source.name == "full":
-            operands.append(source.primitive.make((), source.attributes._replace(shape=(_CODES,))))
+            operands.append(source.primitive.make((), source.attributes._replace(shape=(CODES,))))
         elif source.size == 1:
-            operands.append(stretch(build.reshape(source, ()), (_CODES,)))
+            operands.append(stretch(build.reshape(source, ()), (CODES,)))
         else:
             return None
     table = node.primitive.make(tuple(operands), node.attributes, node.source)
