@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from brograph.ir import build
+from brograph.ir.dtypes import uint8
 from brograph.ir.graph import Graph
 from brograph.ir.lengths import Length, Shape
 from brograph.ir.node import Kind, Node
@@ -47,7 +48,7 @@ def choose_layouts(graph: Graph) -> Graph:
         if orders and not is_held and (moved := _moved(node, orders[0])) is not None:
             settled.add(moved[0])
             return build.permute(*moved)
-        follows = node.kind in (Kind.ELEMENTWISE, Kind.VIEW, Kind.REDUCTION) and node.name != "permute"
+        follows = node.kind in (Kind.ELEMENTWISE, Kind.VIEW, Kind.REDUCTION) and not _moves_last_axis(node)
         if node.primitive.has_epilogue or (follows and not settled.isdisjoint(node.operands)):
             settled.add(node)
         elif given.issuperset(node.operands):
@@ -67,6 +68,8 @@ def _fixes_layout(node: Node) -> bool:
 
 
 def _can_move(node: Node) -> bool:
+    if node.name == "windows" and node.dtype == uint8:
+        return False  # An integer convolution reads them in place only if the channels are last.
     return node.kind is Kind.ELEMENTWISE or node.name in _MOVABLE
 
 

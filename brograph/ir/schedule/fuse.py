@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from brograph.ir.graph import Graph
 from brograph.ir.indexing import STRIDED_VIEWS, part_of, without_reshapes
-from brograph.ir.lengths import product
+from brograph.ir.lengths import at_most, product
 from brograph.ir.node import Node
 from brograph.ir.schedule.groups import SAME, Group, is_whole_vectors
 from brograph.ir.schedule.roots import MAX_OPERATIONS, choose_roots
@@ -16,6 +16,7 @@ from brograph.ir.schedule.roots import MAX_OPERATIONS, choose_roots
 _MAX_MERGED_OPERATIONS = MAX_OPERATIONS * 3 // 2
 # The gates of an LSTM.
 _MAX_PRODUCTS = 4
+_FEW_COLUMNS = 3
 # Groups that merely read the same buffer merge only if they are this close, or results would wait long for their users.
 _SIBLING_DISTANCE = 8
 
@@ -113,6 +114,8 @@ class _Merger:
                 return "indices are checked before any state is written"
             if self.graph.updates and is_plain_copy(group):
                 return "it is a copy that an update in place may spare"
+        if second.kind == "map" and any(map(_is_thin_byte_product, first.products)):
+            return "its rows are too short for the vectors of an epilogue"
         if "map" not in (first.kind, second.kind):
             if first.kind != second.kind or first.kind not in ("rows", "matmul"):
                 return f"{first.kind} and {second.kind} need different loops"
@@ -183,6 +186,10 @@ def is_plain_copy(group: Group) -> bool:
     """Whether the group does nothing but copy an input."""
     root = group.roots[0]
     return len(group.roots) == 1 and root.name == "copy" and without_reshapes(root.operands[0]).name == "input"
+
+
+def _is_thin_byte_product(node: Node) -> bool:
+    return node.name == "byte_matmul" and at_most(node.shape[-1], _FEW_COLUMNS)
 
 
 def _anchor(group: Group) -> Node:

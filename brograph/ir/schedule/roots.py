@@ -48,6 +48,8 @@ class _Path(NamedTuple):
     # Whether it leads to a piece that may be a small part of a concat, as the new rows of a cache are.
     is_sliver: bool = False
     is_gathered: bool = False
+    # Whether it leads to one of several pieces that are joined along their last axis.
+    is_joined: bool = False
 
     def through(self, view: Node, position: int) -> "_Path":
         operand = view.operands[position]
@@ -70,7 +72,9 @@ class _Path(NamedTuple):
         is_sliver = self.is_sliver or (view.name == "concat" and _may_be_sliver(operand, view))
         repeats, skips = self.repeats or repeats, self.skips or skips
         is_gathered = self.is_gathered or view.name == "gather"
-        return _Path((*self.steps, step), relation, repeats, skips, tangles, operand.shape, is_sliver, is_gathered)
+        joins = view.name == "concat" and view.attributes.axis == view.ndim - 1 and not _pads_bytes(view)
+        marks = is_sliver, is_gathered, self.is_joined or joins
+        return _Path((*self.steps, step), relation, repeats, skips, tangles, operand.shape, *marks)
 
 
 def _pads_bytes(view: Node) -> bool:
@@ -169,6 +173,8 @@ class _Inliner:
             return "its stride is not known, so its readers could not take whole vectors"
         if _scatters_lines(node) and any(path.steps[:1] == (_BY_LINES,) for path in paths):
             return "a kernel of its own rearranges it faster than the convolution that reads it"
+        if _turns_bytes(node) and any(path.is_joined for path in paths):
+            return "only a kernel of its own can transpose it in registers"
         if node.name in STRIDED_VIEWS or node in self.free:
             return None
         if node.name == "check" and (self.graph.updates or all(path.skips for path in paths)):
@@ -263,6 +269,10 @@ def _picks_one_row(node: Node) -> bool:
 
 def _encodes_bytes(node: Node) -> bool:
     return node.name == "convert" and node.dtype in _BYTES and node.operands[0].dtype.itemsize > 1
+
+
+def _turns_bytes(node: Node) -> bool:
+    return node.name == "permute" and node.dtype in _BYTES and node.attributes.axes[-1] != node.ndim - 1
 
 
 def _decodes_bytes(node: Node) -> bool:

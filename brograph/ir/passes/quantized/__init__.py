@@ -32,7 +32,7 @@ def find_quantized_products(graph: Graph) -> Graph:
         if node.name in _CONVOLUTIONS and (result := integer_convolution(node)) is not None:
             convolved.add(old)
             return result
-        if node.kind is Kind.KERNEL or node.name in _CONVOLUTIONS or convolved.isdisjoint(old.operands):
+        if node.kind is Kind.KERNEL or convolved.isdisjoint(old.operands):
             return node
         convolved.add(old)
         if (function := function_of(old, functions)) is not None:

@@ -30,7 +30,7 @@ _MAX_DEPTH = 2**31 // 255**2
 _MAX_FLOAT_DEPTH = 2**24 // 255**2
 _LEAST_PHASE_DEPTH = 64
 # Adding up the codes of one pixel takes as long as so many products, if it has few channels.
-_PRODUCTS_FOR_A_TOTAL = 1536
+_PRODUCTS_FOR_A_TOTAL = 768
 
 
 def integer_convolution(node: Node) -> Node | None:
