@@ -14,7 +14,7 @@ from brograph.system.mapping import evict_if_mapped, file_of, reading
 
 ALIGNMENT = 64
 # NumPy's own ways to an address take microseconds, and every call allocates its results.
-_first_byte = ctypes.c_char.from_buffer
+_first_byte: Any = ctypes.c_char.from_buffer
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: DType, alignment: int = ALIGNMENT) -> Array:

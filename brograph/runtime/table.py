@@ -38,7 +38,8 @@ class TableBuilder:
         if isinstance(step, Jump):
             first, last = sorted([number, number + step.distance])
             passed = sum(map(_argument_count, self._steps[first:last])) * (1 if step.distance > 0 else -1)
-            return Step(JUMP, 0, False, list(map(self.argument, (step.flag, int(step.when), step.distance, passed))))
+            words: list[Place | int] = [step.flag, int(step.when), step.distance, passed]
+            return Step(JUMP, 0, False, list(map(self.argument, words)))
         if isinstance(step, Sizing):
             pairs: Any = (
                 (operation | to << 8 | left << 35, operand) for operation, to, left, operand in step.instructions

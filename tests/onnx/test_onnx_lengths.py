@@ -203,8 +203,9 @@ def test_a_resize_to_a_share_of_a_length(deployed):
         assert program(random(n))[0].shape == (int(np.float32(n) * np.float32(0.7)),)
 
 
-GROUPED = """g (float[b, s, 32] q, float[b, s, 16] k, float[b, s, 16] v, float[b, 2, p, d] keys, float[b, 2, p, d] values,
-    int32[b] last, int32 total) => (float[b, s, 32] y, float[b, 2, t, d] new_keys, float[b, 2, t, d] new_values) {{
+GROUPED = """g (float[b, s, 32] q, float[b, s, 16] k, float[b, s, 16] v,
+    float[b, 2, p, d] keys, float[b, 2, p, d] values, int32[b] last, int32 total)
+    => (float[b, s, 32] y, float[b, 2, t, d] new_keys, float[b, 2, t, d] new_values) {{
     y, new_keys, new_values = com.microsoft.GroupQueryAttention <num_heads = 4, kv_num_heads = 2> (
         q, k, v, keys, values, last, total {})
 }}"""

@@ -282,7 +282,8 @@ class KernelBody:
             return self.add("coarse", int64, self.integer(dividend), detail=divisor)
         whole, period = lengths.as_atom(dividend), divisor
         if whole is not None and self._is_spread(whole):
-            whole, period = lengths.as_atom(whole.operands[0]), divisor * whole.operands[1]
+            period *= whole.operands[1]
+            whole = lengths.as_atom(whole.operands[0])
         if whole is not None and whole.name in self.divisors:
             self.divisors[whole.name].append(period)
         # Arithmetic may be hoisted out of a loop that runs no times, where a length can be 0.

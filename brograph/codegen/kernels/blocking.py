@@ -10,7 +10,7 @@ def even_blocks(length: Length, largest: Length, multiple: int) -> Length:
     return round_up(ceil_div(length, ceil_div(length, largest)), multiple)
 
 
-def is_at_most(length: Length, limit: int) -> Length:
+def is_at_most(length: Length, limit: Length) -> Length:
     """1 or 0, for a choice that a symbolic length leaves open until the call."""
     return minimum(limit // maximum(length, 1), 1)
 

@@ -22,7 +22,7 @@ def use_equalities(graph: Graph) -> Graph:
             values = {other: lengths.substitute(each, {name: value}) for other, each in values.items()} | {name: value}
             # The equation may also have held because a batch was empty.
             pair = lengths.symbol(name), value
-            added += [Requirement(*each, message) for each in (pair, pair[::-1]) if each not in required]
+            added += [Requirement(a, b, message) for a, b in (pair, pair[::-1]) if (a, b) not in required]
     if not values:
         return graph
     with collecting():

@@ -113,14 +113,14 @@ def _cheapest(regions: "_Regions", convolutions: list[Node], free: set[Node]) ->
         if node in free:
             sizes = Sizes.of(node)
             gain = cost_last(sizes) - cost_first(sizes)
-            ties[node, _FIRST if gain > 0 else _LAST] += abs(gain)
+            ties[node, _FIRST if gain > 0 else _LAST] += round(abs(gain))
         for end in (node.operands[0], node):
             if regions.has_layout(end):
                 ties[own, regions.around(end)] += cost_of_turning(end.shape)
     ties.update(regions.ties)
     network = nx.Graph()
     network.add_nodes_from((_FIRST, _LAST))
-    network.add_edges_from((*pair, {"capacity": int(cost)}) for pair, cost in ties.items())
+    network.add_edges_from((*pair, {"capacity": cost}) for pair, cost in ties.items())
     _, (_, first) = nx.minimum_cut(network, _LAST, _FIRST)
     return set(first)
 

@@ -73,7 +73,8 @@ def _clamped(index: Length, length: Length, lowest: int, assumes_sign: bool, mes
     Only minima are used, so that the lengths of `x[:1]` and `x[1:]` add up to that of `x`.
     """
     if assumes_sign and not holds(0, index):
-        require_at_most(*((index, -1) if holds(index, 0) else (0, index)), message)
+        small, large = (index, -1) if holds(index, 0) else (0, index)
+        require_at_most(small, large, message)
     ahead = smaller(index, length + lowest)
     behind = length - smaller(-index, length - lowest)
     if holds(0, index) or holds(index, -1):

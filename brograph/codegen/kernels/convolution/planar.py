@@ -149,10 +149,10 @@ class Planar(KernelSpec):
             reads[part] = scope.take(), value
         later, fetched = self._later_reads(scopes)
         touched = entry.inside(outer=Register("%touched"))
-        corners, wanted = wanted_rows(touched, "%y.made.start", "%y.made.second", "%x.made.start")
+        corners, stored = wanted_rows(touched, "%y.made.start", "%y.made.second", "%x.made.start")
         row, step = epilogue(scopes["outer"], roots, 1)
         code = {name: scope.take() for name, scope in scopes.items()}
-        values = {"code": code, "reads": reads, "row": row, "step": step, "corners": corners, "wanted": wanted}
+        values = {"code": code, "reads": reads, "row": row, "step": step, "corners": corners, "wanted": stored}
         values |= {"later": later, "fetched": fetched}
         sizes = {"line": CACHE_LINE // tile.dtype.itemsize, "piece": FETCHED_BYTES, "ahead": _AHEAD_PLACES}
         return emitter.render("planar", **sizes, **values)
@@ -257,6 +257,7 @@ def _cuts(node: Node, down: _Axis, across: _Axis, tile: Tile, most: int) -> _Cut
     needed = minimum(2 * ceil_div(places, 2 * most), 2 * ceil_div(places, most) - 1)
     useful = minimum(ceil_div(_ENOUGH_UNITS // free_shares or 1, images), places // (2 * _MIN_BLOCK_PLACES) * 2)
     parts = maximum(needed, useful)
+    cuts: tuple[Length, Length]
     if down.turns == 1:
         multiple = _multiple(across, tile, tile.width, most)
         longest, cuts = most, (1, minimum(parts, ceil_div(across.turns, multiple)))
