@@ -92,8 +92,8 @@ def test_no_template_is_left_out(eager, monkeypatch):
     paths = source_files("**/*.ll.j2")
     names = {path.name for path in paths}
     assert len(names) == len(paths)
-    # Every export, such as those below, is made of the last two kinds.
-    assert {name for name in names - used if not name.startswith(("export", "runner"))} == set()
+    # Every export, such as those below, is made of these kinds.
+    assert {name for name in names - used if not name.startswith(("export", "lengths", "runner"))} == set()
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from hypothesis import assume, strategies as st
 
 from brograph.codegen.target import parse_target
+from brograph.ir import scopes
 from brograph.ir.requirements import collecting
 from fuzz.complex_numbers import through_complex
 from fuzz.elementwise import ELEMENTWISE
@@ -90,7 +91,7 @@ def cases(draw):
     # These come first, so that they stay as they are when the steps shrink.
     mode, target, guards_the_start, data_seed = w.weighted(_MODES), w.weighted(_TARGETS), w.chance(0.25), w.below(100)
     bindings = [LONGEST, *({name: w.one_of(1, 0, 2, 5, 6, 16, 17) for name in LONGEST} for _ in range(2))]
-    with collecting():
+    with collecting(), scopes.of_function(LONGEST):
         program = _write(w)
     if any(not isinstance(length, int) for leaf in program.leaves for length in leaf.shape):
         return Case(program, "compile", target, bindings, not guards_the_start, data_seed)

@@ -96,7 +96,8 @@ class TestPlantedFaults:
     def test_one_in_the_memory_planner_is_found(self):
         def one_slot_for_all(order, held):
             arena = memory.plan_memory(order, held)
-            if arena.handed_on or order.graph.definers:
+            # A loop whose counter is written over might never end.
+            if arena.handed_on or order.graph.definers or any(node.name == "loop" for node in order.graph.nodes):
                 return arena
             sizes = {size: None for slot in arena.slots for size in slot}
             opened = [[0] * bool(slots) for slots in arena.opened]

@@ -235,6 +235,7 @@ STEPS = [
     case("sgd_step", lambda p, grad, v: (p - (v / 2 + grad) / 4, v / 2 + grad), X, X, X, lr=0.25, momentum=0.5),
     case("adam_step", adam_step, X, X, X, POSITIVE, call=then(3), lr=0.5),
     case("xavier_uniform", xavier_uniform, X, call=drawn()),
+    case("random.fresh_key", np.ones_like, X, call=lambda op, x: x * 0 + (bg.random.uniform(op(), x.shape) < 1)),
     case("random.uniform", lambda x: uniforms(5, 0, x.size).reshape(x.shape), X, call=drawn()),
     case("random.normal", lambda x: np.reshape([normal(5, i) for i in range(x.size)], x.shape), X, call=drawn()),
     case("random.bernoulli", lambda x: uniforms(5, 0, x.size).reshape(x.shape) < 0.25, X, call=drawn(0.25)),

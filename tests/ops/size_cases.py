@@ -181,6 +181,7 @@ INDEXING = [
     ),
     *(as_numpy(name, TIES) for name in ("nonzero", "unique_all", "unique_counts", "unique_inverse")),
     case("unique_values", np.unique, TIES),
+    case("measure", lambda x: np.ones((x > 0).sum() + 1), X, call=lambda op, x: bg.ones(op((x > 0).sum()) + 1)),
     as_numpy("sort", X),
     as_numpy("argsort", TIES, stable=True),
     case(

@@ -13,8 +13,9 @@ import brograph as bg
 
 CASES = [*size_cases.CASES, *model_size_cases.CASES]
 TRACEABLE = [case for case in CASES if not case.realizes]
-# The modules of the audio ops, and of the questions about dtypes, which have no sizes.
-TESTED_APART = {"models.codebooks", "array.complex", "array.fourier", "models.spectrograms", "array.namespace"}
+# The modules whose own tests vary the sizes, and that of the questions about dtypes, which have none.
+TESTED_APART = {"models.codebooks", "models.detection", "models.spectrograms"}
+TESTED_APART |= {"array.complex", "array.fourier", "array.namespace"}
 SIZES = [{"n": 3, "m": 5}, {"n": 5, "m": 19}, {"n": 0, "m": 5}, {"n": 3, "m": 0}, {"n": 0, "m": 0}]
 
 

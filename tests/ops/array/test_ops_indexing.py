@@ -97,7 +97,6 @@ def test_the_error_gives_the_index_and_the_length():
         bg.take(bg.ones(4), [1, -9]).numpy()
 
 
-def test_a_traced_mask_is_refused_but_a_known_one_is_not():
-    with pytest.raises(TypeError, match="trac"):
-        bg.jit(lambda x: x[x > 0])(X)
+def test_a_mask_may_be_traced_or_known():
+    assert_matches(bg.jit(lambda x: x[x > 0])(X), X[X > 0], "int64")
     assert_matches(bg.jit(lambda x: x[[True, False, True]])(X), X[::2], "int64")

@@ -213,7 +213,7 @@ def test_a_factor_whose_rounding_decides_a_symbolic_length_is_refused():
         (ValueError, "no element", lambda: bg.max_pool2d(IMAGE[..., :2], 2, padding=1, dilation=3)),
         (ValueError, "does not fit", lambda: bg.avg_pool2d(IMAGE, 9, stride=2, ceil_mode=True)),
         (ValueError, "must not be empty", lambda: bg.avg_pool2d(IMAGE[..., :0], 2, padding=1)),
-        (TypeError, "must be a float", lambda: bg.max_pool2d(IMAGE.astype(int), 2)),
+        (TypeError, "must be a float", lambda: bg.avg_pool2d(IMAGE.astype(int), 2)),
         (ValueError, "output_size must be at least 1", lambda: bg.adaptive_avg_pool2d(IMAGE, (2, 0))),
         (ValueError, "exactly one of", lambda: bg.interpolate(IMAGE)),
         (ValueError, "exactly one of", lambda: bg.interpolate(IMAGE, 3, scale_factor=2)),
