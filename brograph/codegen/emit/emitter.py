@@ -164,10 +164,12 @@ class Scope:
             return self._load_repeated(dtype, pointer, position, guard)
         name = self.emitter.name("load")
         type = self._type(dtype, position.form)
-        is_whole = position.is_dense and self.mask is None
-        if guard and is_whole and self._is_better_scalar(guard) and type.lanes * dtype.itemsize <= SCRATCH_HEADER:
-            self.write(_access().load_if(name, type, pointer, position.text, guard.text))
-            return Register(f"%{name}", Lanes.VARYING)
+        if guard and not guard.form and position.form is Lanes.CONSECUTIVE:
+            # Even with no lane allowed, a load from a page that is not mapped takes hundreds of cycles.
+            self.write(_access().address(f"{name}.chosen", type.scalar, pointer, position.text, False, guard.text))
+            pointer, position = f"%{name}.chosen", position._replace(text="0")
+            if position.is_dense and type.lanes * dtype.itemsize <= SCRATCH_HEADER:
+                guard = None
         mask = self._allowed(position.form, guard)
         is_spaced = position.form is Lanes.CONSECUTIVE and not position.is_dense
         if is_spaced and position.step.isdigit() and 1 < int(position.step) <= min(NEAR, type.lanes):
