@@ -12,7 +12,7 @@ from benchmarks.peers import onnxruntime_run
 from benchmarks.row import Run
 from benchmarks.sweep.draws import Draw
 
-ROUNDS = 3
+ROUNDS = 5
 BURST_SECONDS = 0.008
 TOLERANCE = 1e-4
 """Of the largest value."""

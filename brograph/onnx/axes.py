@@ -10,6 +10,7 @@ _FEATURES = re.compile(r"head|dim$|chan|feat|hidden|embed", re.IGNORECASE)
 _CACHED = re.compile(r"past|cache|total|kv", re.IGNORECASE)
 _SEQUENCE = re.compile(r"seq|len|time|frame|sample|token", re.IGNORECASE)
 _SIDE, _FRAMES, _SAMPLES, _OTHER = 384, 256, 4096, 64
+_COLOURS, _LEAST_SIDE = 4, 14
 
 
 def _typical(spec: bg.Spec, axis: int) -> int:
@@ -26,7 +27,11 @@ def _typical(spec: bg.Spec, axis: int) -> int:
         return _FRAMES
     if len(shape) == 4 and not _SEQUENCE.search(name):
         is_channels_last = isinstance(shape[3], int) and shape[3] <= 4
-        return _SIDE if axis > 1 or is_channels_last else _OTHER
+        if is_channels_last:
+            return _SIDE
+        # An input with many channels is a map of features, which networks make smaller as they make it deeper.
+        channels = shape[1] if isinstance(shape[1], int) else _COLOURS
+        return max(round(_SIDE * (_COLOURS / max(channels, _COLOURS)) ** 0.6), _LEAST_SIDE) if axis > 1 else _OTHER
     if not is_float(spec.dtype) or len(shape) > 3:
         return _OTHER
     return {2: _SAMPLES, 3: _FRAMES}.get(len(shape), _OTHER)

@@ -165,9 +165,7 @@ class Scope:
         name = self.emitter.name("load")
         type = self._type(dtype, position.form)
         if guard and not guard.form and position.form is Lanes.CONSECUTIVE:
-            # Even with no lane allowed, a load from a page that is not mapped takes hundreds of cycles.
-            self.write(_access().address(f"{name}.chosen", type.scalar, pointer, position.text, False, guard.text))
-            pointer, position = f"%{name}.chosen", position._replace(text="0")
+            pointer, position = self._unless_ruled_out(name, dtype, pointer, position, guard)
             if position.is_dense and type.lanes * dtype.itemsize <= SCRATCH_HEADER:
                 guard = None
         mask = self._allowed(position.form, guard)
@@ -188,18 +186,28 @@ class Scope:
             self.write(_access().load(name, type, pointer, position.text, False, mask))
         return Register(f"%{name}", Lanes.VARYING if position.form else Lanes.UNIFORM)
 
+    def _unless_ruled_out(
+        self, name: str, dtype: DType, pointer: str, position: Register, guard: Register
+    ) -> tuple[str, Register]:
+        """The same place, or if the scalar `guard` fails the header of the scratch memory, whatever that holds.
+
+        Even with no lane allowed, a masked load from a page that is not mapped takes hundreds of cycles.
+        """
+        self.write(_access().address(f"{name}.chosen", Type(dtype), pointer, position.text, False, guard.text))
+        return f"%{name}.chosen", position._replace(text="0")
+
     def _load_repeated(self, dtype: DType, pointer: str, position: Register, guard: Register | None) -> Register:
         """Loads a shorter vector and spreads it."""
         if position.step != "1" or (guard and guard.form):
             return self.load(dtype, pointer, Register(self.vector(position, dtypes.int64), Lanes.VARYING), guard)
         name, lanes, access = self.emitter.name("load"), range(self.emitter.lanes), _access()
         short = Type(dtype, len(lanes) // position.repeats)
+        if guard:
+            pointer, position = self._unless_ruled_out(name, dtype, pointer, position, guard)
         if self.mask:
-            allowed, mask = self._allowed(position.form, guard), Type(dtypes.bool_, len(lanes))
-            self.write(access.shuffle(f"{name}.mask", mask, allowed, "poison", lanes[:: position.repeats]))
+            mask = Type(dtypes.bool_, len(lanes))
+            self.write(access.shuffle_mask(f"{name}.mask", mask, self.mask, lanes[:: position.repeats]))
             self.write(access.load(f"{name}.short", short, pointer, position.text, False, f"%{name}.mask"))
-        elif guard:
-            self.write(access.load_if(f"{name}.short", short, pointer, position.text, guard.text))
         else:
             self.write(access.load(f"{name}.short", short, pointer, position.text))
         self.write(

@@ -255,7 +255,9 @@ def _cuts(node: Node, down: _Axis, across: _Axis, tile: Tile, most: int) -> _Cut
     images, places = maximum(node.shape[0] * groups, 1), maximum(down.turns * across.turns, 1)
     # Even numbers, since a few units would otherwise leave one of two threads idle.
     needed = minimum(2 * ceil_div(places, 2 * most), 2 * ceil_div(places, most) - 1)
-    useful = minimum(ceil_div(_ENOUGH_UNITS // free_shares or 1, images), places // (2 * _MIN_BLOCK_PLACES) * 2)
+    # Threads fight over the cache line at each cut of each result, which sharing out the outputs avoids.
+    least = _MIN_BLOCK_PLACES * max(bundles * bundle // staged, 1)
+    useful = minimum(ceil_div(_ENOUGH_UNITS // free_shares or 1, images), places // (2 * least) * 2)
     parts = maximum(needed, useful)
     cuts: tuple[Length, Length]
     if down.turns == 1:

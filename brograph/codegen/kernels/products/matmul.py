@@ -128,7 +128,10 @@ def lower(group: Group, target: Target) -> Launch:
     *batch, rows, columns = nodes[0].shape
     dtype = nodes[0].dtype
     dot = choose_dot(nodes[0].operands[0].dtype, target)
-    tile = tile_of_panels(dtype, dot, target) if has_encoded_matrix(nodes[0]) else choose_tile(columns, dot, target)
+    if has_encoded_matrix(nodes[0]):
+        tile = tile_of_panels(dtype, dot, target)
+    else:
+        tile = choose_tile(columns, dot, target, lengths.estimate(product(batch) * rows) <= _MIN_BLOCK_ROWS)
     body = KernelBody(group, ("outer", "segment", "inner", "lane"), aligned="lane")
     products = []
     arguments: dict[str, Pointer | Length] = {}

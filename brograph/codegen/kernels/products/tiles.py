@@ -20,6 +20,7 @@ MAX_ROWS = 8
 CACHE_LINE = 64
 # What a tile of at most four rows loses by reading the right side more often.
 _LOW_TILE = 0.08
+_FEW_PANELS = 8
 # The rows of a plain matrix that are read side by side.
 _STREAMS = 8
 # The most quads that a multiplication by pairings takes at once.
@@ -58,13 +59,18 @@ def tallest_tile(vectors: int, dtype: DType, dot: Dot, target: Target) -> Tile:
     return Tile(dtype, dot.lanes, max(min((target.registers - vectors - dot.spare) // vectors, MAX_ROWS), 1), vectors)
 
 
-def choose_tile(columns: Length, dot: Dot, target: Target) -> Tile:
-    """The tile that takes least time over `columns`, counting those that pad the last panel."""
+def choose_tile(columns: Length, dot: Dot, target: Target, has_few_rows: bool = False) -> Tile:
+    """The tile that takes least time over `columns`, counting those that pad the last panel.
+
+    With few rows, threads share out only the panels, and the last of a few leaves one of them idle.
+    """
 
     def time(tile: Tile) -> float:
         loads_per_product = (tile.rows + tile.vectors) / (tile.rows * tile.vectors)
         relative = 1 + loads_per_product / 2 + _LOW_TILE * (tile.rows <= 4)
-        return -(-estimate(columns) // tile.width) * tile.width * relative
+        panels = -(-estimate(columns) // tile.width)
+        idle = has_few_rows and 1 < panels < _FEW_PANELS and panels % 2
+        return (panels + idle) * tile.width * relative
 
     widths: Iterable[int] = range(1, 5 if target.registers > 16 else 4 if "fma" in target.features else 3)
     tiles = [tallest_tile(vectors, dot.sums, dot, target) for vectors in widths]
