@@ -323,10 +323,12 @@ def _bound(value: Length, upper: bool) -> "Length | None":
     """An upper or lower bound of `value` that depends on no index, if there is an evident one."""
     if not indices_of(value):
         return value
-    bounds = []
-    for moving, coefficient in by_index(value).items():
-        rising = not moving or _plainly_nonnegative(coefficient)
-        if not rising and not _plainly_nonnegative(-coefficient):
+    bounds, parts = [], by_index(value)
+    extents = [atom.operands[0] for moving in parts for atom in moving if atom.kind == "index"]
+    for moving, coefficient in parts.items():
+        sign = _without_factors(coefficient, extents)
+        rising = not moving or _plainly_nonnegative(sign)
+        if not rising and not _plainly_nonnegative(-sign):
             return None
         if len(moving) > 1 and not all(map(_atom_nonnegative, moving)):
             return None
@@ -337,6 +339,14 @@ def _bound(value: Length, upper: bool) -> "Length | None":
             coefficient = coefficient * bound
         bounds.append(coefficient)
     return total(bounds)
+
+
+def _without_factors(coefficient: Length, extents: Iterable[Length]) -> Length:
+    """A value of the same sign. An extent such as `n - 2` is positive wherever its index has a value."""
+    for extent in extents:
+        if not _plainly_nonnegative(extent):
+            coefficient = divide_exactly(coefficient, extent) or coefficient
+    return coefficient
 
 
 def _atom_bound(atom: Atom, upper: bool) -> "Length | None":

@@ -1,6 +1,8 @@
 """How long a convolution takes in each of its forms, counted in multiply-adds at the CPU's best rate."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from brograph.ir.lengths import Shape, estimate, round_up
@@ -14,6 +16,8 @@ SIDES = (2, 4)
 # The results of a tile when that form is used along one axis alone.
 LINE_SIDE = 4
 _LANES = 16
+# Of the maps of features in networks.
+_LEAST_SIDE = 7
 # Reading a weight from memory.
 _WEIGHT = 14
 # For one value: moving it through a transform, changing its layout, and copying it.
@@ -39,6 +43,8 @@ class Sizes(NamedTuple):
     made: tuple[int, ...]
     inputs: int
     outputs: int
+    # Whether it is an image whose sides are only estimates.
+    is_open: bool = False
 
     @classmethod
     def of(cls, node: Node) -> "Sizes":
@@ -46,7 +52,8 @@ class Sizes(NamedTuple):
         given, made = (tuple(max(estimate(length), 1) for length in each.shape[1:-1]) for each in (x, node))
         inputs, outputs = (estimate(each.shape[-1]) // groups for each in (x, node))
         slides, transposed = slides_of(node.attributes, weight), node.name == "transposed_convolution"
-        return cls(slides, transposed, groups, _batch(node.shape), given, made, inputs, outputs)
+        is_open = x.ndim == 4 and not any(isinstance(length, int) for length in x.shape[1:-1])
+        return cls(slides, transposed, groups, _batch(node.shape), given, made, inputs, outputs, is_open)
 
     @property
     def taps(self) -> int:
@@ -93,7 +100,21 @@ def _with_idle_lanes(channels: int) -> int:
     return int(round_up(channels, _LANES))
 
 
+def _hedged(cost: Callable[[Sizes], float], sizes: Sizes) -> float:
+    """An open image may well be smaller than its estimate, and some forms then take far longer for each pixel."""
+    if not sizes.is_open:
+        return cost(sizes)
+    share = min(max(1 / 3, _LEAST_SIDE / min(sizes.turns)), 1)
+    given, made = (tuple(math.ceil(length * share) for length in each) for each in (sizes.given, sizes.made))
+    small = sizes._replace(given=given, made=made)
+    return (cost(sizes) + cost(small) * math.prod(sizes.turns) / math.prod(small.turns)) / 2
+
+
 def cost_last(sizes: Sizes) -> float:
+    return _hedged(_cost_last, sizes)
+
+
+def _cost_last(sizes: Sizes) -> float:
     if sizes.groups > 1 and sizes.inputs == sizes.outputs and sizes.inputs in (1, 2, 4, 8) and not sizes.transposed:
         values = sizes.batch * math.prod(sizes.made) * _with_idle_lanes(sizes.groups * sizes.outputs)
         return values * (1.5 * sizes.taps * sizes.inputs + _COPY)
@@ -101,7 +122,8 @@ def cost_last(sizes: Sizes) -> float:
 
 
 def cost_first(sizes: Sizes) -> float:
-    return _cost_as_stencil(sizes) if _is_stencil(sizes) else cost_in_planes(sizes, best_chunk(sizes))
+    cost = _cost_as_stencil if _is_stencil(sizes) else partial(_cost_in_planes, best_chunk(sizes))
+    return _hedged(cost, sizes)
 
 
 def _is_stencil(sizes: Sizes) -> bool:
@@ -109,8 +131,8 @@ def _is_stencil(sizes: Sizes) -> bool:
 
 
 def _cost_as_stencil(sizes: Sizes) -> float:
-    (lines, span), stride = sizes.made, sizes.slides[-1].stride
-    made = lines * round_up(span, _LANES // 2) * (sizes.taps * (0.7 + 0.5 * stride) + _COPY)
+    lines, span = sizes.made
+    made = lines * round_up(span, _LANES // 2) * (1.2 * sizes.taps + _COPY)
     staged = sizes.given[0] * (_LINE / 2 + sizes.given[1] * _COPY / 2)
     return float(sizes.batch * sizes.groups * (staged + sizes.outputs * (made + _PLANE)))
 
@@ -121,10 +143,10 @@ def best_chunk(sizes: Sizes) -> int:
     if sizes.transposed or across.stride != 1 or across.size == 1 or _is_stencil(sizes):
         return 0
     chunk = across.size if across.size <= LINE_SIDE + 1 else LINE_SIDE
-    return min((0, chunk), key=lambda each: cost_in_planes(sizes, each))
+    return min((0, chunk), key=lambda each: _hedged(partial(_cost_in_planes, each), sizes))
 
 
-def cost_in_planes(sizes: Sizes, chunk: int) -> float:
+def _cost_in_planes(chunk: int, sizes: Sizes) -> float:
     (down, across), (lines, span) = [Slide(1), *sizes.slides][-2:], (1, *sizes.turns)[-2:]
     made_lines = (1, *sizes.made)[-2]
     if sizes.taps == 1 and sizes.given == sizes.made:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from brograph.codegen.emit.body import KernelBody, loop_index
-from brograph.codegen.emit.emitter import Emitter, Register, Scope, effects
+from brograph.codegen.emit.emitter import PARTS, Emitter, Register, Scope, effects
 from brograph.codegen.kernels.blocking import even_blocks, scratch_regions
 from brograph.codegen.kernels.convolution.lines import FETCHED_BYTES, Combine, Correlate, Shuffle
 from brograph.codegen.kernels.convolution.stencil import lower_stencil
@@ -99,6 +99,12 @@ class _Axis(NamedTuple):
     def turns(self) -> Length:
         return ceil_div(self.made, self.spread * self.run) * self.run
 
+    def idle_taps(self) -> tuple[Length, Length]:
+        """How many of a plain axis's first taps, and of its last, meet only padding, as in a very thin image."""
+        last_turn = self.origin + (self.made - 1) * self.step
+        reaching = ceil_div(self.given - self.origin, self.lag)
+        return maximum(ceil_div(-last_turn, self.lag), 0), maximum(self.taps - reaching, 0)
+
     def arguments(self, name: str, blocks: Length, multiple: int) -> dict[str, Length]:
         fields = "given", "made", "origin", "halo", "lag", "planes", "phases", "dilation", "skew", "turns", "taps"
         values = {field: getattr(self, field) for field in fields}
@@ -142,7 +148,7 @@ class Planar(KernelSpec):
             scopes[name] = scopes[around].inside(**{name: Register(f"%{name}")})
             scopes[name].hoist(wanted)
         reads = {}
-        for part in ("whole", "tail"):
+        for part in PARTS:
             scope = scopes["line"].in_vector_loop("column", "column", part)
             scope.hoist([self.operand])
             value = scope.vector(scope.values[self.operand], tile.dtype)
@@ -157,15 +163,20 @@ class Planar(KernelSpec):
         sizes = {"line": CACHE_LINE // tile.dtype.itemsize, "piece": FETCHED_BYTES, "ahead": _AHEAD_PLACES}
         return emitter.render("planar", **sizes, **values)
 
-    def _later_reads(self, scopes: dict[str, Scope]) -> tuple[dict[str, str], list[tuple[Type, str, str]]]:
+    def _later_reads(self, scopes: dict[str, Scope]) -> tuple[dict[str, str], dict[str, list[tuple[Type, str, str]]]]:
         """Code for each loop that finds where the operand is read in plane `%later`, and those places."""
         loads, code, scope = list(foreseeable(self.ops, "column")), {}, scopes["entry"]
-        for index, register in (("plane", "%later"), ("line", "%line"), ("column", "%column.whole")):
+        for index, register in (("plane", "%later"), ("line", "%line")):
             scope = scope.inside(**{index: Register(register)})
             scope.hoist(op.operands[0] for op in loads)
             code[index] = scope.take()
-        word = scope.emitter.word
-        return code, [(Type(op.dtype), str(word[op.detail]), scope.values[op.operands[0]].text) for op in loads]
+        word, places = scope.emitter.word, {}
+        for part in PARTS:
+            step = scope.inside(column=Register(f"%column.{part}"))
+            step.hoist(op.operands[0] for op in loads)
+            code[part] = step.take()
+            places[part] = [(Type(op.dtype), str(word[op.detail]), step.values[op.operands[0]].text) for op in loads]
+        return code, places
 
 
 def _widest_tile(rows: int, node: Node, target: Target) -> Tile:
@@ -317,6 +328,8 @@ def lower(group: Group, target: Target) -> Launch:
     arguments |= {"groups": groups, "inputs": inputs, "outputs": outputs, "bundles": bundles, "depth": depth}
     arguments |= {"block_inputs": blocks.inputs, "block_outputs": blocks.outputs, "is_kept": int(is_kept)}
     arguments |= {"sums": sums, "shares": cuts.shares, "units": units, "tasks": tasks, "run": across.run}
+    before, after = (0, 0) if transposed else down.idle_taps()
+    arguments |= {"y_idle_before": before, "y_idle": minimum(before + after, down.taps)}
     arguments["most_wanted"] = _MAX_WANTED
     arguments["passes"] = ceil_div(inputs, blocks.inputs) * down.phases * across.phases
     arguments["aligned"] = math.lcm(tile.lanes, across.run)
@@ -332,7 +345,7 @@ def lower(group: Group, target: Target) -> Launch:
     }
     sizes = {name: (size + slack) * node.dtype.itemsize for name, size in regions.items()}
     offsets, scratch = scratch_regions(
-        wanted=_MAX_WANTED * 8 + 8, offsets=blocks.inputs * down.taps * across.taps * 8, **sizes
+        wanted=_MAX_WANTED * 8 + 8, offsets=blocks.inputs * down.taps * across.taps * 16, **sizes
     )
     spec = _spec(body, operand, node, down, across, Correlate(choose_dot(node.dtype, target), tile))
     return body.launch(spec, tasks, {"columns": across.made}, arguments | offsets, scratch)

@@ -19,8 +19,6 @@ from brograph.ir.schedule.groups import Group
 # What a unit of work stages stays in the L1 cache.
 _STAGED_BYTES = 2**14
 _MOST_ROWS = 10
-# x86 shuffles two vectors in one instruction only within parts of this size.
-_SHUFFLED_BYTES = 16
 # Multiply-adds that are worth handing to another thread, and what moving a value in and out costs in those.
 _TASK_PRODUCTS = 2**17
 _MOVE_PRODUCTS = 16
@@ -55,15 +53,8 @@ class Stencil(KernelSpec):
             value = scope.vector(scope.values[self.operand], self.vector.dtype)
             reads[part] = scope.take(), value
         row, step = epilogue(entry, roots, 1)
-        code, picks = {name: scope.take() for name, scope in scopes.items()}, self._picks()
-        order = list(map(picks.index, sorted(picks)))
-        return emitter.render("stencil", code=code, reads=reads, row=row, step=step, picks=picks, order=order)
-
-    def _picks(self) -> list[int]:
-        """The lanes of two vectors that a stride takes, in the order that is cheapest to get them in."""
-        lanes, stride = self.vector.lanes, self.strides[1]
-        part = _SHUFFLED_BYTES // self.vector.dtype.itemsize
-        return sorted(range(0, stride * lanes, stride), key=lambda lane: lane % lanes // part)
+        code = {name: scope.take() for name, scope in scopes.items()}
+        return emitter.render("stencil", code=code, reads=reads, row=row, step=step)
 
 
 def lower_stencil(group: Group, node: Node, target: Target) -> Launch:
@@ -80,7 +71,7 @@ def lower_stencil(group: Group, node: Node, target: Target) -> Launch:
     body, (operand,), _, span = without_dividing_lanes(build, node.size)
     lanes, itemsize, outputs = target.lanes(node.dtype), node.dtype.itemsize, estimate(weight.shape[-1])
     lanes //= 2 if lanes > 8 and lengths.at_most(width, lanes // 2) else 1
-    spare = across.stride + ("fma" not in target.features)
+    spare = 1 + ("fma" not in target.features)
     rows = estimate(even_blocks(estimate(lines), min(target.registers - down.size - spare, _MOST_ROWS), 1))
     last = (lines - 1) % rows + 1
     heights = {last, rows} if isinstance(last, int) else {-(-rows // 4), -(-rows // 2), rows}
@@ -104,5 +95,5 @@ def lower_stencil(group: Group, node: Node, target: Target) -> Launch:
     arguments |= {"group_stride": product(weight.shape[1:]), "image_height": image_height, "top": down.before}
     arguments |= {"first": margin - across.before, "lines": lines, "band": band, "bands": bands}
     # A unit may end anywhere in a line of the epilogue, so that length is no constant, which could rule out a tail.
-    arguments |= {"staged_lines": staged_lines, "columns": span, "units": units, "units_per_task": per_task}
+    arguments |= {"staged_size": staged_lines * pitch, "columns": span, "units": units, "units_per_task": per_task}
     return body.launch(spec, ceil_div(units, per_task), sizes, arguments | offsets, scratch)
