@@ -7,6 +7,7 @@ from brograph.ir.lengths import typically
 from brograph.ir.passes.buffers import own_buffers
 from brograph.ir.passes.carries import drop_dead_carries
 from brograph.ir.passes.common import merge_common
+from brograph.ir.passes.convolutions import shape_convolutions
 from brograph.ir.passes.decompose import decompose
 from brograph.ir.passes.equalities import use_equalities
 from brograph.ir.passes.fold import Folded, fold_constants
@@ -28,6 +29,7 @@ PASSES: dict[str, Callable[[Graph], Graph | tuple[Graph, list[Folded]]]] = {
     "patterns": find_patterns,
     # After `patterns`, which knows only plain products, and before those that take convolutions to be of floats.
     "quantized": find_quantized_products,
+    "convolutions": shape_convolutions,
     "planes": use_planes,
     "winograd": use_winograd,
     # Early, so that the other passes need not know composites.

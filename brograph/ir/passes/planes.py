@@ -14,22 +14,19 @@ from brograph.ir.graph import Graph
 from brograph.ir.lengths import product
 from brograph.ir.node import Kind, Node, full
 from brograph.ir.passes.convolution_costs import LINE_SIDE, Sizes, best_chunk, cost_first, cost_last, cost_of_turning
+from brograph.ir.passes.convolutions import CONVOLUTIONS
 from brograph.ir.passes.fold import fixed_nodes
 from brograph.ir.passes.winograd import toom_cook
-from brograph.ir.primitives.convolutions.convolution import convolve
 from brograph.ir.primitives.convolutions.planar import Planar, convolve_planes
 from brograph.ir.primitives.convolutions.tiles import Matrix
 from brograph.ir.primitives.elementwise import copy
 from brograph.ir.primitives.products import matmul
 
-_CONVOLUTIONS = ("convolution", "transposed_convolution")
 _FIRST, _LAST = "channels first", "channels last"
 
 
 def use_planes(graph: Graph) -> Graph:
-    if any(map(_is_upright, graph.nodes)):
-        graph = graph.rewritten(lambda node: _as_line(node) if _is_upright(node) else node)
-    convolutions = [node for node in graph.nodes if node.name in _CONVOLUTIONS]
+    convolutions = [node for node in graph.nodes if node.name in CONVOLUTIONS]
     if not convolutions:
         return graph
     fixed = fixed_nodes(graph)
@@ -44,7 +41,7 @@ def use_planes(graph: Graph) -> Graph:
 
     def rule(node: Node, new: Mapping[Node, Node]) -> Node:
         result = node.with_operands(tuple([new[operand] for operand in node.operands]))
-        if node.name not in _CONVOLUTIONS:
+        if node.name not in CONVOLUTIONS:
             return result
         result, region = _in_planes(result) if node in chosen else result, regions.numbers.get(node)
         if region not in beside or (region in first) == (node in chosen):
@@ -53,22 +50,6 @@ def use_planes(graph: Graph) -> Graph:
         return copy(result) if node in chosen else build.move_axis(copy(build.move_axis(result, -1, 1)), 1, -1)
 
     return graph.rebuilt(rule) if chosen else graph
-
-
-def _is_upright(node: Node) -> bool:
-    """Whether it convolves a signal as an image one pixel wide, as TensorFlow's exporters write it."""
-    if node.name != "convolution" or node.ndim != 4 or node.shape[1] == 1:
-        return False
-    return node.operands[0].shape[2] == node.operands[1].shape[1] == 1 and node.attributes.pads[1] == (0, 0)
-
-
-def _as_line(node: Node) -> Node:
-    (x, weight), (down, _) = node.operands, node.attributes.slides(node.operands[1])
-    line, filters = (
-        build.reshape(x, x.shape[:2] + x.shape[3:]),
-        build.reshape(weight, weight.shape[:1] + weight.shape[2:]),
-    )
-    return build.reshape(convolve(line, filters, [down], node.attributes.groups), node.shape)
 
 
 def _can_be_planar(node: Node) -> bool:
@@ -145,7 +126,7 @@ class _Regions:
             node, is_last = pending.pop()
             users = self.graph.users[node]
             if node in self.results or any(
-                not _follows(each) and each.name not in _CONVOLUTIONS for each in (node, *users)
+                not _follows(each) and each.name not in CONVOLUTIONS for each in (node, *users)
             ):
                 self.ties[number, _LAST if is_last else _FIRST] += cost_of_turning(node.shape)
             neighbours = [(user, user) for user in users] + [(operand, node) for operand in node.operands]
@@ -159,7 +140,7 @@ class _Regions:
 def _follows(node: Node) -> bool:
     """Whether it works in whichever layout its operands have."""
     if node.kind is Kind.COMPOSITE:
-        return node.name not in _CONVOLUTIONS and not hasattr(node.attributes, "results")
+        return node.name not in CONVOLUTIONS and not hasattr(node.attributes, "results")
     return node.kind in (Kind.ELEMENTWISE, Kind.VIEW, Kind.REDUCTION, Kind.UPDATE) or node.name == "pool"
 
 

@@ -8,13 +8,12 @@ from collections.abc import Mapping
 from brograph.ir.dtypes import uint8
 from brograph.ir.graph import Graph
 from brograph.ir.node import Kind, Node
+from brograph.ir.passes.convolutions import CONVOLUTIONS
 from brograph.ir.passes.quantized.codes import unsigned_origin, widens_bytes
 from brograph.ir.passes.quantized.convolutions import integer_convolution
 from brograph.ir.passes.quantized.products import quantized_product
 from brograph.ir.passes.quantized.rounding import kept_as_codes
 from brograph.ir.passes.quantized.tables import Function, function_of
-
-_CONVOLUTIONS = ("convolution", "transposed_convolution")
 
 
 def find_quantized_products(graph: Graph) -> Graph:
@@ -29,7 +28,7 @@ def find_quantized_products(graph: Graph) -> Graph:
         node = old.with_operands(tuple([new[each] for each in old.operands]))
         if node.name == "matmul":
             return quantized_product(node)
-        if node.name in _CONVOLUTIONS and (result := integer_convolution(node)) is not None:
+        if node.name in CONVOLUTIONS and (result := integer_convolution(node)) is not None:
             convolved.add(old)
             return result
         if node.kind is Kind.KERNEL or convolved.isdisjoint(old.operands):
