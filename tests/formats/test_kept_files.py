@@ -15,6 +15,7 @@ from kept import make
 
 import brograph as bg
 from brograph import nn
+from brograph.ir.bodies import nested_nodes
 from brograph.ir.node import PRIMITIVES
 from brograph.ir.text import parse_graph
 
@@ -50,7 +51,7 @@ def graph_in(folder):
 
 
 def test_every_primitive_is_in_a_kept_graph():
-    kept = {node.name for folder in FOLDERS for node in graph_in(folder).nodes}
+    kept = {node.name for folder in FOLDERS for node in nested_nodes(graph_in(folder))}
     # Neither a tensor's values nor a Python function can be written as text.
     assert PRIMITIVES.keys() - kept == {"constant", "custom"}
 
