@@ -55,7 +55,8 @@ FILES = {
     "ocr-detector-qdq": Deployed(files.ocr_detector_qdq, _DETECTOR.sizes, _DETECTOR.file, eight_bit=True),
     "ocr-classifier": _ocr("ch_ppocr_mobile_v2.0_cls", (1, 48, 192), (6, 48, 192), (3, 48, 100)),
     "ocr-recogniser": _ocr("ch_PP-OCRv4_rec", (1, 48, 320), (6, 48, 640), (2, 48, 173)),
-    "piper": Deployed(partial(files.from_hub, *files.PIPER_VOICE), _sizes(inputs.piper, 5, 19, 1, name="{}-words")),
+    # At 19 words, a change in the last bit of the embedding moves ONNX Runtime's own audio by 2e-3.
+    "piper": Deployed(partial(files.from_hub, *files.PIPER_VOICE), _sizes(inputs.piper, 5, 21, 1, name="{}-words")),
     "kokoro": Deployed(_kokoro, _KOKORO_SIZES, by_spectrogram=True),
     "kokoro-quantized": Deployed(
         partial(files.from_hub, files.KOKORO, "onnx/model_quantized.onnx"), _KOKORO_SIZES, _kokoro, by_spectrogram=True
