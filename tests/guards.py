@@ -8,7 +8,7 @@ from unittest import mock
 
 import numpy as np
 
-from brograph.runtime import compiled, runner
+from brograph.runtime import results, runner
 from brograph.system.recent import Recent
 from brograph.tensor import lazy
 
@@ -41,7 +41,7 @@ def guarded_runtime(at_end=True):
         mock.patch.object(lazy, "_shortcuts", Recent(0)),
         mock.patch.object(runner, "_idle", []),
         mock.patch.object(runner, "_aligned", lambda size: poisoned((size,), np.uint8, at_end)),
-        mock.patch.object(compiled, "_ALIGNED_BYTES", 0),
-        mock.patch.object(compiled, "aligned_empty", lambda shape, dtype: poisoned(shape, dtype, at_end)),
+        mock.patch.object(results, "_ALIGNED_BYTES", 0),
+        mock.patch.object(results, "aligned_empty", lambda shape, dtype: poisoned(shape, dtype, at_end)),
     ):
         yield

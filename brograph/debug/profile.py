@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -13,24 +14,28 @@ from brograph.debug.wording import counted, source_text, table_text
 from brograph.ir.interpret import bind_lengths
 from brograph.ir.node import Source, label_of, type_text
 from brograph.ir.schedule.groups import Group
+from brograph.ir.schedule.scheduler import Schedule
 from brograph.programs.program import Program
+from brograph.runtime.plan import EagerStep, KernelStep
+from brograph.runtime.runner import Timing
 
 _MIN_RUNS, _MAX_RUNS = 3, 2000
 
 
 @dataclass(frozen=True)
 class KernelTime:
-    # Its place in the order of launches, as in the `kernels` stage.
+    # Its place in the order of launches, as in the `kernels` stage. Those in a loop or a branch have the loop's.
     number: int
     kind: str
-    # None for an eager step or a loop.
+    # None for an eager step.
     symbol: str | None
     operations: tuple[str, ...]
     outputs: tuple[str, ...]
     source: Source | None
     # What `bg.label` called its parts: for an ONNX model, the nodes.
     labels: tuple[str, ...]
-    # The median over the runs.
+    # How many times a call launches it. The time, which is the median over the runs, and the costs are of them all.
+    turns: int
     seconds: float
     flops: int
     bytes: int
@@ -72,7 +77,7 @@ class Profile:
         """With `merged`, launches that do the same work share a row and the slowest come first. Else, launch order."""
         alike: dict[Any, list[KernelTime]] = {}
         for each in self.kernels:
-            key = (each.symbol, _line(each), each.outputs, each.flops, each.bytes) if merged else each.number
+            key = (each.symbol, _line(each), each.outputs, each.flops, each.bytes) if merged else id(each)
             alike.setdefault(key, []).append(each)
         rows = list(alike.values())
         if merged:
@@ -84,9 +89,10 @@ class Profile:
             titles += ("Nodes",)
             cells = [[*each, ", ".join(row[0].labels)] for each, row in zip(cells, rows, strict=True)]
         rate = _billions_per_second(sum(kernel.flops for kernel in self.kernels), self.seconds)
+        launches = sum(kernel.turns for kernel in self.kernels)
         return (
             f"{table_text(titles, cells, numeric=6)}\n\n"
-            f"Launches: {len(self.kernels)}, in {self.seconds * 1e3:.3f} ms at {rate:.1f} GFLOP/s. "
+            f"Launches: {launches}, in {self.seconds * 1e3:.3f} ms at {rate:.1f} GFLOP/s. "
             f"Times are medians of {self.runs} runs. Threads: {self.threads}."
         )
 
@@ -96,7 +102,7 @@ class Profile:
         first, seconds = kernels[0], sum(kernel.seconds for kernel in kernels)
         return [
             str(first.number),
-            str(len(kernels)),
+            str(sum(kernel.turns for kernel in kernels)),
             f"{seconds * 1e6:.1f}",
             f"{seconds / (self.seconds or 1):.1%}",
             f"{_billions_per_second(first.flops * len(kernels), seconds):.1f}",
@@ -115,20 +121,33 @@ def profile(program: Program, *inputs: Any, seconds: float = 0.5) -> Profile:
     bound = compiled.bind(call.symbols)
     # The first run pays for fresh pages and for starting the threads.
     _, lengths = bound.profile(call.arrays(), threads)
-    runs: list[list[int]] = []
+    runs: list[list[Timing]] = []
     deadline = time.perf_counter() + seconds
     while len(runs) < _MIN_RUNS or (len(runs) < _MAX_RUNS and time.perf_counter() < deadline):
         runs.append(bound.profile(call.arrays(), threads)[0])
-    steps = zip(planned.schedule.order.steps, planned.plan.span_symbols(), zip(*runs, strict=True), strict=True)
+    steps = zip(planned.plan.steps, zip(*runs, strict=True), strict=True)
+    working = [(step, timings) for step, timings in steps if isinstance(step, KernelStep | EagerStep)]
     kernels = [
-        _kernel_time(number, groups, symbol, times, lengths) for number, (groups, symbol, times) in enumerate(steps)
+        _kernel_time(number, groups, step.symbol if isinstance(step, KernelStep) else None, timings, lengths)
+        for (number, groups), (step, timings) in zip(_launches(planned.schedule), working, strict=True)
+        if timings[0].turns
     ]
     return Profile(kernels, len(runs), threads, call.symbols)
 
 
+def _launches(decided: Schedule) -> Iterator[tuple[int, list[Group]]]:
+    """The kernels and eager steps in the plan's order, at any depth, each with the number of its outermost step."""
+    for number, groups in enumerate(decided.order.steps):
+        if groups[0].kind == "loop":
+            yield from ((number, inner) for _, inner in _launches(decided.bodies[groups[0].roots[0]]))
+        elif groups[0].kind != "measure":
+            yield number, groups
+
+
 def _kernel_time(
-    number: int, groups: list[Group], symbol: str | None, nanoseconds: tuple[int, ...], lengths: dict[str, int]
+    number: int, groups: list[Group], symbol: str | None, timings: tuple[Timing, ...], lengths: dict[str, int]
 ) -> KernelTime:
+    turns = timings[0].turns
     summary, costs = summarise(groups), [cost_of(group, lengths) for group in groups]
     written = [node for group in groups for node in group.writes]
     return KernelTime(
@@ -139,9 +158,10 @@ def _kernel_time(
         tuple(type_text(bind_lengths(node.shape, lengths), node.dtype) for node in written),
         summary.source,
         summary.labels,
-        statistics.median(nanoseconds) / 1e9,
-        sum(cost.flops for cost in costs),
-        sum(cost.bytes for cost in costs),
+        turns,
+        statistics.median(each.nanoseconds for each in timings) / 1e9,
+        turns * sum(cost.flops for cost in costs),
+        turns * sum(cost.bytes for cost in costs),
     )
 
 

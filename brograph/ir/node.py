@@ -268,7 +268,8 @@ def elementwise(name: str, *operands: Operand, **attributes: Any) -> Node:
     )
 
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+# A context manager that decorates one of our functions leaves a frame of its own.
+_OWN_FILES = os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__
 _blamed: ContextVar[Source | None] = ContextVar("source", default=None)
 
 
@@ -294,6 +295,6 @@ def labelled(message: str) -> str:
 
 def _user_line() -> Source | None:
     frame: Any = sys._getframe(2)
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame is not None and frame.f_code.co_filename.startswith(_OWN_FILES):
         frame = frame.f_back
     return None if frame is None else (frame.f_code.co_filename, frame.f_lineno)

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import math
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,17 +20,15 @@ from brograph.runtime import runner as native
 from brograph.runtime.counters import Counters
 from brograph.runtime.executable import Outcome, Progress, followed, write_back
 from brograph.runtime.loader import Library
-from brograph.runtime.plan import EagerStep, Fold, KernelStep, Output, Place, Plan, Sizing
+from brograph.runtime.plan import EagerStep, Fold, KernelStep, Place, Plan, Sizing
+from brograph.runtime.results import Results, require_possible
+from brograph.runtime.runner import Timing
 from brograph.runtime.table import TableBuilder
 from brograph.runtime.watched import Watched
 from brograph.system.mapping import files_of
 
-# Aligning a smaller output costs more than it saves.
-_ALIGNED_BYTES = 2**14
 # A workspace of this size is freed with any program that may have needed it.
 _LARGE_ARENA_BYTES = 2**26
-# More than any address space, and little enough that no offset or count overflows.
-_IMPOSSIBLE_BYTES = 2**60
 
 
 class _Segment(NamedTuple):
@@ -47,14 +44,16 @@ class Code:
     def __init__(self, plan: Plan, library: Library, runner: native.Runner) -> None:
         self.plan, self.library, self.runner = plan, library, runner
         self.builder = TableBuilder(plan, library.__getitem__)
-        _require_possible(self.builder.arena_bytes)
+        require_possible(self.builder.arena_bytes)
         self.segments = self.segments_of(range(len(plan.steps)))
         self.launches = sum(isinstance(step, KernelStep) for step in plan.steps)
         self.updated = [each.updates for each in plan.outputs if each.updates is not None]
-        # The outputs that are made before a run, as numbers of their types, which the layers of a cache share.
-        made = [(each.shape, each.dtype) for each in plan.outputs if each.updates is None and each.place is None]
-        self.fresh_types = {each: number for number, each in enumerate(dict.fromkeys(made))}
-        self.fresh = [self.fresh_types[each] for each in made]
+        # An output is made before a run, or else is left in the arena, at an offset to which a cell may add.
+        self.fresh = Results([each for each in plan.outputs if each.updates is None and each.place is None])
+        self.left = Results([each for each in plan.outputs if each.place])
+        self.left_places = [
+            (self.builder.argument(each.place)[1], each.place.cell) for each in plan.outputs if each.place
+        ]
         self.calls_after_writing = any(isinstance(step, EagerStep) for step in plan.steps[plan.first_write :])
         is_plain = len(self.segments) == 1 and not self.updated and not plan.measured
         self.only_table = self.segments[0].table if is_plain else None
@@ -107,8 +106,7 @@ class Bound:
         self._symbols, self._only_table, self._launches = symbols, code.only_table, code.launches
         self._fixed = [*compiled.arrays, np.array([symbols[name] for name in code.plan.given], np.int64)]
         self._constants = compiled.references + native.references(self._fixed[-1:])
-        makers = [_maker(bind_lengths(shape, symbols), dtype) for shape, dtype in code.fresh_types]
-        self._fresh = [makers[number] for number in code.fresh]
+        self._fresh = code.fresh.makers(symbols)
 
     def run(self, arrays: Sequence[Array], threads: int) -> list[Array]:
         outputs = [make(shape, dtype) for make, shape, dtype in self._fresh]
@@ -151,10 +149,15 @@ class Bound:
                         self._runner.run(table, arrays, threads, self._constants, workspace)
                 except native.KernelFault as fault:
                     raise self._refusal(fault, start, workspace) from None
-            numbers = self._code.builder.output_arrays
-            view = self._viewer(arrays, workspace) if self._plan.measured else None
-            pairs: Any = zip(numbers, self._plan.outputs, strict=True)
-            return [view.copy(each) if view and number is None else arrays[number] for number, each in pairs]
+            left = self._copies_from(workspace)
+            return [next(left) if number is None else arrays[number] for number in self._code.builder.output_arrays]
+
+    def _copies_from(self, workspace: native.Workspace) -> Iterator[Array]:
+        makers = self._code.left.makers(self._lengths(workspace))
+        for (make, shape, dtype), (offset, cell) in zip(makers, self._code.left_places, strict=True):
+            result = make(shape, dtype)
+            result[...] = np.ndarray(shape, dtype, workspace.arena, offset + (workspace.cell(cell) if cell else 0))
+            yield result
 
     def _write(
         self,
@@ -191,12 +194,12 @@ class Bound:
         finally:
             progress.outcome = outcome
 
-    def profile(self, arrays: Sequence[Array], threads: int) -> tuple[list[int], dict[str, int]]:
-        """Runs the plan. Returns the nanoseconds that each of its spans took, and the values of its lengths."""
+    def profile(self, arrays: Sequence[Array], threads: int) -> tuple[list[Timing], dict[str, int]]:
+        """Runs the plan. Returns the timing of each of its steps, and the values of its lengths."""
         arrays = [*arrays, *(make(shape, dtype) for make, shape, dtype in self._fresh)]
         with self._workspace(threads) as workspace:
             times = [each for part in self._code.segments for each in self._timed(part, arrays, threads, workspace)]
-            return [sum(times[span.start : span.stop]) for span in self._plan.spans()], self._lengths(workspace)
+            return times, self._lengths(workspace)
 
     def stepwise(self, arrays: Sequence[Array], threads: int) -> Iterator["Viewer"]:
         """Runs the plan, pausing before the first span and after each."""
@@ -210,11 +213,11 @@ class Bound:
                     self._timed(segment, arrays, threads, workspace)
                 yield self._viewer(arrays, workspace)
 
-    def _timed(self, segment: _Segment, arrays: list[Array], threads: int, workspace: native.Workspace) -> list[int]:
+    def _timed(self, segment: _Segment, arrays: list[Array], threads: int, workspace: native.Workspace) -> list[Timing]:
         if segment.table is None:
             began = time.perf_counter_ns()
             self._call(self._plan.steps[segment.start], arrays, workspace)
-            return [time.perf_counter_ns() - began]
+            return [Timing(time.perf_counter_ns() - began, 1)]
         try:
             return self._runner.profile(segment.table, arrays, threads, self._constants, workspace)
         except native.KernelFault as fault:
@@ -264,24 +267,3 @@ class Viewer(NamedTuple):
         offset += self.workspace.cell(place.cell) if place.cell else 0
         memory = self.workspace.arena if base == native.ARENA else self.arrays[base - native.FIRST_ARRAY]
         return np.ndarray(bind_lengths(shape, self.symbols), dtype, memory.reshape(-1).view(np.uint8), offset)
-
-    def copy(self, output: Output) -> Array:
-        assert output.place is not None
-        value = self(output.place, output.shape, output.dtype)
-        make, shape, dtype = _maker(value.shape, value.dtype)
-        result = make(shape, dtype)
-        result[...] = value
-        return result
-
-
-def _maker(shape: tuple[int, ...], dtype: DType) -> tuple[Callable[..., Array], tuple[int, ...], DType]:
-    # A length is negative only in a call that a branch's requirement will refuse.
-    shape = shape if min(shape, default=0) >= 0 else (0,)
-    size = math.prod(shape) * dtype.itemsize
-    _require_possible(size)
-    return aligned_empty if size >= _ALIGNED_BYTES else np.empty, shape, dtype
-
-
-def _require_possible(size: int) -> None:
-    if size >= _IMPOSSIBLE_BYTES:
-        raise MemoryError(f"a call with these lengths needs {size:,} bytes")

@@ -64,6 +64,13 @@ class Step(NamedTuple):
         return [self.address, self.tasks, int(self.flush_subnormals), len(self.arguments), *chain(*self.arguments)]
 
 
+class Timing(NamedTuple):
+    """A step in a loop may have any number of turns, and the time is that of them all."""
+
+    nanoseconds: int
+    turns: int
+
+
 class Table:
     """Steps in the form that the native runner reads. Threads may share one. It does not keep its kernels loaded."""
 
@@ -282,11 +289,11 @@ class Runner:
         threads: int,
         constants: bytes = b"",
         workspace: Workspace | None = None,
-    ) -> list[int]:
-        """As `run`, and returns the nanoseconds that each step took, over all the times that it ran."""
-        timings = array("q", [0]) * table.step_count
+    ) -> list[Timing]:
+        """As `run`, and times each step."""
+        timings = array("q", [0, 0]) * table.step_count
         self.run(table, arrays, threads, constants, workspace, timings.buffer_info()[0])
-        return timings.tolist()
+        return list(map(Timing, timings[::2], timings[1::2]))
 
     def workspace(self, arena_bytes: int, scratch_bytes: int, threads: int) -> Workspace:
         """Lends, for a `with` block, a workspace whose arena of at least `arena_bytes` lasts from run to run."""

@@ -86,3 +86,18 @@ def test_a_mistake_gives_one_message_and_status_2(command, arguments, message):
     (line,) = outcome.err.splitlines()
     assert (outcome.status, outcome.out) == (2, "")
     assert message in line
+
+
+def test_the_kernels_of_a_loop_count_each_turn_and_a_branch_not_taken_has_none():
+    weight, x = bg.asarray(np.eye(16, dtype="float32")), np.ones((5, 16), "float32")
+
+    def steps(x):
+        return bg.scan(lambda total, row: (bg.tanh(total @ weight) + row, None), x[:1], x[:, None])[0]
+
+    program = bg.compile(lambda x: bg.cond(x[0, 0] > 0, steps, lambda x: bg.exp(x[:1]), x), x)
+    taken, other = (profile(program, each, seconds=0).kernels for each in (x, -x))
+    (product,) = [each for each in taken if each.kind == "matmul"]
+    assert (product.turns, product.flops) == (5, 5 * (2 * 16 * 16 + 2 * 16))
+    assert [any("exp" in each.operations for each in kernels) for kernels in (taken, other)] == [False, True]
+    assert all(each.kind != "matmul" for each in other)
+    assert {each.source[0] for each in taken} == {__file__}

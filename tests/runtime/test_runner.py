@@ -159,7 +159,7 @@ def test_a_profile_has_a_time_for_each_step(runner):
     probes = [Probe(50_000), Probe(50_000)]
     times = runner.profile(Table([probe.step for probe in probes], 0, 0), [], 2)
     assert len(times) == 2
-    assert all(0 < nanoseconds < HANG_SECONDS * 10**9 for nanoseconds in times)
+    assert all(0 < nanoseconds < HANG_SECONDS * 10**9 and turns == 1 for nanoseconds, turns in times)
 
 
 @pytest.mark.parametrize("threads", [1, 2, 4])

@@ -6,7 +6,7 @@ from brograph.codegen.emit.body import KernelBody
 from brograph.codegen.kernels.blocking import even_blocks
 from brograph.codegen.kernels.products.dots import Dot
 from brograph.codegen.kernels.products.quantized import Decode, IntegerMultiply
-from brograph.codegen.kernels.products.tiles import MAX_PAIRED_DEPTH, Multiply, Pack, Panel, Rows, Stream, Tile
+from brograph.codegen.kernels.products.tiles import MAX_PAIRED_DEPTH, Multiply, Pack, Panel, RowDots, Rows, Stream, Tile
 from brograph.codegen.units import Pointer
 from brograph.ir import dtypes, lengths
 from brograph.ir.buffer import Panels
@@ -51,7 +51,7 @@ class Right(NamedTuple):
     pack: Pack | Decode | None = None
     format: str = ""
     # What does without the copy, if the rows turn out to be few.
-    stream: Stream | None = None
+    stream: Stream | RowDots | None = None
 
 
 class Product(NamedTuple):
@@ -131,9 +131,12 @@ def _right_side(
         return Right("packed", matrix.dtype, start), pointer, tile.width, depth
     pointer, start, depth_stride, column_stride = matrix_operand(body, node, 1)
     pack = Pack.for_strides(tile, matrix.dtype, depth_stride, column_stride)
-    is_plain = pack.order == "columns" and left.order == "rows" and dot.depth == 1
-    may_stream = is_plain and not lengths.at_most(STREAMED_ROWS + 1, node.shape[-2])
-    stream = Stream(dot, matrix.dtype) if may_stream else None
+    stream: Stream | RowDots | None = None
+    if left.order == "rows" and dot.depth == 1 and not lengths.at_most(STREAMED_ROWS + 1, node.shape[-2]):
+        if pack.order == "columns":
+            stream = Stream(dot, matrix.dtype)
+        elif pack.order == "depth" and left.unit_step and not lengths.at_most(depth, dot.lanes - 1):
+            stream = RowDots(dot, matrix.dtype)
     return Right("copied", matrix.dtype, start, pack, stream=stream), pointer, depth_stride, column_stride
 
 
