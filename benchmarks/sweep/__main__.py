@@ -3,11 +3,10 @@
 import argparse
 import statistics
 import sys
-from collections.abc import Callable
 from itertools import islice
 
 from benchmarks.sweep.draws import KINDS, draw, draws
-from benchmarks.sweep.timing import Pair, Timing, measure, prepare
+from benchmarks.sweep.timing import Timing, measure, prepare
 
 BATCH = 20
 """How many draws are prepared, and so held in memory, before they are timed."""
@@ -26,7 +25,7 @@ def report(timings: list[Timing], worst: int) -> None:
             print(f"{kind:12} {len(ratios):5} {median:7.2f} {min(ratios):6.2f} {level:8.0%} {cliffs:11}")
 
 
-def main(measure_batch: Callable[[list[Pair]], list[Timing]] = lambda pairs: list(map(measure, pairs))) -> int:
+def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.sweep", description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--count", type=int, default=500)
@@ -49,7 +48,7 @@ def main(measure_batch: Callable[[list[Pair]], list[Timing]] = lambda pairs: lis
             except Exception as error:
                 failures += 1
                 print(f"FAILED {each}: {type(error).__name__}: {error}", flush=True)
-        timings += measure_batch(pairs)
+        timings += measure(pairs)
     report(timings, options.worst)
     if failures:
         print(f"{failures} failed, and are not counted above")

@@ -56,11 +56,15 @@ def prepare(draw: Draw, threads: int) -> Pair:
     return pair
 
 
-def measure(pair: Pair) -> Timing:
-    """Each side's best burst, since the machine's noise only ever slows one."""
+def measure(pairs: list[Pair]) -> list[Timing]:
+    """Each side's best burst, since noise only ever slows one. It comes in spells, so the draws take turns."""
+    best = np.min([list(map(_bursts, pairs)) for _ in range(ROUNDS)], axis=0)
+    return [Timing(pair.draw, *seconds) for pair, seconds in zip(pairs, best, strict=True)]
+
+
+def _bursts(pair: Pair) -> tuple[float, float]:
     with bg.options(threads=pair.threads):
-        ours, theirs = zip(*((_burst(pair.ours), _burst(pair.theirs)) for _ in range(ROUNDS)), strict=True)
-    return Timing(pair.draw, min(ours), min(theirs))
+        return _burst(pair.ours), _burst(pair.theirs)
 
 
 def _burst(run: Run) -> float:

@@ -86,6 +86,15 @@ def test_few_rows_read_a_right_side_where_it_lies(target, rows, depth):
     assert_gives(program, (a, b), a @ b[:, ::-1, 3:195])
 
 
+@pytest.mark.parametrize("depth, dtype", [(19, "float32"), (600, "float32"), (70, "float16")])
+def test_few_rows_read_a_transposed_right_side_where_it_lies(target, depth, dtype):
+    b = whole(2, 77, depth, dtype=dtype)
+    program = bg.compile(lambda a, b: a @ b.mT, bg.Spec((2, "rows", depth), "float32"), b)
+    for rows in (1, 6, 7):
+        a = whole(2, rows, depth)
+        assert_gives(program, (a, b), a @ b.mT.astype(a.dtype))
+
+
 VIEWS = {
     "transposed": (lambda x: x.mT, lambda rows, columns: (2, columns, rows)),
     "strided": (lambda x: x[:, ::-1, ::2], lambda rows, columns: (2, rows, 2 * columns)),

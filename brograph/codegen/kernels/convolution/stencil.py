@@ -19,6 +19,7 @@ from brograph.ir.schedule.groups import Group
 # What a unit of work stages stays in the L1 cache.
 _STAGED_BYTES = 2**14
 _MOST_ROWS = 10
+_THIN_VECTORS = 5
 # Multiply-adds that are worth handing to another thread, and what moving a value in and out costs in those.
 _TASK_PRODUCTS = 2**17
 _MOVE_PRODUCTS = 16
@@ -37,6 +38,8 @@ class Stencil(KernelSpec):
     strides: tuple[int, int]
     # For each plane of the operand.
     outputs: int
+    # The width of a tile of a thin image, or 0 if it cannot be one.
+    thin_vectors: int
 
     def source(self, kernel: Kernel, target: Target) -> str:
         emitter = Emitter(kernel, self.ops, self.vector.lanes, target)
@@ -76,7 +79,8 @@ def lower_stencil(group: Group, node: Node, target: Target) -> Launch:
     last = (lines - 1) % rows + 1
     heights = {last, rows} if isinstance(last, int) else {-(-rows // 4), -(-rows // 2), rows}
     strides, vector = (down.stride, across.stride), Type(node.dtype, lanes)
-    spec = Stencil(tuple(body.ops), operand, vector, down.size, tuple(sorted(heights)), strides, outputs)
+    thin_vectors = 0 if lengths.at_most(down.size // 2 + 1, image_height) else _THIN_VECTORS
+    spec = Stencil(tuple(body.ops), operand, vector, down.size, tuple(sorted(heights)), strides, outputs, thin_vectors)
 
     margin = round_up(maximum(across.before, 0), lanes)
     read = round_up(width, lanes) * across.stride + across.reach - 1 - across.before
@@ -86,8 +90,9 @@ def lower_stencil(group: Group, node: Node, target: Target) -> Launch:
     units = product((batch, groups, bands, minimum(width, 1)))
     unit_products = band * pitch * (outputs * down.size * across.size // across.stride + _MOVE_PRODUCTS)
     per_task = maximum(_TASK_PRODUCTS // unit_products, 1)
+    overrun = max(thin_vectors, 1) * lanes
     offsets, scratch = scratch_regions(
-        staged=staged_lines * pitch * itemsize, results=(band * width + lanes) * itemsize
+        staged=(staged_lines * pitch + overrun) * itemsize, results=(band * width + overrun) * itemsize
     )
     sizes = {"image_width": image_width, "width": width, "pitch": pitch, "taps": across.size}
     sizes |= {"dilation": across.dilation, "margin": margin}
