@@ -127,6 +127,22 @@ def whisper_encoder(file: Path) -> None:
     export(model, audio_inputs(2), {"input_features": {0: "batch"}}, file, dynamo=False)
 
 
+@cached
+def dinov2_small(file: Path) -> None:
+    from transformers import Dinov2Model
+
+    model = Dinov2Model.from_pretrained("facebook/dinov2-small")
+    export(model, image_inputs(2), {"pixel_values": {0: "batch"}}, file, dynamo=False)
+
+
 if __name__ == "__main__":
-    for each in (minilm_xenova, minilm_quantized, minilm_optimized, minilm_exported, resnet_50, whisper_encoder):
+    for each in (
+        minilm_xenova,
+        minilm_quantized,
+        minilm_optimized,
+        minilm_exported,
+        resnet_50,
+        whisper_encoder,
+        dinov2_small,
+    ):
         print(each())

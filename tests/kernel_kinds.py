@@ -5,6 +5,7 @@ import functools
 import numpy as np
 
 import brograph as bg
+from brograph.ir.primitives.shorts import short_product
 
 
 def normal(*shape):
@@ -107,9 +108,14 @@ def convolved_codes(image):
     return {"integer_convolution": convolved(40, 64, 3, 3), "integer_depthwise": convolved(64, 1, 3, 3, groups=64)}
 
 
+def in_shorts(levels):
+    """The squares of these sum exactly, so that every target finds the same scales."""
+    return {"shorts": bg.Tensor(short_product(levels._node, levels.mT._node, 16))}
+
+
 def every_kind(x, index, heads, image, rows, levels):
     floats = loops(x, index) | products(x, heads, image) | transforms(rows)
-    return floats | quantized(rows, levels, index) | convolved_codes(image)
+    return floats | quantized(rows, levels, index) | convolved_codes(image) | in_shorts(levels)
 
 
 def compiled(**options):

@@ -59,7 +59,7 @@ def prepare(draw: Draw, threads: int) -> Pair:
 def measure(pairs: list[Pair]) -> list[Timing]:
     """Each side's best burst, since noise only ever slows one. It comes in spells, so the draws take turns."""
     best = np.min([list(map(_bursts, pairs)) for _ in range(ROUNDS)], axis=0)
-    return [Timing(pair.draw, *seconds) for pair, seconds in zip(pairs, best, strict=True)]
+    return [Timing(pair.draw, *seconds) for pair, seconds in zip(pairs, best.tolist(), strict=True)]
 
 
 def _bursts(pair: Pair) -> tuple[float, float]:

@@ -1,5 +1,6 @@
 """The arguments that several commands share, and what their text means."""
 
+import contextlib
 import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Annotated
@@ -10,6 +11,7 @@ import typer
 from brograph import limits
 from brograph.cli.output import UserError
 from brograph.codegen.target import Target, parse_target
+from brograph.compiler.options import MATMUL_PRECISION, QUANTIZE, options
 from brograph.ir.dtypes import as_dtype, bfloat16
 from brograph.ir.node import Array
 from brograph.system.errors import FormatError
@@ -31,6 +33,22 @@ InputsOption = Annotated[
 DimsOption = Annotated[
     list[str] | None,
     typer.Option("--dim", metavar="NAME=LENGTH", help="Binds a symbolic length, as in seq=128. May be repeated."),
+]
+PrecisionOption = Annotated[
+    str | None,
+    typer.Option(
+        "--matmul-precision",
+        metavar="high|highest",
+        help="With high, products keep about 11 bits where that is faster.",
+    ),
+]
+QuantizeOption = Annotated[
+    str | None,
+    typer.Option(
+        "--quantize",
+        metavar="FORMAT",
+        help="Encode the weights of products, as in q8_0 or q4_k, and round their activations to 8 bits.",
+    ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 
@@ -60,6 +78,17 @@ def parse_target_option(name: str) -> Target:
         return parse_target(name)
     except ValueError as error:
         raise UserError(f"--target: {error}") from None
+
+
+def approximating(matmul_precision: str | None, quantize: str | None) -> contextlib.AbstractContextManager[None]:
+    """The options that these two flags set."""
+    given = {MATMUL_PRECISION: matmul_precision, QUANTIZE: quantize}
+    for option, value in given.items():
+        try:
+            option.check(option.default() if value is None else value)
+        except ValueError as error:
+            raise UserError(f"--{option.name.replace('_', '-')}: {error}") from None
+    return options(**{option.name: value for option, value in given.items() if value is not None})
 
 
 def require_known_dims(dims: Iterable[str], symbols: Collection[str]) -> None:

@@ -8,7 +8,10 @@ import typer
 from brograph.cli.arguments import (
     DimsOption,
     InputsOption,
+    PrecisionOption,
+    QuantizeOption,
     SourceArgument,
+    approximating,
     listed,
     parse_target_option,
 )
@@ -34,10 +37,13 @@ def compile(
     ] = None,
     inputs: InputsOption = None,
     dims: DimsOption = None,
+    matmul_precision: PrecisionOption = None,
+    quantize: QuantizeOption = None,
 ) -> None:
     """Compile ahead of time, into one file that holds the code and the weights."""
     names = list(dict.fromkeys(parse_target_option(name).name for name in targets or [TARGET.get()]))
-    program = load_program(source, inputs or (), dims or (), native=False)
+    with approximating(matmul_precision, quantize):
+        program = load_program(source, inputs or (), dims or (), native=False)
     # An artifact may be compiled again in place, which loses nothing.
     require_safe_outputs((output, ".bgx"), may_replace=source if is_artifact(source) else None)
     try:

@@ -55,6 +55,8 @@ def _artifact_report(file: str, verify: bool) -> Report:
         "bytes": artifact.size,
         "format": artifact.version,
         "release": manifest.release,
+        "matmul_precision": manifest.matmul_precision,
+        "quantize": manifest.quantize or None,
         "inputs": [_typed(spec.name, spec) for spec in trees.leaves(restore_tree(manifest.parameters))],
         "outputs": [_typed(spec.name, spec) for spec in trees.leaves(restore_tree(manifest.results))],
         "state": [
@@ -84,6 +86,9 @@ def _code_report(native: Native) -> Report:
 def _artifact_lines(report: Report) -> Iterator[str]:
     yield f"{report['file']}: an artifact of {size_text(report['bytes'])}"
     yield f"Format {report['format']}, saved by brograph {report['release']}"
+    for option, default in (("matmul_precision", "highest"), ("quantize", None)):
+        if report[option] != default:
+            yield f"Compiled with {option}={report[option]}"
     for title in ("inputs", "outputs", "state"):
         yield f"{title.capitalize()}:" + ("" if report[title] else " none")
         yield from (_typed_line(each) + ("" if each.get("written", True) else ", only read") for each in report[title])

@@ -5,7 +5,15 @@ from typing import Annotated
 
 import typer
 
-from brograph.cli.arguments import DimsOption, InputsOption, SourceArgument, listed
+from brograph.cli.arguments import (
+    DimsOption,
+    InputsOption,
+    PrecisionOption,
+    QuantizeOption,
+    SourceArgument,
+    approximating,
+    listed,
+)
 from brograph.cli.output import UserError
 from brograph.cli.overwriting import require_safe_outputs
 from brograph.cli.sources import load_graph
@@ -23,6 +31,8 @@ def ir(
     ] = None,
     inputs: InputsOption = None,
     dims: DimsOption = None,
+    matmul_precision: PrecisionOption = None,
+    quantize: QuantizeOption = None,
     diff: Annotated[
         bool, typer.Option("--diff", help="Print what each pass changes, or only the pass that --stage names.")
     ] = False,
@@ -43,7 +53,8 @@ def ir(
         raise UserError(f"--stage {stage}: there is no such stage (there are {listed(STAGES)})")
     if diff and stage is not None and stage not in PASSES:
         raise UserError(f"--diff needs a pass as its stage ({listed(PASSES)}) or no stage, but got {stage}")
-    graph = load_graph(source, inputs or (), dims or ())
+    with approximating(matmul_precision, quantize):
+        graph = load_graph(source, inputs or (), dims or ())
     require_safe_outputs((html, ".html"), (dot, ".dot"))
     if html is not None:
         _write(html, graph_page(graph, source))

@@ -6,7 +6,15 @@ from typing import Annotated
 
 import typer
 
-from brograph.cli.arguments import DimsOption, InputsOption, JsonOption, SourceArgument
+from brograph.cli.arguments import (
+    DimsOption,
+    InputsOption,
+    JsonOption,
+    PrecisionOption,
+    QuantizeOption,
+    SourceArgument,
+    approximating,
+)
 from brograph.cli.output import UserError
 from brograph.cli.overwriting import require_safe_outputs
 from brograph.cli.sources import load_call, users_code
@@ -19,6 +27,8 @@ def profile(
     source: SourceArgument,
     inputs: InputsOption = None,
     dims: DimsOption = None,
+    matmul_precision: PrecisionOption = None,
+    quantize: QuantizeOption = None,
     trace: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write one call in Chrome's trace format.")
     ] = None,
@@ -32,7 +42,8 @@ def profile(
     if not 0 <= seconds <= _MAX_SECONDS:
         raise UserError(f"--seconds {seconds:g}: must be from 0 to {_MAX_SECONDS}")
     # The profiler compiles for itself.
-    program, arrays = load_call(source, inputs or (), dims or (), make_up=True, native=False)
+    with approximating(matmul_precision, quantize):
+        program, arrays = load_call(source, inputs or (), dims or (), make_up=True, native=False)
     require_safe_outputs((trace, ".json"))
     with users_code(source):
         result = profiler.profile(program, *arrays, seconds=seconds)

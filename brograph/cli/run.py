@@ -7,7 +7,16 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from brograph.cli.arguments import DimsOption, InputsOption, SourceArgument, parse_arrays, parse_inputs
+from brograph.cli.arguments import (
+    DimsOption,
+    InputsOption,
+    PrecisionOption,
+    QuantizeOption,
+    SourceArgument,
+    approximating,
+    parse_arrays,
+    parse_inputs,
+)
 from brograph.cli.onnx_files import fed_inputs, is_onnx, load_model
 from brograph.cli.output import say
 from brograph.cli.overwriting import require_safe_outputs
@@ -28,6 +37,8 @@ def run(
     ] = None,
     inputs: InputsOption = None,
     dims: DimsOption = None,
+    matmul_precision: PrecisionOption = None,
+    quantize: QuantizeOption = None,
 ) -> None:
     """Run once, on inputs from .npy files."""
     program: Any
@@ -37,12 +48,13 @@ def run(
         specs = fed_inputs(program, parse_inputs(inputs or ()))
         feed = {name: array_for(spec, given, {}, make_up=False) for name, spec in specs.items()}
     else:
-        program, arrays = load_call(source, inputs or (), dims or ())
+        with approximating(matmul_precision, quantize):
+            program, arrays = load_call(source, inputs or (), dims or ())
         feed = {str(spec.name): each for spec, each in zip(program.inputs, arrays, strict=True)}
     require_safe_outputs((output, ".npz"))
-    with users_code(source):
+    with approximating(matmul_precision, quantize), users_code(source):
         tensors = trees.leaves(program(**feed))
-    results = {str(spec.name): tensor.numpy() for spec, tensor in zip(program.outputs, tensors, strict=True)}
+        results = {str(spec.name): tensor.numpy() for spec, tensor in zip(program.outputs, tensors, strict=True)}
     if output is not None:
         write_npz(output, results)
     for name, array in results.items():

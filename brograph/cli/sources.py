@@ -9,6 +9,7 @@ import re
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ from brograph.cli.arguments import (
 from brograph.cli.onnx_files import fed_inputs, is_onnx, load_model
 from brograph.cli.output import UserError
 from brograph.cli.values import array_for, arrays_for
+from brograph.compiler.options import MATMUL_PRECISION, QUANTIZE
 from brograph.formats.bgx.container import is_artifact
 from brograph.ir import lengths
 from brograph.ir.graph import Graph
@@ -34,6 +36,7 @@ from brograph.programs.inlining import inline
 from brograph.programs.program import Program, draft, load
 from brograph.system.errors import CompilerError, FormatError
 from brograph.system.mapping import refuse_lfs_pointer
+from brograph.tensor import encoding
 from brograph.tensor.spec import Spec, Symbol, spec_of, symbols_in
 from brograph.tensor.tensor import Tensor, asarray
 from brograph.transforms.tracing import Traced
@@ -48,7 +51,8 @@ def load_graph(source: str, inputs: Iterable[str], dims: Iterable[str]) -> Graph
         graph = _read_text(source, parse_dims(dims))
         if parse_inputs(inputs):
             raise UserError(f"--input does not apply to {source}, which declares its own inputs")
-        return graph
+        graph = replace(graph, precision=_precision_for(graph), quantize=QUANTIZE.get() or graph.quantize)
+        return rewritten.graph if (rewritten := encoding.rewrite(graph)) else graph
     return load_program(source, inputs, dims, native=False).graph
 
 
@@ -57,7 +61,7 @@ def load_program(source: str, inputs: Iterable[str], dims: Iterable[str], native
     inputs, bound = list(inputs), parse_dims(dims)
     specs = parse_inputs(inputs)
     found = _find(source, inputs, bound, native and not specs and not bound)
-    if isinstance(found, Program) and not specs and not bound:
+    if isinstance(found, Program) and not specs and not bound and _suits_options(found):
         return found
     return _built(source, found, specs, bound, native)
 
@@ -72,7 +76,10 @@ def load_call(
     inputs, bound = list(inputs), parse_dims(dims)
     specs = parse_inputs(inputs)
     found = _find(source, inputs, bound, native, make_up)
-    program = found if isinstance(found, Program) else _built(source, found, specs, bound, native)
+    if isinstance(found, Program):
+        program = found if _suits_options(found) else _built(source, found, {}, {}, native)
+    else:
+        program = _built(source, found, specs, bound, native)
     known = {str(spec.name) for spec in program.inputs}
     if isinstance(found, _TextGraph):
         specs = {name: spec for name, spec in specs.items() if name not in found.weights}
@@ -96,6 +103,17 @@ class _TextGraph(NamedTuple):
 
 class _OnnxModel(NamedTuple):
     model: Any
+
+
+def _precision_for(graph: Graph) -> str:
+    """What a source was made with holds, unless a flag or a variable says otherwise."""
+    return MATMUL_PRECISION.get() if MATMUL_PRECISION.is_set() else graph.precision
+
+
+def _suits_options(program: Program) -> bool:
+    if not MATMUL_PRECISION.is_set() and not QUANTIZE.get():
+        return True
+    return _precision_for(program.graph) == program.graph.precision and QUANTIZE.get() in ("", program.graph.quantize)
 
 
 def _is_text(source: str) -> bool:
@@ -147,7 +165,14 @@ def _built(
         call, specs = _with_named_outputs(source, found.model, specs, dims)
     else:
         call, specs = _replaying(source, found)
-    with users_code(source), brograph.loose_lengths() if isinstance(found, _OnnxModel) else contextlib.nullcontext():
+    settings = {}
+    if isinstance(found, Program | _TextGraph):
+        graph = found.graph
+        if isinstance(found, Program) and graph.quantize and QUANTIZE.get() not in ("", graph.quantize):
+            raise UserError(f"{source} is in {graph.quantize} already: quantise the model that it was made from")
+        settings = {"matmul_precision": _precision_for(graph), "quantize": QUANTIZE.get() or graph.quantize}
+    loose = brograph.loose_lengths() if isinstance(found, _OnnxModel) else contextlib.nullcontext()
+    with users_code(source), loose, brograph.options(**settings):
         traced = draft(call, list(specs.values()))
     with _eager_unless(native):
         return traced.build()

@@ -8,7 +8,7 @@ from brograph.codegen import llvm
 from brograph.codegen.target import Target, parse_target
 from brograph.codegen.units import Unit
 from brograph.compiler import options
-from brograph.compiler.planner import make_plan
+from brograph.compiler.planner import make_plan, tuned_for
 from brograph.ir.graph import Graph, in_order
 from brograph.ir.node import Kind, Node, Source, label_of
 from brograph.ir.passes.pipeline import PASSES, after_each_pass
@@ -35,7 +35,7 @@ def stage_text(graph: Graph, stage: str) -> str:
     if stage == "graph" or stage in PASSES:
         return print_graph(graph_after(graph, stage))
     if stage == "kernels":
-        return _kernels_text(schedule(graph))
+        return _kernels_text(schedule(tuned(graph)))
     target = parse_target(options.TARGET.get())
     units = make_plan(graph, target).units.values()
     if stage == "asm":
@@ -43,9 +43,18 @@ def stage_text(graph: Graph, stage: str) -> str:
     return "\n".join(llvm_text(unit, target) for unit in units)
 
 
+def tuned(graph: Graph) -> Graph:
+    """The graph as the passes get it, for the target in force."""
+    return graph if graph.precision == "highest" else tuned_for(graph, parse_target(options.TARGET.get()))
+
+
 def graph_after(graph: Graph, stage: str) -> Graph:
     """`stage` is "graph" or a pass."""
-    return graph if stage == "graph" else next(result for name, result, _ in after_each_pass(graph) if name == stage)
+    return (
+        graph
+        if stage == "graph"
+        else next(result for name, result, _ in after_each_pass(tuned(graph)) if name == stage)
+    )
 
 
 def llvm_text(unit: Unit, target: Target) -> str:
@@ -59,7 +68,7 @@ def llvm_text(unit: Unit, target: Target) -> str:
 
 def kernel_summaries(graph: Graph) -> list[KernelSummary]:
     """One for each launch, in order."""
-    return [summarise(step) for step in schedule(graph).order.steps]
+    return [summarise(step) for step in schedule(tuned(graph)).order.steps]
 
 
 def summarise(step: list[Group]) -> KernelSummary:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from brograph.codegen.target import parse_target, why_not_native
+from brograph.ir.quantized.encoders import FORMATS
 from brograph.system.cpus import available_cpus
 from brograph.system.forks import repair_in_child
 from brograph.system.interrupts import uninterrupted
@@ -48,6 +49,9 @@ class Option(Generic[T]):
         value = self._known[raw] = self._interpret(raw)
         return value
 
+    def is_set(self) -> bool:
+        return self.chosen.get() is not None or bool(_environment.get(self.key))
+
     def _interpret(self, raw: bytes | None) -> T:
         if not raw:
             return self.default()
@@ -75,6 +79,19 @@ def _switch(value: Any) -> bool:
 
 def _parse_switch(text: str) -> bool | str:
     return _WORDS.get(text.strip().lower(), text)
+
+
+def _one_of(*names: str) -> Callable[[Any], str]:
+    def check(value: Any) -> str:
+        if not isinstance(value, str) or value not in names:
+            raise ValueError(f"must be one of {', '.join(map(repr, names))}, but got {value!r}")
+        return value
+
+    return check
+
+
+def _format(value: Any) -> str:
+    return "" if value is None or (isinstance(value, str) and not value) else _one_of(*FORMATS)(value)
 
 
 def _target(value: Any) -> str:
@@ -109,20 +126,26 @@ EAGER = Option("eager", _switch, _parse_switch, _cannot_compile)
 TARGET = Option("target", _target, str, lambda: "host")
 CACHE_DIR = Option("cache_dir", _folder, str, _user_cache)
 INT8_ACTIVATIONS = Option("int8_activations", _switch, _parse_switch, lambda: False)
+MATMUL_PRECISION = Option("matmul_precision", _one_of("highest", "high"), str, lambda: "highest")
+QUANTIZE = Option("quantize", _format, str, str)
 
-_BY_NAME: dict[str, Option[Any]] = {each.name: each for each in (THREADS, EAGER, TARGET, CACHE_DIR, INT8_ACTIVATIONS)}
+_CODE_OPTIONS: tuple[Option[Any], ...] = EAGER, TARGET, INT8_ACTIVATIONS, MATMUL_PRECISION, QUANTIZE
+_BY_NAME: dict[str, Option[Any]] = {each.name: each for each in _CODE_OPTIONS} | {
+    "threads": THREADS,
+    "cache_dir": CACHE_DIR,
+}
 
 
 # What `code_options` has found for each state of the variables. A block begins another at its start and at its end.
-_found: ContextVar[dict[Any, tuple[bool, str, bool]]] = ContextVar("found", default={})  # noqa: B039
-_EAGER_KEY, _TARGET_KEY, _INT8_KEY = EAGER.key, TARGET.key, INT8_ACTIVATIONS.key
+_found: ContextVar[dict[Any, tuple[Any, ...]]] = ContextVar("found", default={})  # noqa: B039
+_CODE_KEYS = [each.key for each in _CODE_OPTIONS]
 
 
-def code_options() -> tuple[bool, str, bool]:
+def code_options() -> tuple[Any, ...]:
     """The options that decide what a function is traced and compiled into, for the key of a cache. Each call asks."""
-    variables = _environment.get(_EAGER_KEY), _environment.get(_TARGET_KEY), _environment.get(_INT8_KEY)
+    variables = (*map(_environment.get, _CODE_KEYS),)
     found = _found.get()
-    return found.get(variables) or found.setdefault(variables, (EAGER.get(), TARGET.get(), INT8_ACTIVATIONS.get()))
+    return found.get(variables) or found.setdefault(variables, tuple(each.get() for each in _CODE_OPTIONS))
 
 
 def get_options() -> dict[str, Any]:
@@ -139,6 +162,10 @@ def options(**settings: Any) -> contextlib.AbstractContextManager[None]:
     - `target`: the CPU to compile for, such as `"x86-64-v3"` or `"x86-64-v4+avx512vnni"`. By default, `"host"`.
     - `cache_dir`: where compiled kernels are kept. By default, the user's cache folder.
     - `int8_activations`: let a product with a quantised weight round its activations to 8 bits.
+    - `matmul_precision`: `"high"` lets `float32` products keep about 11 bits of each operand, where that is faster. By
+      default, `"highest"`.
+    - `quantize`: a format such as `"q8_0"`, in which the constant weights of products are encoded. Their activations
+      are rounded to 8 bits. By default, none.
 
     The variable `BROGRAPH_<NAME>` sets an option for the whole process.
     """

@@ -2,10 +2,11 @@
 
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from brograph.codegen.kernels.joined import Joined
+from brograph.codegen.kernels.products.tiles import short_widths
 from brograph.codegen.lower import SteadySizes, kernel_for, lower
 from brograph.codegen.target import Target
 from brograph.codegen.units import Pointer, Unit
@@ -37,9 +38,14 @@ class Planned:
     place: Callable[[Pointer], Place]
 
 
+def tuned_for(graph: Graph, target: Target) -> Graph:
+    """The graph with what the passes must know of the target."""
+    return replace(graph, short_widths=short_widths(target)) if graph.precision == "high" else graph
+
+
 def make_plan(graph: Graph, target: Target, steady: SteadySizes | None = None) -> Planned:
     """With `steady`, a size that it has seen change stays an argument. Otherwise every static size is a constant."""
-    decided = schedule(graph)
+    decided = schedule(tuned_for(graph, target))
     order, graph = decided.order, decided.order.graph
     arrays = {node: n for n, node in enumerate(node for node in graph.inputs if not node.attributes.weight)}
     weights = [node for node in graph.inputs if node.attributes.weight]

@@ -6,7 +6,7 @@ Each kernel is judged on the values that it really read, so an error neither bui
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -104,7 +104,11 @@ def check(program: Program, *inputs: Any, keep: dict[str, Array] | None = None) 
     `keep` takes each input, and each value that a kernel stores, under its name in the `kernels` stage. What eager
     makes of the same kernel's operands follows, under that name with ".eager" after it.
     """
-    call = call_of(program, inputs)
+    call, executable = call_of(program, inputs), program.parts.runnable.executable
+    if call.graph.precision != "highest":
+        # Eager has no other precision. `compare_precision` measures what this one adds.
+        call = replace(call, graph=replace(call.graph, precision="highest"))
+        executable = driver.build(call.graph, call.weights, specialise=True)
     names = [str(spec.name) for spec in program.outputs]
     state_names = {state: name for name, state in program.state.items()}
     names += [f"state {state_names[state]}" for state in program.parts.runnable.traced.written]
@@ -116,7 +120,7 @@ def check(program: Program, *inputs: Any, keep: dict[str, Array] | None = None) 
     differences += kernels.differences()
 
     # The program's own code, run whole: it may have come from a cache or a file.
-    executable = program.parts.runnable.executable.with_weights(call.weights)
+    executable = executable.with_weights(call.weights)
     try:
         results = executable.bind(call.symbols).run(call.arrays(), options.THREADS.get())
     except IndexError:

@@ -5,6 +5,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 
+from brograph.compiler.listing import tuned
 from brograph.ir.graph import Graph
 from brograph.ir.node import Node
 from brograph.ir.passes.pipeline import after_each_pass
@@ -14,7 +15,7 @@ from brograph.ir.text import name_nodes, print_node
 def pass_diffs(graph: Graph, only: str | None = None) -> Iterator[tuple[str, list[str]]]:
     """Each pass's name and the lines of its diff. Nodes keep their names from the stage before, so few lines differ."""
     stage = "graph"
-    for name, result, _ in after_each_pass(graph):
+    for name, result, _ in after_each_pass(tuned(graph)):
         if only in (None, name):
             names = name_nodes(graph.nodes)
             before, after = _lines(graph, names), _lines(result, _carried_names(graph, names, result))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from brograph.compiler.listing import graph_after, names_in, nodes_of, step_title, why_stored
+from brograph.compiler.listing import graph_after, names_in, nodes_of, step_title, tuned, why_stored
 from brograph.debug.wording import operation_text, own_source, source_text
 from brograph.ir.graph import Graph
 from brograph.ir.node import Node, type_text
@@ -17,7 +17,9 @@ _ESCAPES = {ord("\\"): "\\\\", ord('"'): '\\"', ord("&"): "&amp;"}
 
 def stage_dot(graph: Graph, stage: str) -> str:
     """From `kernels` on, the stages look the same."""
-    return _graph_dot(graph_after(graph, stage)) if stage in ("graph", *PASSES) else _kernels_dot(schedule(graph))
+    return (
+        _graph_dot(graph_after(graph, stage)) if stage in ("graph", *PASSES) else _kernels_dot(schedule(tuned(graph)))
+    )
 
 
 def _graph_dot(graph: Graph) -> str:

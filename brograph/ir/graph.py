@@ -28,6 +28,11 @@ class Graph:
     kept: tuple[Node, ...] = ()
     # The values of symbolic lengths that it is tuned for.
     typical: tuple[tuple[str, int], ...] = ()
+    # The options `matmul_precision` and `quantize` that it was made under.
+    precision: str = "highest"
+    quantize: str = ""
+    # If its products may be in 16-bit integers: the widths of panels that suit the target. The compiler sets it.
+    short_widths: tuple[int, ...] = ()
 
     @property
     def results(self) -> tuple[Node, ...]:
@@ -80,7 +85,8 @@ class Graph:
         """Equal for graphs that compute the same in the same way, wherever they were written."""
         form, _, buffers = outline(self.inputs + self.results)
         counts = len(self.inputs), len(self.outputs)
-        return form, tuple(buffers), *counts, self.requirements, tuple(self.updates.items()), self.typical
+        tuning = self.typical, self.precision
+        return form, tuple(buffers), *counts, self.requirements, tuple(self.updates.items()), tuning
 
 
 def defined_by(node: Node) -> list[str]:

@@ -7,7 +7,7 @@ from brograph.ir.node import blaming
 from brograph.programs.program import Program
 from brograph.runtime.counters import Counters, counters
 from brograph.system.interrupts import uninterrupted
-from brograph.tensor import trees
+from brograph.tensor import encoding, trees
 from brograph.tensor.lazy import pending_graph
 from brograph.tensor.tensor import Tensor
 from brograph.tensor.trees import Tree
@@ -37,4 +37,5 @@ def dump(tensor_or_program: Tree, stage: str = "graph") -> str:
         if not isinstance(leaf, Tensor):
             raise TypeError(f"dump: takes a Program, a tensor or a tree of tensors, but got {type(leaf).__name__}")
     graph, _, _ = pending_graph([leaf._node for leaf in leaves])
-    return stage_text(graph, stage)
+    rewritten = encoding.rewrite(graph)
+    return stage_text(rewritten.graph if rewritten else graph, stage)

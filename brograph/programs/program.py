@@ -24,7 +24,7 @@ from brograph.programs.shared_names import traced_apart
 from brograph.programs.signature import Signature, solvable
 from brograph.system.interrupts import uninterrupted
 from brograph.system.recent import Recent
-from brograph.tensor import trees
+from brograph.tensor import encoding, trees
 from brograph.tensor.arrays import DENSE
 from brograph.tensor.capture import unique_name
 from brograph.tensor.dim import Dim
@@ -32,7 +32,7 @@ from brograph.tensor.entropy import ENTROPY
 from brograph.tensor.spec import Spec, shape_of
 from brograph.tensor.stack import transforms
 from brograph.tensor.state import State, assign_together, read_together
-from brograph.tensor.tensor import Tensor, asarray, scalar_dtype
+from brograph.tensor.tensor import Tensor, asarray, buffers_of, scalar_dtype
 from brograph.tensor.trees import Path, Tree
 from brograph.transforms.gradients import require_function
 from brograph.transforms.modes import Premises, noting_modes
@@ -148,9 +148,28 @@ class Draft(NamedTuple):
     premises: Premises | None = None
 
     def build(self) -> Program:
-        runnable = Runnable.build(self.traced, specialise=True)
-        states, initial = _by_name(self.states), read_together(self.states)
-        return Program(Parts(self.signature, runnable, states, initial, options.TARGET.get(), premises=self.premises))
+        signature, traced, states, premises = self._quantized()
+        runnable, initial = Runnable.build(traced, specialise=True), read_together(states)
+        return Program(Parts(signature, runnable, _by_name(states), initial, options.TARGET.get(), premises=premises))
+
+    def _quantized(self) -> "Draft":
+        """With codes in the place of the floats, which an artifact then need not hold. That ends their being states."""
+        traced = self.traced
+        if (rewritten := encoding.rewrite(traced.graph)) is None:
+            return self
+        values = read_together(traced.read)
+        sources = {number for each in rewritten.encodings for number in each.source.sources}
+        encoded = {state: values[number] for number, state in enumerate(traced.read) if number in sources}
+        graph, weights = rewritten.graph, encoding.weights_for(rewritten, [*buffers_of(values), *traced.constants])
+        first = len(graph.inputs) - len(weights)
+        pairs = zip(graph.inputs[first:], rewritten.kept, strict=False)
+        read = {node: traced.read[n] for node, n in pairs if n < len(traced.read) and n not in sources}
+        constants = {node: each for node, each in zip(graph.inputs[first:], weights, strict=True) if node not in read}
+        graph = replace(graph, inputs=(*graph.inputs[:first], *read, *constants))
+        traced = replace(traced, source=graph, read=tuple(read.values()), constants=tuple(constants.values()))
+        remaining = {*traced.written, *traced.read}
+        premises = (self.premises or Premises())._replace(encoded=tuple(encoded.items())) if encoded else self.premises
+        return Draft(self.signature, traced, [state for state in self.states if state in remaining], premises)
 
 
 def compile(fn: Callable[..., Tree], *specs: Tree, output_names: Sequence[str] | None = None) -> Program:

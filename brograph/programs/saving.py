@@ -90,6 +90,8 @@ def _write_program(file: IO[bytes], program: Parts, targets: Sequence[Target]) -
             tuple(weights.write_derived(writer)),
             tuple(NamedState(key, each.name, numbers[each], each is ENTROPY) for key, each in program.states.items()),
             tuple(natives),
+            traced.graph.precision,
+            traced.graph.quantize,
         )
     )
 

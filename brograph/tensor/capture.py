@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from brograph.compiler.options import MATMUL_PRECISION, QUANTIZE
 from brograph.ir import lengths
 from brograph.ir.bodies import Body, bodies_of, mentioned
 from brograph.ir.buffer import Buffer
@@ -10,7 +11,6 @@ from brograph.ir.graph import Graph, defined_by, in_order
 from brograph.ir.node import Kind, Node, type_text
 from brograph.ir.primitives.elementwise import convert
 from brograph.ir.primitives.leaves import Input, constant, input_
-from brograph.ir.primitives.products import matmul
 from brograph.system import forks
 
 # Realizing turns a tensor's node into a constant, in place. Whoever does that, or walks such nodes, holds this lock.
@@ -60,8 +60,8 @@ def capture(
             elif node not in copies:
                 raise _foreign(f"the traced value {node.attributes.name!r} ({type_text(node.shape, node.dtype)})")
     results, kept = (tuple(copies[node] for node in nodes) for nodes in (outputs, definers))
-    graph = Graph((*declared, *captured.values()), results, kept=kept)
-    return graph, list(captured)
+    settings: dict[str, Any] = {"precision": MATMUL_PRECISION.get(), "quantize": QUANTIZE.get()}
+    return Graph((*declared, *captured.values()), results, kept=kept, **settings), list(captured)
 
 
 def product_weights(nodes: Sequence[Node]) -> set[Buffer]:
@@ -72,8 +72,9 @@ def product_weights(nodes: Sequence[Node]) -> set[Buffer]:
 
 def _right_sides(nodes: Sequence[Node]) -> set[Node]:
     right_sides: set[Node] = set()
+    products = ("matmul", "convolution") if QUANTIZE.get() else ("matmul",)
     for node in reversed(nodes):
-        if node.primitive is matmul:
+        if node.name in products:
             right_sides.add(node.operands[1])
         elif node in right_sides and (node.kind is Kind.VIEW or node.primitive is convert):
             right_sides.update(node.operands)

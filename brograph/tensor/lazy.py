@@ -15,6 +15,7 @@ from brograph.runtime.compiled import Compiled
 from brograph.runtime.counters import counters
 from brograph.runtime.executable import Bound
 from brograph.system.recent import Recent
+from brograph.tensor import encoding
 from brograph.tensor.capture import capture, nodes_lock, product_weights
 from brograph.tensor.tape import note_realized
 
@@ -140,7 +141,7 @@ def _prepared(roots: list[Node]) -> tuple[Bound, list[Buffer], list[Node]]:
         graph, buffers, targets = pending_graph(roots)
     pairs = list(zip(graph.inputs, buffers, strict=True))
     weights = [buffer for node, buffer in pairs if node.attributes.weight]
-    executable = driver.build(graph, weights)
+    executable = encoding.build(graph, weights)
     bound = executable.bind({})
     # A shortcut must keep nothing large alive: neither weights nor an arena.
     is_small = is_short and all(estimate(node.size) <= _MAX_SHORTCUT_ELEMENTS for node in graph.nodes)

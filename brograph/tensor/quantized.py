@@ -4,18 +4,12 @@ import math
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
-import numpy as np
-
 from brograph.ir.buffer import Buffer
 from brograph.ir.node import Array
-from brograph.ir.quantized import blocks, storage
+from brograph.ir.quantized import blocks, packing, storage
 from brograph.ir.quantized.encoders import ROW_LIMITS
 from brograph.ir.quantized.storage import PANEL, SCHEMES, Fields
-from brograph.system.mapping import evict_if_mapped, reading
 from brograph.tensor.tensor import Tensor, asarray, constant_node
-
-# A matrix is converted about this many values at a time, which stay in the cache and add nothing to the peak memory.
-_SLICE_VALUES = 2**18
 
 
 class QuantizedTensor:
@@ -72,29 +66,18 @@ def matrix_shape(format: str, shape: tuple[int, ...]) -> tuple[int, int]:
     return (shape[0], math.prod(shape[1:])) if format in ROW_LIMITS else (math.prod(shape[:-1]), shape[-1])
 
 
-def row_slices(rows: int, depth: int) -> Iterator[slice]:
-    """Cuts a matrix into runs of whole panels. One without values has none."""
-    step = max(_SLICE_VALUES // max(depth, 1) // PANEL, 1) * PANEL
-    return (slice(start, min(start + step, rows)) for start in range(0, rows if depth else 0, step))
+def packed_tensor(packed: Array) -> Tensor:
+    return Tensor(constant_node(Buffer(packed, reusable=True)))
 
 
 def packed_from(format: str, source: Array, depth: int, fields_of: Callable[[Array], Fields]) -> Tensor:
-    """Packs a matrix from slices of the rows of `source`. If that is a mapped file, its pages are given back."""
-    scheme = SCHEMES[format]
-    packed = storage.empty_packed(scheme, len(source), depth)
-    for rows in row_slices(len(source), depth):
-        with reading(source):
-            storage.pack_into(packed[rows.start // PANEL :], scheme, fields_of(source[rows]))
-        evict_if_mapped(source[rows])
-    # Reading a page also maps its neighbours, which may have been given back already.
-    evict_if_mapped(source)
-    return Tensor(constant_node(Buffer(packed, reusable=True)))
+    return packed_tensor(packing.packed(format, source, depth, fields_of))
 
 
 def unpacked(q: QuantizedTensor) -> Iterator[tuple[slice, Fields]]:
     """The fields of `q`, a slice of its rows at a time."""
     packed = q._packed.numpy()
-    for rows in row_slices(*matrix_shape(q.format, q.shape)):
+    for rows in packing.row_slices(*matrix_shape(q.format, q.shape)):
         fields = storage.unpack(packed[rows.start // PANEL : -(-rows.stop // PANEL)], SCHEMES[q.format])
         yield rows, Fields._make(None if field is None else field[: rows.stop - rows.start] for field in fields)
 
@@ -107,13 +90,7 @@ def from_block_bytes(raw: Array, format: str, shape: tuple[int, ...]) -> Quantiz
     return QuantizedTensor(format, shape, packed)
 
 
-def row_fields(codes: Array, format: str) -> Fields:
-    """Rows of a per-row format's codes, made unsigned and padded with zeros to whole blocks."""
-    scheme = SCHEMES[format]
-    return Fields(np.pad(codes.view(np.uint8), [(0, 0), (0, -codes.shape[1] % scheme.block)]) ^ scheme.zero)
-
-
 def from_row_codes(codes: Array, scales: Array, format: str) -> QuantizedTensor:
     rows, depth = matrix_shape(format, codes.shape)
-    packed = packed_from(format, codes.reshape(rows, depth), depth, lambda part: row_fields(part, format))
+    packed = packed_from(format, codes.reshape(rows, depth), depth, lambda part: packing.row_fields(part, format))
     return QuantizedTensor(format, codes.shape, packed, asarray(scales))

@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from typing import NamedTuple
 
 from brograph.tensor.state import State
+from brograph.tensor.tensor import Tensor
 from brograph.transforms.scope import depend_on, unfollowed
 
 
@@ -46,7 +47,7 @@ _living: weakref.WeakValueDictionary[int, Trainable] = weakref.WeakValueDictiona
 
 
 class Premises(NamedTuple):
-    """What must stay so for a program that trains to do what its function would."""
+    """What must stay so for a program to do what its function would."""
 
     # The modules that it computes as in training, such as by dropping.
     dropping: tuple[Trainable, ...] = ()
@@ -54,11 +55,13 @@ class Premises(NamedTuple):
     learning: tuple[Trainable, ...] = ()
     # Each module with the parameters of it that are trained.
     thawed: tuple[tuple[Trainable, frozenset[State]], ...] = ()
+    # The states that were quantised into it, each with the value that it had then.
+    encoded: tuple[tuple[State, Tensor], ...] = ()
 
     @unfollowed
     def require(self) -> None:
         if problem := depend_on(_problem, self):
-            raise RuntimeError(f"program: it was compiled for training, but {problem}")
+            raise RuntimeError(f"program: {problem}")
         for _, states in self.thawed:
             note_trained(states)
 
@@ -68,12 +71,18 @@ def _problem(premises: Premises) -> str | None:
     for module in premises.dropping + premises.learning:
         if not module.training:
             return (
-                f"its {type(module).__name__} is now in evaluation mode: call train() on the model, or compile "
-                "another program after eval()"
+                f"it was compiled for training, but its {type(module).__name__} is now in evaluation mode: call "
+                "train() on the model, or compile another program after eval()"
             )
     for module, states in premises.thawed:
         if not states.isdisjoint(module._frozen):
-            return f"the {type(module).__name__} that it updates is now frozen: call unfreeze(), or compile it again"
+            return (
+                f"it was compiled for training, but the {type(module).__name__} that it updates is now frozen: call "
+                "unfreeze(), or compile it again"
+            )
+    for state, value in premises.encoded:
+        if state._tensor is not value:
+            return f"it holds the state {state.name!r} quantised, which has been assigned since: compile it again"
     return None
 
 

@@ -7,7 +7,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from brograph.compiler import driver
 from brograph.compiler.options import THREADS
 from brograph.ir.buffer import Buffer
 from brograph.ir.graph import Graph
@@ -15,7 +14,7 @@ from brograph.ir.node import Array, Node
 from brograph.ir.primitives.leaves import constant
 from brograph.runtime.executable import Bound, Executable
 from brograph.system.recent import Recent
-from brograph.tensor import trees
+from brograph.tensor import encoding, trees
 from brograph.tensor.arrays import DENSE, to_array
 from brograph.tensor.spec import Spec
 from brograph.tensor.state import State, read_together, update_in_place
@@ -103,7 +102,7 @@ class Runnable:
     @classmethod
     def build(cls, traced: Traced, specialise: bool) -> "Runnable":
         values = read_together(traced.read)
-        return cls(traced, driver.build(traced.graph, _weights(traced, values), specialise), values)
+        return cls(traced, encoding.build(traced.graph, _weights(traced, values), specialise), values)
 
     @property
     def executable(self) -> Executable:

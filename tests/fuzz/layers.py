@@ -3,7 +3,7 @@
 import math
 
 from brograph.ir import dtypes
-from brograph.ops.array.quantized import FORMATS
+from brograph.ir.quantized.encoders import FORMATS
 from fuzz.programs import Known, listed, longest, multiplied, need, summed
 
 CHANNELS = (1, 2, 3, 4, 6, 8, 16, 19, 24, 32, 40, 72)
@@ -155,6 +155,19 @@ def deep_product(w):
             w.let(f"bg.permute_dims({y}, {w.shuffled(range(len(y.shape)))})", y.known)
 
 
+def product_in_shorts(w):
+    batch, rows = [_sized(w, 1, 2, 3) for _ in range(w.one_of(0, 0, 1))], _sized(w, 1, 2, 5, 13, 70, 129, 270)
+    depth, columns, width = _sized(w, *DEPTHS), _sized(w, 1, 3, 16, 33, 70, 330), w.one_of(16, 16, 32, 48, 64)
+    left = _matrices(w, batch, rows, depth, dtypes.float32)
+    for _ in range(w.one_of(1, 1, 2)):
+        right = _matrices(w, batch, depth, columns, dtypes.float32)
+        known = summed(multiplied(left.known, right.known), longest(depth))
+        # The reference rounds alike, unless a sum of squares that is not exact comes out otherwise.
+        is_same = left.known.whole and right.known.whole and max(left.known.bound, right.known.bound) < 180
+        error = known.error + known.bound * (1e-6 if is_same else 2e-3)
+        w.let(f"in_shorts({left}, {right}, {width})", Known(known.bound * 1.01, False, error))
+
+
 def quantized_product(w):
     format = w.one_of(*FORMATS)
     depth = 256 * w.one_of(1, 2, 3) if format.endswith("_k") else 32 * w.one_of(1, 2, 3, 4, 17)
@@ -247,6 +260,7 @@ LAYERS = {
     convolved: 12,
     widely_convolved: 3,
     deep_product: 5,
+    product_in_shorts: 1,
     quantized_product: 4,
     dequantized_product: 3,
     dequantized_convolution: 4,

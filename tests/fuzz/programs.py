@@ -21,6 +21,7 @@ import brograph as bg
 from brograph.ir import dtypes, lengths
 from brograph.ir.graph import in_order
 from brograph.ir.node import Kind
+from brograph.ir.primitives.shorts import short_product
 from brograph.transforms.tracing import placeholder
 
 SYMBOLS = (lengths.symbol("n"), lengths.symbol("m"))
@@ -163,6 +164,10 @@ def rounding_linear(x, weight):
         return bg.linear(x, weight)
 
 
+def in_shorts(left, right, width):
+    return bg.Tensor(short_product(bg.asarray(left)._node, bg.asarray(right)._node, width))
+
+
 steeper = bg.custom_vjp(lambda x: x + 0)
 steeper.defvjp(lambda x: (x + 0, None), lambda _, cotangent: (cotangent * 2,))
 
@@ -170,6 +175,7 @@ NAMES = {
     "steeper": steeper,
     "bg": bg,
     "quantized": quantized,
+    "in_shorts": in_shorts,
     "rounding_linear": rounding_linear,
     "flipped": bg.custom_op(np.flip, lambda x: x),
     "swapped": bg.custom_op(lambda x, y: (y, x), lambda x, y: (y, x)),

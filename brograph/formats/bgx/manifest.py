@@ -128,6 +128,9 @@ class Manifest(NamedTuple):
     derived: tuple[Derived, ...]
     states: tuple[NamedState, ...]
     native: tuple[Native, ...]
+    # The options that it was compiled with, which the graph has too.
+    matmul_precision: str = "highest"
+    quantize: str = ""
 
 
 @functools.cache

@@ -38,7 +38,7 @@ def fold_constants(graph: Graph) -> tuple[Graph, list[Folded]]:
 
     numbers = {node: number for number, node in enumerate(weights)}
     folded = replace(graph.rebuilt(rule), inputs=(*graph.inputs, *inputs.values()))
-    return folded, [_extracted(node, numbers) for node in chosen]
+    return folded, [extracted(node, numbers) for node in chosen]
 
 
 def composed(graph: Graph, sources: Sequence[Folded | int]) -> Folded:
@@ -54,7 +54,7 @@ def composed(graph: Graph, sources: Sequence[Folded | int]) -> Folded:
         else replay(source.graph, list(map(weight, source.sources, source.graph.inputs)))[0]
         for source, node in zip(sources, graph.inputs, strict=True)
     ]
-    return _extracted(replay(graph, operands)[0], {node: number for number, node in given.items()})
+    return extracted(replay(graph, operands)[0], {node: number for number, node in given.items()})
 
 
 def packable(right: Node) -> tuple[Node, bool] | None:
@@ -81,7 +81,7 @@ def _worth_folding(graph: Graph) -> list[Node]:
         if node.name == "input":
             if node.attributes.weight:
                 behind[node] = _bytes(node)
-        elif all(operand in behind for operand in node.operands) and _can_run_early(node):
+        elif all(operand in behind for operand in node.operands) and can_run_early(node):
             behind[node] = max((behind[operand] for operand in node.operands), default=0)
 
     chosen = []
@@ -97,7 +97,7 @@ def _worth_folding(graph: Graph) -> list[Node]:
     return chosen[::-1]
 
 
-def _can_run_early(node: Node) -> bool:
+def can_run_early(node: Node) -> bool:
     stands_alone = node.kind is not Kind.EAGER and not hasattr(node.attributes, "results")
     return stands_alone and node.name != "check" and not _is_symbolic((node.shape, node.attributes))
 
@@ -128,7 +128,7 @@ def _bytes(node: Node) -> int:
     return node.size * node.dtype.itemsize
 
 
-def _extracted(node: Node, numbers: Mapping[Node, int]) -> Folded:
+def extracted(node: Node, numbers: Mapping[Node, int]) -> Folded:
     sources = [each for each in in_order([node]) if each.name == "input"]
     # Plain inputs, named by position, so that equal layers share one plan.
     inputs = {

@@ -17,7 +17,7 @@ from brograph.ir.primitives.elementwise import gelu
 
 # How far the matching looks through scalings, masks and biases.
 _MAX_STEPS = 8
-_PRODUCTS = ("matmul", "convolution")
+_PRODUCTS = ("matmul", "convolution", "rounded_matmul", "quantized_matmul")
 
 
 def find_patterns(graph: Graph) -> Graph:

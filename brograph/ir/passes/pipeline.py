@@ -18,6 +18,7 @@ from brograph.ir.passes.products import shape_products
 from brograph.ir.passes.quantized import find_quantized_products
 from brograph.ir.passes.reductions import split_reductions
 from brograph.ir.passes.short_runs import separate_short_runs
+from brograph.ir.passes.shorts import use_shorts
 from brograph.ir.passes.simplify import simplify
 from brograph.ir.passes.winograd import use_winograd
 
@@ -45,6 +46,8 @@ PASSES: dict[str, Callable[[Graph], Graph | tuple[Graph, list[Folded]]]] = {
     "products": shape_products,
     "short_runs": separate_short_runs,
     "reductions": split_reductions,
+    # When products have their final shapes, and before `fold`, which rounds their weights once.
+    "shorts": use_shorts,
     # After `products`, whose slices of weights are worth folding.
     "fold": fold_constants,
     # Last, because its copies must be neither merged nor folded.

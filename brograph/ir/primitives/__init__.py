@@ -17,6 +17,7 @@ from brograph.ir.primitives import (
     quantized,
     reductions,
     running,
+    shorts,
     updates,
     views,
 )

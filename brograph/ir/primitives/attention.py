@@ -24,6 +24,8 @@ class Attention(NamedTuple):
     drops_nan: bool = False
     # Whether a query for which there are keys, but whose scores are all -inf, gives NaN instead of zeros.
     blind_is_nan: bool = False
+    # Whether its two products may be done in 16-bit integers.
+    in_shorts: bool = False
 
 
 class AttentionOperands(NamedTuple):

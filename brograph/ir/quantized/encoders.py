@@ -4,10 +4,12 @@ import ml_dtypes
 import numpy as np
 
 from brograph.ir.node import Array
+from brograph.ir.quantized.blocks import BLOCKS
 from brograph.ir.quantized.storage import SCHEMES, Fields, Scheme
 
 # The largest level of each format that has one scale for a row.
 ROW_LIMITS = {"int8": 127, "fp8_e4m3": 448}
+FORMATS = (*ROW_LIMITS, *BLOCKS)
 # The largest small factor, or if they are signed the lowest.
 _SMALL_LIMITS = {"q2_k": 15, "q3_k": -32, "q4_k": 63, "q5_k": 63, "q6_k": -128}
 

@@ -109,10 +109,13 @@ class Fields(NamedTuple):
     sub_offset: Any = None
 
 
+def packed_shape(scheme: Scheme, rows: int, depth: int) -> tuple[int, int, int]:
+    return -(-rows // ROW_MULTIPLE) * ROW_MULTIPLE // PANEL, -(-depth // scheme.block), scheme.record.itemsize
+
+
 def empty_packed(scheme: Scheme, rows: int, depth: int) -> Array:
     """Room for a matrix: `uint8 (panels, blocks, bytes)`, with zeros in the panels that only pad it."""
-    panels = -(-rows // ROW_MULTIPLE) * ROW_MULTIPLE // PANEL
-    packed = aligned_empty((panels, -(-depth // scheme.block), scheme.record.itemsize), dtypes.uint8)
+    packed = aligned_empty(packed_shape(scheme, rows, depth), dtypes.uint8)
     packed[rows // PANEL :] = 0
     return packed
 

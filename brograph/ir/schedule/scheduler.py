@@ -32,7 +32,8 @@ def schedule(graph: Graph, is_body: bool = False) -> Schedule:
     with typically(graph.typical):
         fusion = fuse(graph)
         order = put_in_order(fusion)
-        bodies = {node: schedule(_body_graph(node), is_body=True) for node in graph.nodes if node.name == "loop"}
+        loops = {node: _body_graph(node, graph) for node in graph.nodes if node.name == "loop"}
+        bodies = {node: schedule(body, is_body=True) for node, body in loops.items()}
         return Schedule(folded, fusion, order, plan_memory(order, _held(order, is_body)), bodies)
 
 
@@ -50,7 +51,7 @@ def _held(order: Order, is_body: bool) -> list[Node]:
     ]
 
 
-def _body_graph(loop: Node) -> Graph:
+def _body_graph(loop: Node, around: Graph) -> Graph:
     """In a body the carries are states, which are updated in place, and the weights that it captures stay weights."""
     body = loop.attributes.body.graph
     inputs = [
@@ -58,4 +59,5 @@ def _body_graph(loop: Node) -> Graph:
         for node, operand in zip(body.inputs, loop.operands, strict=True)
     ]
     in_place = sorted(set(range(len(body.outputs))).difference(resized_positions(loop)))
-    return replace(with_inputs(body, inputs), updates={position: position for position in in_place})
+    updates = {position: position for position in in_place}
+    return replace(with_inputs(body, inputs), updates=updates, short_widths=around.short_widths)

@@ -12,7 +12,8 @@ A line defines a node from earlier ones. Its attributes are the fields of its pr
 their default and those that the line gives anyway: `shape` and `dtype`, and an input's `name`. The type may be left out
 where the operands decide it. `@` gives the source line, and `#` starts a comment. Inputs count in the order written.
 `keep %2` names a check, or a node that defines a length, which runs though no output has it as an
-operand, and `typical rows = 100` a length to tune for.
+operand, and `typical rows = 100` a length to tune for. `precision high` and `quantize q8_0` are the options
+`matmul_precision` and `quantize`.
 
 The line of a `loop`, `scan` or `cond` ends with `{`. Its body follows, a graph with names of its own, up to a line `}`.
 A line `} {` parts the two branches of a `cond`.

@@ -13,6 +13,7 @@ from brograph.ir.graph import Graph, defined_by
 from brograph.ir.lengths import Shape, Sym, as_atom, symbols_of
 from brograph.ir.node import PRIMITIVES, Kind, NoAttributes, Node, Primitive, Source
 from brograph.ir.primitives import composites, control, custom, leaves, views
+from brograph.ir.quantized.encoders import FORMATS
 from brograph.ir.requirements import Requirement, collecting, require_at_most
 from brograph.ir.text.attributes import body_fields, make_attributes
 from brograph.ir.text.values import Reader, Symbols, print_type, require_small_product
@@ -23,6 +24,8 @@ _NAMES = rf"{_NAME.pattern}(?:\s*,\s*{_NAME.pattern})*"
 _DEFINITION = re.compile(rf"({_NAME.pattern})\s*=\s*(\w+)\s*\(\s*(?:({_NAMES})\s*(?:,|(?=\))))?(.*)", re.ASCII)
 _REQUIRE = re.compile(r"require\b(.*)")
 _TYPICAL = re.compile(r"typical\b(.*)")
+_PRECISION = re.compile(r"precision\s+(high|highest)\s*(?:#.*)?")
+_QUANTIZE = re.compile(rf"quantize\s+({'|'.join(FORMATS)})\s*(?:#.*)?")
 _UPDATE = re.compile(rf"update\s+({_NAME.pattern})\s+with\s+output\s+(\d+)\s*(?:#.*)?", re.ASCII)
 _KEEP = re.compile(rf"keep\s+({_NAME.pattern})\s*(?:#.*)?", re.ASCII)
 _RETURN = re.compile(rf"return(?:\s+({_NAMES}))?\s*(?:#.*)?", re.ASCII)
@@ -125,6 +128,7 @@ class _Parser:
         self._updates: dict[int, int] = {}
         self._kept: list[Node] = []
         self._typical: dict[str, int] = {}
+        self._precision, self._quantize = "highest", ""
         # The layers of a model repeat, so most lines end as an earlier one did.
         self._details: dict[tuple[Primitive, str], _Details] = {}
         self._shapes: set[Shape] = set()
@@ -143,6 +147,10 @@ class _Parser:
             self._require(Reader(match[1], self._symbols))
         elif match := _TYPICAL.fullmatch(line):
             self._note_typical(Reader(match[1], self._symbols))
+        elif match := _PRECISION.fullmatch(line):
+            self._precision = match[1]
+        elif match := _QUANTIZE.fullmatch(line):
+            self._quantize = match[1]
         elif match := _UPDATE.fullmatch(line):
             self._update(match[1], int(match[2]))
         elif match := _KEEP.fullmatch(line):
@@ -279,8 +287,8 @@ class _Parser:
             new, old = outputs[output], inputs[source]
             if (new.shape, new.dtype) != (old.shape, old.dtype):
                 raise ValueError(f"output {output}, {new}, cannot update {old}")
-        typical = tuple(self._typical.items())
-        self.graph = Graph(inputs, outputs, tuple(self._requirements), self._updates, tuple(self._kept), typical)
+        tuning = tuple(self._typical.items()), self._precision, self._quantize
+        self.graph = Graph(inputs, outputs, tuple(self._requirements), self._updates, tuple(self._kept), *tuning)
 
 
 def _read_details(primitive: Primitive, reader: Reader, **implied: Any) -> _Details:

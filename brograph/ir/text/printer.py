@@ -20,6 +20,8 @@ def print_graph(graph: Graph, sources: bool = False) -> str:
     for small, large, message in graph.requirements:
         lines.append(f"require {print_length(small)} <= {print_length(large)}, {print_value(message)}")
     lines += [f"typical {print_length(symbol(name))} = {value}" for name, value in graph.typical]
+    lines += [f"precision {graph.precision}"] if graph.precision != "highest" else []
+    lines += [f"quantize {graph.quantize}"] if graph.quantize else []
     for output, source in graph.updates.items():
         lines.append(f"update {names[graph.inputs[source]]} with output {output}")
     lines += [f"keep {names[node]}" for node in graph.kept]

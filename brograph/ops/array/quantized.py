@@ -10,10 +10,10 @@ from brograph.ir.dtypes import DType, float32
 from brograph.ir.node import Array, Node, full
 from brograph.ir.primitives import leaves
 from brograph.ir.primitives.quantized import decoded_rows, quantized_matmul, rounded_matmul
-from brograph.ir.quantized import blocks, encoders
+from brograph.ir.quantized import blocks, packing
 from brograph.ir.quantized.blocks import BLOCKS
-from brograph.ir.quantized.encoders import ROW_LIMITS
-from brograph.ir.quantized.storage import SCHEMES, Fields
+from brograph.ir.quantized.encoders import FORMATS, ROW_LIMITS
+from brograph.ir.quantized.storage import SCHEMES
 from brograph.ops.support.arguments import as_dtype, as_int, as_sequence, require_choice
 from brograph.ops.support.operands import TensorLike, as_node, float_node, rounded
 from brograph.ops.support.positions import select
@@ -22,13 +22,11 @@ from brograph.tensor.quantized import (
     from_block_bytes,
     from_row_codes,
     matrix_shape,
-    packed_from,
-    row_fields,
+    packed_tensor,
     unpacked,
 )
 from brograph.tensor.tensor import Tensor, asarray
 
-FORMATS = (*ROW_LIMITS, *BLOCKS)
 _CODE_DTYPES = {"int8": dtypes.int8, "fp8_e4m3": dtypes.uint8}
 
 
@@ -41,21 +39,8 @@ def quantize(w: TensorLike, format: str) -> QuantizedTensor:
     require_choice("quantize", "format", format, FORMATS)
     values = Tensor(float_node("quantize", "w", w)).realize()._node.attributes.buffer.borrow()
     _require_fit("quantize", format, values.shape)
-    rows, depth = matrix_shape(format, values.shape)
-    scales: list[Array] = []
-
-    def encode(part: Array) -> Fields:
-        if format in BLOCKS:
-            return encoders.encode_blocks(part.astype(np.float32), format)
-        codes, own_scales = encoders.encode_rows(part.astype(np.float32), format)
-        scales.append(own_scales)
-        return row_fields(codes, format)
-
-    with np.errstate(all="ignore"):
-        packed = packed_from(format, values.reshape(rows, depth), depth, encode)
-    if format in BLOCKS:
-        return QuantizedTensor(format, values.shape, packed)
-    return QuantizedTensor(format, values.shape, packed, asarray(np.concatenate(scales or [np.zeros(rows, float32)])))
+    packed, scales = packing.encoded(values.reshape(matrix_shape(format, values.shape)), format)
+    return QuantizedTensor(format, values.shape, packed_tensor(packed), None if scales is None else asarray(scales))
 
 
 def dequantize(q: QuantizedTensor, *, dtype: Any = None) -> Tensor:

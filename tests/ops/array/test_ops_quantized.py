@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import brograph as bg
-from brograph.tensor import quantized
+from brograph.ir.quantized import packing
 
 BLOCK_FORMATS = ["q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl"]
 FORMATS = ["int8", "fp8_e4m3", *BLOCK_FORMATS]
@@ -43,7 +43,7 @@ def assert_close(got, want, tolerance=1e-5):
 
 @pytest.fixture
 def small_slices(monkeypatch):
-    monkeypatch.setattr(quantized, "_SLICE_VALUES", 1)
+    monkeypatch.setattr(packing, "_SLICE_VALUES", 1)
 
 
 @pytest.mark.parametrize("format", BLOCK_FORMATS)

@@ -1,7 +1,7 @@
 """Attention and its gradient in tiles: the scores of a block of queries never leave the cache."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from brograph.codegen.emit.body import KernelBody, loop_index
@@ -10,13 +10,23 @@ from brograph.codegen.kernels.blocking import scratch_regions
 from brograph.codegen.kernels.epilogue import epilogue, lower_epilogue
 from brograph.codegen.kernels.products.dots import choose_dot
 from brograph.codegen.kernels.products.sides import matrix_operand
-from brograph.codegen.kernels.products.tiles import MAX_ROWS, Multiply, Pack, RowDots, Tile, choose_tile
+from brograph.codegen.kernels.products.tiles import (
+    MAX_ROWS,
+    Multiply,
+    Pack,
+    RowDots,
+    ShortenPanel,
+    ShortenRows,
+    Tile,
+    choose_tile,
+)
 from brograph.codegen.lower import lowers
 from brograph.codegen.target import Target
 from brograph.codegen.units import Kernel, KernelSpec, Launch, Op, Pointer, Unit
 from brograph.ir import dtypes, lengths
 from brograph.ir.lengths import Length, ceil_div, maximum, minimum, product, round_up
 from brograph.ir.primitives.attention import HIDING_BIAS, AttentionOperands
+from brograph.ir.primitives.shorts import PART
 from brograph.ir.schedule.groups import Group
 
 # Keys and values are packed once for each block of queries, but a causal mask saves more with small blocks.
@@ -89,10 +99,12 @@ class Attention(KernelSpec):
     blind_is_nan: bool
     # The op that gives a query's sink, if it has one.
     sink: int | None
+    # If its products are in shorts: what rounds queries and weights, a panel of keys, and one of values.
+    shorten: tuple[ShortenRows, ShortenPanel, ShortenPanel] | None
 
     def callees(self) -> tuple[Unit, ...]:
         routines = self.pack_keys, self.score, self.pack_values, self.weigh, self.dots, self.weigh_in_place
-        return _with_narrowed(*routines)
+        return _with_narrowed(*routines, *(self.shorten or ()))
 
     def source(self, kernel: Kernel, target: Target) -> str:
         emitter = Emitter(kernel, self.ops, self.score.tile.lanes, target)
@@ -149,7 +161,10 @@ class _Lowering:
             starts.append(start)
         self.row = lengths.index("outer", self.batch) * self.rows + lengths.index("inner", self.rows)
         self.scoring = self._scoring(operands, tuple(starts))
-        self.dot = choose_dot(self.dtype, target)
+        may_be_short = self.node.name == "attention" and self.node.attributes.in_shorts
+        self.in_shorts = may_be_short and self.strides["queries"][1] == 1 and lengths.at_most(self.depth, PART)
+        self.dot = choose_dot(dtypes.int16 if self.in_shorts else self.dtype, target)
+        self.float_dot = choose_dot(self.dtype, target)
         # How many keys a call sees is rarely known, and one tile for all lengths means one kernel.
         self.key_tile = choose_tile(_BLOCK_KEYS // 2, self.dot, target)
         for_bounds = (self.body.ops[op] for op in needed_for(self.body.ops, self.scoring.bounds, set()))
@@ -178,27 +193,28 @@ class _Lowering:
     def dot_rows(self, left: str, right: str) -> tuple[Pack, Multiply]:
         """The routines for the products of the rows of two operands."""
         down, across = self.strides[right]
-        pack = Pack.for_strides(self.key_tile, self.stored[right], across, down)
-        return pack, Multiply(self.dot, self.key_tile, "rows", self.strides[left][1] == 1, "copied", self.dtype)
+        pack = Pack.for_strides(self.key_tile.of(self.dtype), self.stored[right], across, down)
+        return pack, Multiply(self.dot, self.key_tile, "rows", self.strides[left][1] == 1, "copied", self.dot.sums)
 
     def sum_rows(self, right: str, tile: Tile, transposed: bool = False) -> tuple[Pack, Multiply]:
         """The routines for weighted sums of an operand's rows."""
-        pack = Pack.for_strides(tile, self.stored[right], *self.strides[right])
-        return pack, Multiply(self.dot, tile, "rows", not transposed, "copied", self.dtype)
+        pack = Pack.for_strides(tile.of(self.dtype), self.stored[right], *self.strides[right])
+        return pack, Multiply(self.dot, tile, "rows", not transposed, "copied", self.dot.sums)
 
     def in_place(self, value_tile: Tile) -> tuple[RowDots | None, Multiply | None]:
         """The routines for few queries."""
         if lengths.at_most(_FEW_QUERIES + 1, self.rows):
             return None, None
         steps = {name: across for name, (_, across) in self.strides.items()}
-        dots = RowDots(self.dot, self.stored["keys"]) if steps["queries"] == steps["keys"] == 1 else None
+        dots = RowDots(self.float_dot, self.stored["keys"]) if steps["queries"] == steps["keys"] == 1 else None
         if steps["values"] != 1 or not isinstance(self.columns, int) or self.columns % value_tile.lanes != 0:
             return dots, None
         # One row has enough sums in flight only if it takes most of a value at once.
         vectors = self.columns // value_tile.lanes
-        low_tile = replace(value_tile, rows=1, vectors=max(n for n in range(1, _MOST_SUMS + 1) if vectors % n == 0))
+        most = max(n for n in range(1, _MOST_SUMS + 1) if vectors % n == 0)
+        low_tile = Tile(self.dtype, value_tile.lanes, rows=1, vectors=most)
         return dots, Multiply(
-            self.dot, low_tile, "rows", unit_step=True, right="in_place", stored=self.stored["values"]
+            self.float_dot, low_tile, "rows", unit_step=True, right="in_place", stored=self.stored["values"]
         )
 
     def launch(self, spec: Any, units: Length, unit_rows: Length, score_stride: Length, **regions: Length) -> Launch:
@@ -229,15 +245,22 @@ def lower(group: Group, target: Target) -> Launch:
     blocks = ceil_div(shared.rows, shared.block_rows)
     shared.arguments |= {"blocks": blocks, "block_keys": block_keys, "sum_stride": sum_stride}
     in_place = shared.in_place(value_tile)
-    nan_rules = attributes.drops_nan, attributes.blind_is_nan
+    panel = maximum(round_up(shared.depth, key_tile.lanes) * key_tile.width, block_keys * value_tile.width)
+    regions, shorten = {"panel": panel, "sums": (shared.block_rows + MAX_ROWS) * sum_stride}, None
+    if shared.in_shorts:
+        shorten = ShortenRows(key_tile.lanes), ShortenPanel(routines[0].tile), ShortenPanel(routines[2].tile)
+        regions |= {"panel_codes": panel, "panel_scales": max(key_tile.width, value_tile.width)}
+        for name, depth in (("query", shared.depth), ("weight", block_keys)):
+            shared.arguments[f"{name}_codes_stride"] = stride = round_up(ceil_div(depth, 2), 32) + 16
+            regions |= {f"{name}_codes": shared.block_rows * stride, f"{name}_scales": shared.block_rows}
+    rules: tuple[bool, bool, int | None] = attributes.drops_nan, attributes.blind_is_nan, sink
     return shared.launch(
-        Attention(tuple(shared.body.ops), shared.scoring, *routines, *in_place, epilogue_start, *nan_rules, sink),
+        Attention(tuple(shared.body.ops), shared.scoring, *routines, *in_place, epilogue_start, *rules, shorten),
         shared.batch * blocks,
         shared.block_rows,
         # A vector more than a block, since a row's last vector may start anywhere.
         block_keys + key_tile.lanes,
-        sums=(shared.block_rows + MAX_ROWS) * sum_stride,
-        panel=maximum(round_up(shared.depth, key_tile.lanes) * key_tile.width, block_keys * value_tile.width),
+        **regions,
     )
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from brograph.codegen.target import Target
 from brograph.codegen.types import Type
-from brograph.ir.dtypes import DType, float32, float64, int8, int32, uint8
+from brograph.ir.dtypes import DType, float32, float64, int8, int16, int32, uint8
 
 
 class Dot(NamedTuple):
@@ -51,6 +51,12 @@ DOTS = (
     _pairs(6, "avx2", 8, "x86.avx2.pmadd.ub.sw", "x86.avx2.pmadd.wd"),
     _pairs(6, "ssse3", 4, "x86.ssse3.pmadd.ub.sw.128", "x86.sse2.pmadd.wd"),
     Dot("plain", int8, int8, int32, 4),
+    Dot("intrinsic", int16, int16, int32, 1, ("avx512vnni",), 16, ("x86.avx512.vpdpwssd.512",)),
+    Dot("intrinsic", int16, int16, int32, 1, ("avxvnni",), 8, ("x86.avx512.vpdpwssd.256",)),
+    Dot("of_shorts", int16, int16, int32, 2, ("avx512bw",), 16, ("x86.avx512.pmaddw.d.512",)),
+    Dot("of_shorts", int16, int16, int32, 2, ("avx2",), 8, ("x86.avx2.pmadd.wd",)),
+    Dot("of_shorts", int16, int16, int32, 2, ("ssse3",), 4, ("x86.sse2.pmadd.wd",)),
+    Dot("plain", int16, int16, int32, 4),
 )
 
 

@@ -15,15 +15,17 @@ from brograph.codegen.kernels.products.sides import (
     Product,
     has_encoded_matrix,
     lower_product,
+    staging_of,
 )
-from brograph.codegen.kernels.products.tiles import MAX_PAIRED_DEPTH, MAX_ROWS, Pack, Tile, choose_tile
+from brograph.codegen.kernels.products.tiles import MAX_PAIRED_DEPTH, MAX_ROWS, Pack, Tile, choose_tile, tile_of_width
 from brograph.codegen.lower import lowers
 from brograph.codegen.target import Target
 from brograph.codegen.units import Kernel, KernelSpec, Launch, Op, Pointer, Unit
-from brograph.ir import lengths
+from brograph.ir import dtypes, lengths
 from brograph.ir.lengths import Length, ceil_div, maximum, minimum, product, round_up
 from brograph.ir.node import Node
 from brograph.ir.primitives.bytes import PAIRED_COLUMNS
+from brograph.ir.primitives.shorts import PART
 from brograph.ir.schedule.groups import Group
 
 # A panel is read from memory once for each block of rows, and a right side that is no weight is packed as often.
@@ -55,7 +57,9 @@ class Matmul(KernelSpec):
     lanes: int
 
     def callees(self) -> tuple[Unit, ...]:
-        units = ((each.multiply(self.tile), each.right.pack, each.right.stream) for each in self.products)
+        units = (
+            (each.multiply(self.tile), each.right.pack, each.right.stream, *each.left.shorten) for each in self.products
+        )
         return tuple(filter(None, itertools.chain(*units)))
 
     def source(self, kernel: Kernel, target: Target) -> str:
@@ -72,6 +76,7 @@ class Matmul(KernelSpec):
         wanted = [each for each in wanted if each[0].dtype.itemsize > 1]
         values = {"code": code, "row": row, "step": step, "corners": corners, "wanted": wanted[:_MAX_WANTED]}
         limits = {"max_rows": MAX_ROWS, "paired_columns": PAIRED_COLUMNS, "streamed_rows": STREAMED_ROWS}
+        limits["part"] = PART
         return emitter.render("matmul", entry=entry.take(), batch=batch.take(), **limits, **values)
 
 
@@ -127,8 +132,11 @@ def lower(group: Group, target: Target) -> Launch:
     nodes = group.products
     *batch, rows, columns = nodes[0].shape
     dtype = nodes[0].dtype
-    dot = choose_dot(nodes[0].operands[0].dtype, target)
-    if has_encoded_matrix(nodes[0]):
+    is_short = nodes[0].name == "short_matmul"
+    dot = choose_dot(dtypes.int16 if is_short else nodes[0].operands[0].dtype, target)
+    if is_short:
+        tile = tile_of_width(lengths.estimate(nodes[0].operands[1].shape[-1]), dot, target)
+    elif has_encoded_matrix(nodes[0]):
         tile = tile_of_panels(dtype, dot, target)
     else:
         tile = choose_tile(columns, dot, target, lengths.estimate(product(batch) * rows) <= _MIN_BLOCK_ROWS)
@@ -162,9 +170,8 @@ def lower(group: Group, target: Target) -> Launch:
     }
     for n, (node, each) in enumerate(zip(nodes, products, strict=True)):
         if each.left.is_staged:
-            # An odd number of cache lines, with room for a copy that runs over.
-            arguments[f"staged_stride{n}"] = stride = round_up(node.operands[0].shape[-1], 32) + 16
-            regions[f"staged{n}"] = block_rows * stride * dtype.itemsize
+            arguments[f"staged_stride{n}"], own_regions = staging_of(group, node, each.left, block_rows, tile)
+            regions |= {f"{name}{n}": size for name, size in own_regions.items()}
     offsets, scratch = scratch_regions(**regions)
     spec = Matmul(tuple(body.ops), tile, tuple(products), epilogue_lanes(group, tile.lanes, tile.width, columns))
     return body.launch(

@@ -6,16 +6,30 @@ from brograph.codegen.emit.body import KernelBody
 from brograph.codegen.kernels.blocking import even_blocks
 from brograph.codegen.kernels.products.dots import Dot
 from brograph.codegen.kernels.products.quantized import Decode, IntegerMultiply
-from brograph.codegen.kernels.products.tiles import MAX_PAIRED_DEPTH, Multiply, Pack, Panel, RowDots, Rows, Stream, Tile
+from brograph.codegen.kernels.products.tiles import (
+    MAX_PAIRED_DEPTH,
+    Multiply,
+    Pack,
+    Panel,
+    Routine,
+    RowDots,
+    Rows,
+    ShortenPanel,
+    ShortenRows,
+    Stream,
+    Tile,
+)
 from brograph.codegen.units import Pointer
 from brograph.ir import dtypes, lengths
 from brograph.ir.buffer import Panels
 from brograph.ir.dtypes import DType
 from brograph.ir.indexing import Strided, without_reshapes
-from brograph.ir.lengths import Length, maximum, product, round_up
+from brograph.ir.lengths import Length, ceil_div, maximum, minimum, product, round_up
 from brograph.ir.node import Node, WeightUse
 from brograph.ir.passes.fold import packable
+from brograph.ir.primitives.shorts import PART
 from brograph.ir.quantized.storage import CHUNK, PANEL
+from brograph.ir.schedule.groups import Group
 
 # A transposed left side whose lines are closer than this is read as it lies.
 _NARROWEST_STAGED = 48
@@ -31,7 +45,8 @@ Arguments = dict[str, Pointer | Length]
 
 
 class Left(NamedTuple):
-    order: Rows
+    # The last three are how floats lie that are to be rounded to shorts.
+    order: Rows | Literal["whole", "collected", "transposed"]
     stored: DType
     # The op that gives where the batch entry starts, if there can be a batch.
     start: int | None = None
@@ -40,6 +55,8 @@ class Left(NamedTuple):
     is_staged: bool = False
     # If it is indirect, the ops that give where row `inner` and segment `segment` of the depth start.
     tables: tuple[int, ...] = ()
+    # The routines that round it to shorts.
+    shorten: tuple[Routine, ...] = ()
 
 
 class Right(NamedTuple):
@@ -68,6 +85,8 @@ class Product(NamedTuple):
         left, right, dot = self
         if right.panel == "encoded":
             return IntegerMultiply(dot, tile, right.format)
+        if left.order == "whole" or left.order == "collected" or left.order == "transposed":
+            return Multiply(dot, tile, "rows", left.order != "transposed", right.panel, tile.dtype, has_epilogue=True)
         stored = tile.dtype if right.pack else right.stored
         return Multiply(dot, tile, left.order, left.unit_step, right.panel, stored, has_epilogue=True)
 
@@ -86,6 +105,8 @@ def matrix_operand(body: KernelBody, node: Node, position: int) -> tuple[Pointer
 def lower_product(body: KernelBody, node: Node, dot: Dot, tile: Tile) -> tuple[Product, Arguments]:
     if has_encoded_matrix(node) and dot.right.itemsize == 1:
         return _product_of_codes(body, node, dot)
+    if node.name == "short_matmul":
+        return _product_of_shorts(body, node, dot, tile)
     _, view = body.group.strided[node, 0]
     segments, run = Strided(view.columns.shape[:-1], view.columns.strides[:-1]), view.columns.shape[-1]
     left, arguments = _left_side(body, node, segments)
@@ -107,12 +128,16 @@ def _left_side(body: KernelBody, node: Node, segments: Strided) -> tuple[Left, A
     _, view = body.group.strided[node, 0]
     left = Left("rows", pointer.node.dtype, start, step == 1)
     if not view.is_even:
-        row, segment = lengths.index("inner", node.shape[-2]), lengths.index("segment", product(segments.shape))
-        tables = body.integer(view.rows.at(row)), body.integer(segments.at(segment))
-        left = left._replace(order="indirect", tables=tables)
+        left = left._replace(order="indirect", tables=_tables(body, node, segments))
     elif left.stored in dtypes.HALVES or (row_stride == 1 and not lengths.at_most(step, _NARROWEST_STAGED)):
         left = left._replace(order="rows" if left.unit_step else "tiles", is_staged=True)
     return left, {"left": pointer, "row_stride": row_stride, "step": step}
+
+
+def _tables(body: KernelBody, node: Node, segments: Strided) -> tuple[int, int]:
+    _, view = body.group.strided[node, 0]
+    row, segment = lengths.index("inner", node.shape[-2]), lengths.index("segment", product(segments.shape))
+    return body.integer(view.rows.at(row)), body.integer(segments.at(segment))
 
 
 def _right_side(
@@ -148,6 +173,51 @@ def _product_of_codes(body: KernelBody, node: Node, dot: Dot) -> tuple[Product, 
     arguments |= {"panel_bytes": _row_bytes(matrix) * PANEL, "depth": codes.shape[1], "chunks": codes.shape[1] // CHUNK}
     right = Right("encoded", matrix.dtype, format=node.attributes.format)
     return Product(Left("rows", codes.dtype), right, dot), arguments
+
+
+def _product_of_shorts(body: KernelBody, node: Node, dot: Dot, tile: Tile) -> tuple[Product, Arguments]:
+    (_, view), depth, panels = body.group.strided[node, 0], node.operands[0].shape[-1], node.operands[1]
+    pointer, start, row_stride, step = matrix_operand(body, node, 0)
+    segments = Strided(view.columns.shape[:-1], view.columns.strides[:-1])
+    left = Left("whole", pointer.node.dtype, start, step == 1, is_staged=True, shorten=(ShortenRows(tile.lanes),))
+    if view.is_even and row_stride == 1 and step != 1:
+        floats = tile.of(node.dtype)
+        left = left._replace(order="transposed", shorten=(Pack(floats, left.stored, "columns"), ShortenPanel(floats)))
+    elif not view.is_even or step != 1 or left.stored != node.dtype:
+        left = left._replace(order="collected", tables=_tables(body, node, segments))
+    right_start = body.integer(lengths.index("outer", product(panels.shape[:-3])) * product(panels.shape[-3:]))
+    pairs, most = ceil_div(depth, 2), _PANEL_BLOCK_BYTES // (tile.width * tile.dtype.itemsize)
+    arguments: Arguments = {"left": pointer, "row_stride": row_stride, "step": step, "depth": depth, "pairs": pairs}
+    arguments |= {"run": view.columns.shape[-1], "segments": product(segments.shape)}
+    arguments |= {"right": Pointer(without_reshapes(panels)), "panel_rows": panels.shape[-2]}
+    arguments["pair_block"] = even_blocks(minimum(pairs, PART // 2), most, 2)
+    return Product(left, Right("packed", panels.dtype, right_start), dot), arguments
+
+
+def staging_of(
+    group: Group, node: Node, left: Left, block_rows: Length, tile: Tile
+) -> tuple[Length, dict[str, Length]]:
+    """The stride of a staged left side, and the bytes of the regions of scratch memory that it needs."""
+    depth, size = node.operands[0].shape[-1], node.dtype.itemsize
+    if not left.shorten:
+        stride = _in_odd_lines(depth)
+        return stride, {"staged": block_rows * stride * size}
+    pairs, wide_rows = ceil_div(depth, 2), round_up(block_rows, tile.width)
+    stride, lines = (
+        (_in_odd_lines(wide_rows), pairs) if left.order == "transposed" else (_in_odd_lines(pairs), block_rows)
+    )
+    regions = {"staged": lines * stride * size, "row_scales": (ceil_div(depth, PART) * block_rows + tile.width) * size}
+    if left.order == "transposed":
+        regions["line"] = (PART + 1) * wide_rows * size
+    elif left.order == "collected":
+        segments = product(group.strided[node, 0][1].columns.shape[:-1])
+        regions |= {"line": (depth + tile.lanes) * size, "starts": segments * 8}
+    return stride, regions
+
+
+def _in_odd_lines(count: Length) -> Length:
+    """An odd number of cache lines, with room for a copy that runs over."""
+    return round_up(count, 32) + 16
 
 
 def _row_bytes(matrix: Node) -> Length:

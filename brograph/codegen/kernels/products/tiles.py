@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from brograph.codegen.emit.instructions import Instructions
-from brograph.codegen.kernels.products.dots import Dot
+from brograph.codegen.kernels.products.dots import Dot, choose_dot
 from brograph.codegen.render import render
 from brograph.codegen.target import Target
 from brograph.codegen.types import Type
 from brograph.codegen.units import Unit
-from brograph.ir.dtypes import DType
+from brograph.ir.dtypes import DType, int16
 from brograph.ir.lengths import Length, at_most, estimate
+from brograph.ir.primitives import shorts
 from brograph.ir.primitives.bytes import PAIRED_COLUMNS, PAIRINGS
 
 # Each row of a tile takes a general register for its address.
@@ -49,6 +50,9 @@ class Tile:
     def vector(self) -> Type:
         return Type(self.dtype, self.lanes)
 
+    def of(self, dtype: DType) -> "Tile":
+        return replace(self, dtype=dtype)
+
     @property
     def heights(self) -> list[int]:
         """The tiles that a routine has code for. The last rows take the lowest that holds them."""
@@ -57,6 +61,19 @@ class Tile:
 
 def tallest_tile(vectors: int, dtype: DType, dot: Dot, target: Target) -> Tile:
     return Tile(dtype, dot.lanes, max(min((target.registers - vectors - dot.spare) // vectors, MAX_ROWS), 1), vectors)
+
+
+def tile_of_width(width: int, dot: Dot, target: Target) -> Tile:
+    return tallest_tile(-(-width // dot.lanes), dot.sums, dot, target)
+
+
+def short_widths(target: Target) -> tuple[int, ...]:
+    """The widths of panels for products in shorts, with the fastest first. There are none if floats are as fast."""
+    dot = choose_dot(int16, target)
+    if dot.macro == "intrinsic":
+        return (64, 48, 32) if dot.lanes == 16 else (24, 16)
+    # The additions need ports of their own, and Intel has only two for 512 bits.
+    return (16,) if dot.macro == "of_shorts" and dot.lanes < 16 else ()
 
 
 def choose_tile(columns: Length, dot: Dot, target: Target, has_few_rows: bool = False) -> Tile:
@@ -104,7 +121,9 @@ class Routine(Unit):
     def render(self, template: str, target: Target, **values: Any) -> str:
         math = Instructions(target)
         head = f"define void @{self.symbol}({self.parameters}) nounwind {{\nentry:"
-        return "\n".join([head, render(template, spec=self, math=math, **values), "ret void\n}", math.definitions()])
+        return "\n".join(
+            [head, render(template, spec=self, math=math, shorts=shorts, **values), "ret void\n}", math.definitions()]
+        )
 
 
 @dataclass(frozen=True)
@@ -117,7 +136,7 @@ class DotRoutine(Routine):
 
 @dataclass(frozen=True)
 class Multiply(DotRoutine):
-    """Multiplies some rows by one panel. Bytes go in quads, each of which counts as one element of the depth."""
+    """Multiplies some rows by one panel. Bytes go in quads and shorts in pairs, each one element of the depth."""
 
     tile: Tile
     left: Rows
@@ -130,6 +149,11 @@ class Multiply(DotRoutine):
     has_epilogue: bool = False
 
     @property
+    def is_scaled(self) -> bool:
+        """Whether the sums are made into floats, with a scale for each row and each column."""
+        return self.dot.left == int16
+
+    @property
     def narrowed(self) -> "Multiply":
         """For one vector of the same panel."""
         return replace(self, tile=replace(self.tile, rows=MAX_ROWS, vectors=1), right="in_place")
@@ -140,6 +164,7 @@ class Multiply(DotRoutine):
         text += ", i1 %accumulate"
         text += ", ptr %row_starts, ptr %segment_starts, i64 %segments" if self.left == "indirect" else ""
         text += ", i64 %panel_stride" if self.right == "in_place" else ""
+        text += ", ptr %row_scales, ptr %column_scales" if self.is_scaled else ""
         text += ", ptr %pairings, ptr %spare" if self.dot.saturates else ""
         return text + (", ptr %wanted, i64 %wanted_count" if self.has_epilogue else "")
 
@@ -176,6 +201,28 @@ class Pack(Routine):
 
     def source(self, target: Target) -> str:
         return self.render("pack", target, swaps=_transposition(self.tile.lanes))
+
+
+@dataclass(frozen=True)
+class ShortenRows(Routine):
+    lanes: int
+    parameters = (
+        "ptr %source, i64 %stride, i64 %rows, i64 %depth, ptr %codes, i64 %codes_stride, ptr %scales, "
+        "i64 %scales_stride"
+    )
+
+    def source(self, target: Target) -> str:
+        return self.render("shorten_rows", target)
+
+
+@dataclass(frozen=True)
+class ShortenPanel(Routine):
+    # Of floats.
+    tile: Tile
+    parameters = "ptr %panel, i64 %depth, i64 %columns, ptr %codes, i64 %codes_stride, ptr %scales"
+
+    def source(self, target: Target) -> str:
+        return self.render("shorten_panel", target)
 
 
 @dataclass(frozen=True)
