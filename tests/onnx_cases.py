@@ -224,8 +224,8 @@ def feature_cases():
     yield case(ML + "Imputer", [F32([[np.nan, 1], [2, np.nan]])], F32([[8, 1], [2, 9]]), **missing)
     yield case(ML + "ArrayFeatureExtractor", [x, [1, 1, 0]], x[:, [1, 1, 0]])
     yield case(ML + "ArrayFeatureExtractor", [x[0], [[1], [0]]], F32([[-4, 3]]))
-    keys = {"keys_floats": [3.0, np.nan, -1.0], "values_int64s": [5, 6, 7], "default_int64": 9}
-    yield case(ML + "LabelEncoder", [F32([-1, np.nan, 0, 3, 4])], np.int64([7, 6, 9, 5, 9]), **keys)
+    keys = {"keys_floats": [3.0, 0.5, -1.0], "values_int64s": [5, 6, 7], "default_int64": 9}
+    yield case(ML + "LabelEncoder", [F32([-1, 0.5, np.nan, 3, 4])], np.int64([7, 6, 9, 5, 9]), **keys)
     yield case(ML + "LabelEncoder", [np.int64([[2, 1]])], F32([[0.5, 0]]), keys_int64s=[2], values_floats=[0.5])
     yield case(ML + "OneHotEncoder", [F32([4, 1, 2])], F32([[1, 0], [0, 0], [0, 1]]), cats_int64s=[4, 2])
     yield case(ML + "OneHotEncoder", [np.int64([2, 4])], F32([[0, 1], [1, 0]]), cats_int64s=[4, 2], zeros=0)

@@ -144,10 +144,10 @@ def test_attention(causal):
     def attend(q, k, v):
         return bg.scaled_dot_product_attention(q, k, v, is_causal=causal)
 
-    shapes = (2, "q", 41), (2, "k", 41), (2, "k", 72)
+    shapes = (2, "q", 65), (2, "k", 65), (2, "k", 72)
     program = compiled(attend, *(bg.Spec(shape, "float32") for shape in shapes))
     for queries, keys in [(150, 301), (1, 70), (3, 1), (5, 9), (64, 600)]:
-        arrays = normal(2, queries, 41), normal(2, keys, 41) + 0.1, normal(2, keys, 72)
+        arrays = normal(2, queries, 65), normal(2, keys, 65) + 0.1, normal(2, keys, 72)
         assert relative_error(run(program, *arrays), exactly(attend, *arrays)) < 4e-4
     arrays[0][1, 7, 3] = np.nan
     np.testing.assert_array_equal(np.isnan(run(program, *arrays)), np.isnan(exactly(attend, *arrays)))

@@ -59,8 +59,7 @@ def test_minilm(file):
 def test_whisper_encoder():
     program, inputs = brograph.onnx.load(files.whisper_encoder()).compile(), files.audio_inputs(1)
     assert_close(run(program, inputs), reference(files.whisper_encoder(), inputs), 1e-3)
-    # Each of the two convolutions pads its input first.
-    assert launches(program) == {"attention": 4, "matmul": 4 * 4 + 2, "rows": 4 * 2 + 1, "map": 2}
+    assert launches(program) == {"planar": 2, "attention": 4, "matmul": 4 * 4, "rows": 4 * 2 + 1}
     assert operations(program)["gelu"] == 4 + 2
 
 

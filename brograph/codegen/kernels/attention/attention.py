@@ -169,7 +169,8 @@ class _Lowering:
         self.key_tile = choose_tile(_BLOCK_KEYS // 2, self.dot, target)
         for_bounds = (self.body.ops[op] for op in needed_for(self.body.ops, self.scoring.bounds, set()))
         is_causal = any(op.name == "index" and op.detail == "inner" for op in for_bounds)
-        blocks = ceil_div(maximum(self.rows, 1), _BLOCK_CAUSAL_QUERIES if is_causal else _BLOCK_QUERIES)
+        most = (_BLOCK_CAUSAL_QUERIES if is_causal else _BLOCK_QUERIES) * (2 if self.in_shorts else 1)
+        blocks = ceil_div(maximum(self.rows, 1), most)
         if self.node.name == "attention":
             # Of a few units, an odd one would leave a thread idle.
             units = self.batch * blocks

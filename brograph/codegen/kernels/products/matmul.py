@@ -139,7 +139,7 @@ def lower(group: Group, target: Target) -> Launch:
     elif has_encoded_matrix(nodes[0]):
         tile = tile_of_panels(dtype, dot, target)
     else:
-        tile = choose_tile(columns, dot, target, lengths.estimate(product(batch) * rows) <= _MIN_BLOCK_ROWS)
+        tile = choose_tile(columns, dot, target, lengths.at_most(product(batch) * rows, _MIN_BLOCK_ROWS))
     body = KernelBody(group, ("outer", "segment", "inner", "lane"), aligned="lane")
     products = []
     arguments: dict[str, Pointer | Length] = {}

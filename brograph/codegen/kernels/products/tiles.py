@@ -19,8 +19,6 @@ from brograph.ir.primitives.bytes import PAIRED_COLUMNS, PAIRINGS
 # Each row of a tile takes a general register for its address.
 MAX_ROWS = 8
 CACHE_LINE = 64
-# What a tile of at most four rows loses by reading the right side more often.
-_LOW_TILE = 0.08
 _FEW_PANELS = 8
 # The rows of a plain matrix that are read side by side.
 _STREAMS = 8
@@ -84,7 +82,7 @@ def choose_tile(columns: Length, dot: Dot, target: Target, has_few_rows: bool = 
 
     def time(tile: Tile) -> float:
         loads_per_product = (tile.rows + tile.vectors) / (tile.rows * tile.vectors)
-        relative = 1 + loads_per_product / 2 + _LOW_TILE * (tile.rows <= 4)
+        relative = 1 + loads_per_product / 2
         panels = -(-estimate(columns) // tile.width)
         idle = has_few_rows and 1 < panels < _FEW_PANELS and panels % 2
         return (panels + idle) * tile.width * relative
