@@ -32,7 +32,7 @@ def onnxruntime_run(model: Path | bytes, inputs: dict[str, np.ndarray], threads:
     return lambda: session.run(outputs, inputs)[0]
 
 
-def openvino_run(model: Path | bytes, inputs: dict[str, np.ndarray], threads: int) -> Run:
+def openvino_run(model: Path | bytes, inputs: dict[str, np.ndarray], threads: int, precision: str = "f32") -> Run:
     """Computes the model's first output.
 
     It is compiled for these inputs' shapes, which is 5 to 15% faster on MiniLM, unless a branch does not fit them.
@@ -48,7 +48,7 @@ def openvino_run(model: Path | bytes, inputs: dict[str, np.ndarray], threads: in
     except RuntimeError:
         graph = core.read_model(model)
     # Without the precision hint, OpenVINO computes in bfloat16 on the CPUs that have it.
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+    settings = {"INFERENCE_PRECISION_HINT": precision, "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
     request = core.compile_model(graph, "CPU", settings).create_infer_request()
     return lambda: request.infer(inputs, share_inputs=True, share_outputs=True)[0]
 

@@ -20,6 +20,21 @@ def _whisper_work() -> Work:
     return Work(flops=2 * frames * (2 * first + rest + attention), weight_bytes=4 * (first + rest))
 
 
+def _dinov2_work() -> Work:
+    layers, width, tokens = 12, 384, 257
+    weights = layers * 12 * width**2 + 3 * 14**2 * width
+    return Work(flops=2 * tokens * (weights + layers * 2 * tokens * width), weight_bytes=4 * weights)
+
+
+# The file, the inputs and the work of each model that is also timed at other precisions.
+MODELS: dict[str, tuple[Callable[[], Path], Callable[[], Inputs], Work]] = {
+    "minilm-xenova/8x128": (onnx_models.minilm_xenova, partial(token_inputs, 8, 128), minilm_work((8, 128))),
+    "resnet-50": (onnx_models.resnet_50, partial(image_inputs, 1), _RESNET),
+    "whisper-encoder": (onnx_models.whisper_encoder, partial(audio_inputs, 1), _whisper_work()),
+    "dinov2-small": (onnx_models.dinov2_small, partial(image_inputs, 1), _dinov2_work()),
+}
+
+
 def brograph_run(file: Path, inputs: Inputs, threads: int) -> Run:
     """Compiled with the file's own symbolic lengths."""
     import brograph.onnx
@@ -37,7 +52,7 @@ def _sides(file: Callable[[], Path], inputs: Callable[[], Inputs], with_openvino
 
 
 def _row(name: str, file: Callable[[], Path], inputs: Callable[[], Inputs], work: Work) -> Row:
-    return Row(f"onnx/{name}", partial(_sides, file, inputs), goal=1.25, work=work, tolerance=1e-3)
+    return Row(f"onnx/{name}", partial(_sides, file, inputs), goal=1.2, work=work, tolerance=1e-3)
 
 
 def _minilm(name: str, file: Callable[[], Path], batch: int, seq: int, with_openvino: bool = True) -> Row:
@@ -52,8 +67,7 @@ def _quantized(batch: int, seq: int) -> Row:
 
 
 ROWS = [
-    _row("resnet-50", onnx_models.resnet_50, partial(image_inputs, 1), _RESNET),
-    _row("whisper-encoder", onnx_models.whisper_encoder, partial(audio_inputs, 1), _whisper_work()),
+    *(_row(name, *model) for name, model in MODELS.items()),
     _minilm("xenova", onnx_models.minilm_xenova, 1, 128),
     _minilm("exported", onnx_models.minilm_exported, 1, 128),
     _minilm("optimized", onnx_models.minilm_optimized, 1, 128),

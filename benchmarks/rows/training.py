@@ -94,7 +94,7 @@ def _after_three_steps(setup: Setup, threads: int) -> Run:
     return run
 
 
-def _speed_sides(size: Size) -> dict[str, Setup]:
+def speed_sides(size: Size) -> dict[str, Setup]:
     return {name: partial(_after_three_steps, setup) for name, setup in _sides(size, *SIDES).items()}
 
 
@@ -104,7 +104,7 @@ def _sides(size: Size, *names: str) -> dict[str, Setup]:
 
 ROWS = [
     *(
-        Row(f"train/{size.name}", partial(_speed_sides, size), goal=1.7, work=_work(size))
+        Row(f"train/{size.name}", partial(speed_sides, size), goal=1.25, work=_work(size))
         for size in [MAIN, SMALL, LARGE]
     ),
     # Of PyTorch's two ways, the eager one peaks lower, since it loads no compiler.

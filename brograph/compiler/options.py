@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from brograph.codegen.target import parse_target, why_not_native
 from brograph.ir.quantized.encoders import FORMATS
@@ -129,6 +129,15 @@ INT8_ACTIVATIONS = Option("int8_activations", _switch, _parse_switch, lambda: Fa
 MATMUL_PRECISION = Option("matmul_precision", _one_of("highest", "high"), str, lambda: "highest")
 QUANTIZE = Option("quantize", _format, str, str)
 
+
+class CodeOptions(NamedTuple):
+    eager: bool
+    target: str
+    int8_activations: bool
+    matmul_precision: str
+    quantize: str
+
+
 _CODE_OPTIONS: tuple[Option[Any], ...] = EAGER, TARGET, INT8_ACTIVATIONS, MATMUL_PRECISION, QUANTIZE
 _BY_NAME: dict[str, Option[Any]] = {each.name: each for each in _CODE_OPTIONS} | {
     "threads": THREADS,
@@ -137,15 +146,15 @@ _BY_NAME: dict[str, Option[Any]] = {each.name: each for each in _CODE_OPTIONS} |
 
 
 # What `code_options` has found for each state of the variables. A block begins another at its start and at its end.
-_found: ContextVar[dict[Any, tuple[Any, ...]]] = ContextVar("found", default={})  # noqa: B039
+_found: ContextVar[dict[Any, CodeOptions]] = ContextVar("found", default={})  # noqa: B039
 _CODE_KEYS = [each.key for each in _CODE_OPTIONS]
 
 
-def code_options() -> tuple[Any, ...]:
+def code_options() -> CodeOptions:
     """The options that decide what a function is traced and compiled into, for the key of a cache. Each call asks."""
     variables = (*map(_environment.get, _CODE_KEYS),)
     found = _found.get()
-    return found.get(variables) or found.setdefault(variables, tuple(each.get() for each in _CODE_OPTIONS))
+    return found.get(variables) or found.setdefault(variables, CodeOptions._make(each.get() for each in _CODE_OPTIONS))
 
 
 def get_options() -> dict[str, Any]:

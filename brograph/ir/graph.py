@@ -99,21 +99,26 @@ def outline(roots: Sequence[Node], limit: float = math.inf) -> tuple[Hashable, l
 
     The walk stops short once it has more than `limit` nodes.
     """
-    nodes = list(dict.fromkeys(roots))
-    numbers = {node: number for number, node in enumerate(nodes)}
-    form: list[Any] = [*map(numbers.get, roots)]
+    numbers: dict[Node, int] = {}
+    form: list[Any] = []
+    for root in roots:
+        form.append(numbers.setdefault(root, len(numbers)))
+    nodes, count = list(numbers), len(numbers)
     buffers: dict[Buffer, int] = {}
     for node in nodes:
         primitive = node.primitive
         if node.operands:
-            form += primitive, node.attributes
+            form.append(primitive)
+            form.append(node.attributes)
             for operand in node.operands:
-                number = numbers.get(operand)
-                if number is None:
-                    number = numbers[operand] = len(nodes)
+                if operand in numbers:
+                    form.append(numbers[operand])
+                else:
+                    numbers[operand] = count
+                    form.append(count)
                     nodes.append(operand)
-                form.append(number)
-            if len(nodes) > limit:
+                    count += 1
+            if count > limit:
                 break
         elif primitive.name == "constant":
             buffer = node.attributes.buffer

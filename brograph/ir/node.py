@@ -128,11 +128,11 @@ class Primitive:
         PRIMITIVES[self.name] = self
 
     def __call__(self, *operands: "Node", **attributes: Any) -> "Node":
-        return self.make(operands, self.attributes(**attributes) if attributes else _NO_ATTRIBUTES)
+        return self.make(operands, self.attributes(**attributes) if attributes else NO_ATTRIBUTES)
 
     def make(self, operands: tuple["Node", ...], attributes: Any, source: Source | None = None) -> "Node":
         shape, dtype = self.infer(attributes, *operands)
-        return Node(self, operands, attributes, shape, dtype, source or _blamed.get() or _user_line())
+        return Node(self, operands, attributes, shape, dtype, source or blamed.get() or user_line())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _primitive_named, (self.name,)
@@ -142,7 +142,7 @@ class Primitive:
 
 
 PRIMITIVES: dict[str, Primitive] = {}
-_NO_ATTRIBUTES = NoAttributes()
+NO_ATTRIBUTES = NoAttributes()
 # Nodes are numbered as they are made, which tells those of a body from those that it captures.
 next_serial = itertools.count().__next__
 
@@ -269,18 +269,18 @@ def elementwise(name: str, *operands: Operand, **attributes: Any) -> Node:
 
 
 # A context manager that decorates one of our functions leaves a frame of its own.
-_OWN_FILES = os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__
-_blamed: ContextVar[Source | None] = ContextVar("source", default=None)
+OWN_FILES = os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__
+blamed: ContextVar[Source | None] = ContextVar("source", default=None)
 
 
 @contextlib.contextmanager
 def blaming(source: Source | None) -> Iterator[None]:
     """Gives the nodes made inside the block the source line of the one that they replace."""
-    token = _blamed.set(source or ("", 0))
+    token = blamed.set(source or ("", 0))
     try:
         yield
     finally:
-        _blamed.reset(token)
+        blamed.reset(token)
 
 
 def label_of(source: Source | None) -> str:
@@ -289,12 +289,12 @@ def label_of(source: Source | None) -> str:
 
 def labelled(message: str) -> str:
     """For an error that a later call may raise, when no traceback leads to the op."""
-    label = label_of(_blamed.get())
+    label = label_of(blamed.get())
     return f"{label}: {message}" if label else message
 
 
-def _user_line() -> Source | None:
+def user_line() -> Source | None:
     frame: Any = sys._getframe(2)
-    while frame is not None and frame.f_code.co_filename.startswith(_OWN_FILES):
+    while frame is not None and frame.f_code.co_filename.startswith(OWN_FILES):
         frame = frame.f_back
     return None if frame is None else (frame.f_code.co_filename, frame.f_lineno)

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from brograph.compiler import driver
-from brograph.compiler.options import CACHE_DIR, EAGER, THREADS, code_options
+from brograph.compiler.options import CACHE_DIR, THREADS, code_options
 from brograph.ir.buffer import Buffer
 from brograph.ir.graph import Graph, in_order, outline
 from brograph.ir.lengths import estimate
-from brograph.ir.node import Node, next_serial
+from brograph.ir.node import Array, Node, next_serial
 from brograph.ir.primitives.leaves import Constant, constant
 from brograph.runtime.compiled import Compiled
 from brograph.runtime.counters import counters
@@ -99,14 +99,14 @@ def settle(nodes: list[Node]) -> list[Node]:
     Each becomes one in place, for all its users, and drops its operands. But a signal's handler gets copies, if the
     code that it interrupts is walking the nodes.
     """
-    roots = [node for node in nodes if node.primitive is not constant]
-    if not roots:
+    roots = nodes if len(nodes) == 1 else [node for node in nodes if node.primitive is not constant]
+    if not roots or (roots is nodes and nodes[0].primitive is constant):
         return nodes
     if nodes_lock._is_owned():  # type: ignore[attr-defined]
         nodes = _duplicates(nodes)
         roots = [node for node in nodes if node.primitive is not constant]
-    bound, buffers, targets = _prepared(list(dict.fromkeys(roots)) if len(roots) > 1 else roots)
-    results = bound.run([buffer.array for buffer in buffers], THREADS.get())
+    bound, arrays, targets = _prepared(list(dict.fromkeys(roots)) if len(roots) > 1 else roots)
+    results = bound.run(arrays, THREADS.get())
     with nodes_lock:
         for node, result in zip(targets, results, strict=True):
             # Another thread may have been first.
@@ -127,17 +127,18 @@ def _duplicates(nodes: list[Node]) -> list[Node]:
     return [copies[node] for node in nodes]
 
 
-def _prepared(roots: list[Node]) -> tuple[Bound, list[Buffer], list[Node]]:
-    """What computes the distinct `roots`, the buffers that it reads, and the node for each of its outputs."""
+def _prepared(roots: list[Node]) -> tuple[Bound, list[Array], list[Node]]:
+    """What computes the distinct `roots`, the arrays that it reads, and the node for each of its outputs."""
     with nodes_lock:
-        limit = 0 if EAGER.get() else _MAX_SHORTCUT_NODES
+        options = code_options()
+        limit = 0 if options.eager else _MAX_SHORTCUT_NODES
         form, nodes, constants = outline(roots, limit)
-        key = form, code_options(), CACHE_DIR.get()
+        key = form, options, CACHE_DIR.get()
         # A shortcut settles nothing but the roots.
         is_short = len(nodes) <= limit and not (_kept and any(node in _kept for node in nodes[len(roots) :]))
         if is_short and (known := _shortcuts.get(key)):
             counters.cache_hits += known.kernels
-            return known.bound, [constants[number] for number in known.inputs], roots
+            return known.bound, [constants[number].array for number in known.inputs], roots
         graph, buffers, targets = pending_graph(roots)
     pairs = list(zip(graph.inputs, buffers, strict=True))
     weights = [buffer for node, buffer in pairs if node.attributes.weight]
@@ -148,4 +149,4 @@ def _prepared(roots: list[Node]) -> tuple[Bound, list[Buffer], list[Node]]:
     if is_small and not weights and isinstance(executable, Compiled):
         inputs = list(map(constants.index, buffers))
         _shortcuts.put(key, _Shortcut(bound, inputs, len(driver.launched(executable.code.plan))))
-    return bound, [buffer for node, buffer in pairs if not node.attributes.weight], targets
+    return bound, [buffer.array for node, buffer in pairs if not node.attributes.weight], targets

@@ -10,6 +10,9 @@ from onnx_models import assert_close, parse, random
 import brograph as bg
 import brograph.onnx
 from benchmarks import onnx_models as files
+from benchmarks.deployed import FILES
+from benchmarks.peers import onnxruntime_session
+from benchmarks.rows.onnx import MODELS
 from brograph.compiler.listing import kernel_summaries
 
 pytestmark = [pytest.mark.peers, pytest.mark.filterwarnings("ignore")]
@@ -152,3 +155,30 @@ def test_other_architectures(name, attentions, most_launches, dynamo, tmp_path):
         assert_close(run(program, inputs), reference(file, inputs), 1e-3)
     counts = launches(program)
     assert counts["attention"] == attentions and counts.total() <= most_launches
+
+
+def relative_error(result, exact):
+    return np.linalg.norm(result - exact) / np.linalg.norm(exact)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_high_precision_is_within_two_thousandths(name):
+    file, inputs = (each() for each in MODELS[name][:2])
+    with bg.options(matmul_precision="high"):
+        program = brograph.onnx.load(file).compile()
+    assert relative_error(run(program, inputs)[0], reference(file, inputs)[0]) < 2e-3
+
+
+@pytest.mark.parametrize("name", ["minilm", "resnet-50"])
+def test_the_option_quantize_loses_no_more_than_onnx_runtimes_quantisers(name, tmp_path):
+    resnet = FILES["resnet-50-qdq"]
+    file, theirs, inputs = files.minilm_xenova, files.minilm_quantized, files.token_inputs(8, 128)
+    if name == "resnet-50":
+        file, theirs, inputs = resnet.original, resnet.file, resnet.sizes["4"]()
+    with bg.options(quantize="q8_0"):
+        brograph.onnx.load(file()).compile().save(tmp_path / "small.bgx")
+    assert (tmp_path / "small.bgx").stat().st_size < 0.35 * file().stat().st_size
+    exact, their_result = (onnxruntime_session(each()).run(None, inputs)[0] for each in (file, theirs))
+    errors = [relative_error(each, exact) for each in (run(bg.load(tmp_path / "small.bgx"), inputs)[0], their_result)]
+    print(f"{name}: {errors[0]:.3g}, and ONNX Runtime {errors[1]:.3g}")
+    assert errors[0] <= errors[1]

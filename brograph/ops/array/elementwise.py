@@ -26,6 +26,7 @@ from brograph.ops.support.operands import (
     rounded,
     scalar_node,
 )
+from brograph.ops.support.shortcuts import binary_shortcut, unary_shortcut
 from brograph.tensor.backlog import watched
 from brograph.tensor.devices import require_cpu
 from brograph.tensor.dim import wrap_length
@@ -117,21 +118,25 @@ def apply(op: str, takes: _Takes, function: Callable[..., Node], *values: Tensor
     return watched(Tensor(result) if result.dtype == dtypes.bool_ else rounded(result, dtype))
 
 
+@binary_shortcut(pointwise.add)
 def add(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1 + x2`. Integers wrap."""
     return apply("add", NUMBERS, pointwise.add, x1, x2)
 
 
+@binary_shortcut(pointwise.subtract)
 def subtract(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1 - x2`. Integers wrap."""
     return apply("subtract", NUMBERS, pointwise.subtract, x1, x2)
 
 
+@binary_shortcut(pointwise.multiply)
 def multiply(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1 * x2`. Integers wrap."""
     return apply("multiply", NUMBERS, pointwise.multiply, x1, x2)
 
 
+@binary_shortcut(pointwise.divide)
 def divide(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1 / x2`. Integers give `float32`."""
     return apply("divide", REALS, pointwise.divide, x1, x2)
@@ -260,11 +265,13 @@ def positive(x: TensorLike, /) -> Tensor:
     return apply("positive", NUMBERS, lambda x: x, x)
 
 
+@unary_shortcut(pointwise.negative)
 def negative(x: TensorLike, /) -> Tensor:
     """`-x`."""
     return apply("negative", NUMBERS, pointwise.negative, x)
 
 
+@unary_shortcut(pointwise.abs_)
 def abs(x: TensorLike, /) -> Tensor:
     """The magnitude, which for a complex `x` is `float32`. At 0 the gradient is 0."""
     return apply("abs", NUMBERS, pointwise.abs_, x)
@@ -275,6 +282,7 @@ def square(x: TensorLike, /) -> Tensor:
     return apply("square", NUMBERS, lambda x: x * x, x)
 
 
+@unary_shortcut(pointwise.sqrt)
 def sqrt(x: TensorLike, /) -> Tensor:
     """The square root."""
     return apply("sqrt", REALS, pointwise.sqrt, x)
@@ -285,36 +293,43 @@ def rsqrt(x: TensorLike, /) -> Tensor:
     return apply("rsqrt", REALS, lambda x: 1 / pointwise.sqrt(x), x)
 
 
+@unary_shortcut(pointwise.exp)
 def exp(x: TensorLike, /) -> Tensor:
     """`e ** x`."""
     return apply("exp", REALS, pointwise.exp, x)
 
 
+@unary_shortcut(pointwise.expm1)
 def expm1(x: TensorLike, /) -> Tensor:
     """`exp(x) - 1`, accurate near 0."""
     return apply("expm1", REALS, pointwise.expm1, x)
 
 
+@unary_shortcut(pointwise.log)
 def log(x: TensorLike, /) -> Tensor:
     """The natural logarithm."""
     return apply("log", REALS, pointwise.log, x)
 
 
+@unary_shortcut(pointwise.log1p)
 def log1p(x: TensorLike, /) -> Tensor:
     """`log(1 + x)`, accurate near 0."""
     return apply("log1p", REALS, pointwise.log1p, x)
 
 
+@unary_shortcut(pointwise.sin)
 def sin(x: TensorLike, /) -> Tensor:
     """The sine, of radians."""
     return apply("sin", REALS, pointwise.sin, x)
 
 
+@unary_shortcut(pointwise.cos)
 def cos(x: TensorLike, /) -> Tensor:
     """The cosine, of radians."""
     return apply("cos", REALS, pointwise.cos, x)
 
 
+@unary_shortcut(pointwise.tan)
 def tan(x: TensorLike, /) -> Tensor:
     """The tangent, of radians."""
     return apply("tan", REALS, pointwise.tan, x)
@@ -325,11 +340,13 @@ def atan2(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     return apply("atan2", REALS, pointwise.atan2, x1, x2)
 
 
+@unary_shortcut(pointwise.tanh)
 def tanh(x: TensorLike, /) -> Tensor:
     """The hyperbolic tangent."""
     return apply("tanh", REALS, pointwise.tanh, x)
 
 
+@unary_shortcut(pointwise.erf)
 def erf(x: TensorLike, /) -> Tensor:
     """The error function."""
     return apply("erf", REALS, pointwise.erf, x)

@@ -7,8 +7,10 @@ import numpy as np
 
 from brograph.ir import build, dtypes, node
 from brograph.ir.lengths import Sym
+from brograph.ir.primitives import elementwise as pointwise
 from brograph.ir.requirements import require_at_most
 from brograph.ops.array import elementwise, indexing, namespace, products, reductions, shapes
+from brograph.ops.support.shortcuts import binary_shortcut
 from brograph.tensor.dim import Dim
 from brograph.tensor.quantized import QuantizedTensor
 from brograph.tensor.tensor import Tensor
@@ -30,6 +32,12 @@ _ARITHMETIC = {
     "xor": elementwise.bitwise_xor,
     "lshift": elementwise.bitwise_left_shift,
     "rshift": elementwise.bitwise_right_shift,
+}
+_WITH_SHORTCUTS = {
+    "add": pointwise.add,
+    "sub": pointwise.subtract,
+    "mul": pointwise.multiply,
+    "truediv": pointwise.divide,
 }
 # Python reflects these by itself.
 _COMPARISONS = {
@@ -119,6 +127,9 @@ def attach() -> None:
         "reshape": _reshape,
         "squeeze": _squeeze,
     }
+    for name, primitive in _WITH_SHORTCUTS.items():
+        members[f"__{name}__"] = binary_shortcut(primitive)(members[f"__{name}__"])
+        members[f"__r{name}__"] = binary_shortcut(primitive, reflected=True)(members[f"__r{name}__"])
     for name in ("sum", "prod", "mean", "var", "std", "max", "min", "any", "all", "argmax", "argmin"):
         members[name] = _reduction(getattr(reductions, name))
     for name, member in members.items():

@@ -10,6 +10,7 @@ from brograph.ir.requirements import require_equal
 from brograph.ops.layers.norms import per_channel
 from brograph.ops.support.arguments import as_axis, as_float, require_choice
 from brograph.ops.support.operands import TensorLike, float_node, require_rank, rounded
+from brograph.ops.support.shortcuts import unary_shortcut
 from brograph.tensor.tensor import Tensor
 
 _SNAKE_FLOOR = 1e-9
@@ -37,11 +38,13 @@ _GELUS: dict[str, Callable[[Node], Node]] = {
 }
 
 
+@unary_shortcut(composites.relu)
 def relu(x: TensorLike) -> Tensor:
     """`max(x, 0)`."""
     return _activate("relu", x, composites.relu)
 
 
+@unary_shortcut(pointwise.sigmoid)
 def sigmoid(x: TensorLike) -> Tensor:
     """`1 / (1 + exp(-x))`."""
     return _activate("sigmoid", x, pointwise.sigmoid)
