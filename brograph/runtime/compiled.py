@@ -149,15 +149,16 @@ class Bound:
                         self._runner.run(table, arrays, threads, self._constants, workspace)
                 except native.KernelFault as fault:
                     raise self._refusal(fault, start, workspace) from None
-            left = self._copies_from(workspace)
+            left = iter(self._copies_from(workspace) if self._plan.measured else ())
             return [next(left) if number is None else arrays[number] for number in self._code.builder.output_arrays]
 
-    def _copies_from(self, workspace: native.Workspace) -> Iterator[Array]:
-        makers = self._code.left.makers(self._lengths(workspace))
+    def _copies_from(self, workspace: native.Workspace) -> list[Array]:
+        makers, results = self._code.left.makers(self._lengths(workspace)), []
         for (make, shape, dtype), (offset, cell) in zip(makers, self._code.left_places, strict=True):
             result = make(shape, dtype)
             result[...] = np.ndarray(shape, dtype, workspace.arena, offset + (workspace.cell(cell) if cell else 0))
-            yield result
+            results.append(result)
+        return results
 
     def _write(
         self,

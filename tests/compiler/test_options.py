@@ -5,16 +5,25 @@ from pathlib import Path
 import pytest
 
 import brograph as bg
-from brograph.compiler.options import CACHE_DIR, EAGER, INT8_ACTIVATIONS, TARGET, THREADS, code_options
+from brograph.compiler.options import (
+    CACHE_DIR,
+    EAGER,
+    INT8_ACTIVATIONS,
+    MATMUL_PRECISION,
+    QUANTIZE,
+    TARGET,
+    THREADS,
+    code_options,
+)
 from brograph.system.cpus import available_cpus
 
-OPTIONS = THREADS, EAGER, TARGET, CACHE_DIR, INT8_ACTIVATIONS
+OPTIONS = THREADS, EAGER, TARGET, CACHE_DIR, INT8_ACTIVATIONS, MATMUL_PRECISION, QUANTIZE
 Options = collections.namedtuple("Options", [option.name for option in OPTIONS])
 
 
 def current():
     found = Options(**bg.get_options())
-    assert code_options() == (found.eager, found.target, found.int8_activations)
+    assert code_options() == (found.eager, found.target, found.int8_activations, found.matmul_precision, found.quantize)
     return found
 
 
@@ -32,6 +41,7 @@ def test_defaults():
         "host",
         False,
     )
+    assert (found.matmul_precision, found.quantize) == ("highest", "")
     assert found.cache_dir.name == "brograph"
 
 

@@ -12,7 +12,7 @@ SAMPLED = [name for name, primitive in PRIMITIVES.items() if primitive.samples]
 # Their gradients are by design not those of their values.
 REDEFINED = {"stop_gradient", "straight_through", "integer_matmul"}
 # No forward graph has these: they are made by a pass.
-NEVER_FORWARD = {"depthwise", "planar", "pool", "to_tiles", "from_tiles"}
+NEVER_FORWARD = {"short_matmul", "depthwise", "planar", "pool", "to_tiles", "from_tiles"}
 # It has no float64 form, and a test of its own.
 FLOAT32_ONLY = {"quantized_matmul"}
 STEP = 1e-6

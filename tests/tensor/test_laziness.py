@@ -69,7 +69,7 @@ def test_reading_only_a_loss_does_not_recompute_earlier_steps(counted):
 
 def test_only_given_right_sides_of_products_are_weights(monkeypatch):
     seen, build = [], driver.build
-    monkeypatch.setattr(driver, "build", lambda graph, weights: seen.append(weights) or build(graph, weights))
+    monkeypatch.setattr(driver, "build", lambda graph, weights, _: seen.append(weights) or build(graph, weights))
     x, weight = bg.asarray(np.ones((2, 4), np.float32)), bg.asarray(np.ones((3, 4), np.float16))
     with bg.options(eager=True):
         computed = (x + 1).realize()

@@ -360,8 +360,8 @@ def test_text_holds_nested_bodies():
 def test_the_debugger_takes_a_loop_as_one_step(program):
     xs = draw(60, 2, 19)
     assert check(program, H, xs).agrees
-    (loop,) = [each for each in profile(program, H, xs, seconds=0).kernels if each.kind == "loop"]
-    assert loop.seconds > 0
+    inside = [each for each in profile(program, H, xs, seconds=0).kernels if each.turns == 60]
+    assert len({each.number for each in inside}) == 1 and "matmul" in {each.kind for each in inside}
     assert "matmul" in graph_page(program.graph, "scan")
     assert "    # 0: " in bg.dump(recurrent(*map(bg.asarray, (H, xs, W)))[0], "kernels")
 

@@ -254,9 +254,9 @@ def lower(group: Group, target: Target) -> Launch:
         for name, depth in (("query", shared.depth), ("weight", block_keys)):
             shared.arguments[f"{name}_codes_stride"] = stride = round_up(ceil_div(depth, 2), 32) + 16
             regions |= {f"{name}_codes": shared.block_rows * stride, f"{name}_scales": shared.block_rows}
-    rules: tuple[bool, bool, int | None] = attributes.drops_nan, attributes.blind_is_nan, sink
+    rules: Any = attributes.drops_nan, attributes.blind_is_nan, sink, shorten
     return shared.launch(
-        Attention(tuple(shared.body.ops), shared.scoring, *routines, *in_place, epilogue_start, *rules, shorten),
+        Attention(tuple(shared.body.ops), shared.scoring, *routines, *in_place, epilogue_start, *rules),
         shared.batch * blocks,
         shared.block_rows,
         # A vector more than a block, since a row's last vector may start anywhere.
