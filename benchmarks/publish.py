@@ -1,4 +1,7 @@
-"""Writes a run's figures into the manual: the tables of docs/performance.md, and the README's chart."""
+"""Writes a run's figures into the manual: the tables of docs/performance.md, and the README's chart.
+
+A table of which the run has no row stays as it is, and so does the chart unless the run has all of its rows.
+"""
 
 import argparse
 import json
@@ -64,16 +67,16 @@ def main() -> None:
     if len(machines) > 1:
         parser.error(f"the runs are of different machines: {'; '.join(sorted(machines))}")
     rows = {row["name"]: row for run in runs for row in run["rows"]}
-    if missing := [name for name in _CHARTED if name not in rows]:
-        parser.error(f"the runs lack rows that the chart needs: {', '.join(missing)}")
+    machine = machines.pop()
 
     def filled(found: re.Match[str]) -> str:
         chosen = [row for prefix in found[2].split() for name, row in rows.items() if name.startswith(prefix)]
-        return found[1] + table(chosen) + found[3]
+        return f"{found[1]}{table(chosen)}\nMeasured on {machine}.\n{found[3]}" if chosen else found[0]
 
     page = DOCS / "performance.md"
     page.write_text(_TABLE.sub(filled, page.read_text("utf-8")), "utf-8")
-    draw_chart(rows, machines.pop(), DOCS / "speed.svg")
+    if rows.keys() >= _CHARTED.keys():
+        draw_chart(rows, machine, DOCS / "speed.svg")
 
 
 if __name__ == "__main__":

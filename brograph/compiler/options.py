@@ -139,10 +139,8 @@ class CodeOptions(NamedTuple):
 
 
 _CODE_OPTIONS: tuple[Option[Any], ...] = EAGER, TARGET, INT8_ACTIVATIONS, MATMUL_PRECISION, QUANTIZE
-_BY_NAME: dict[str, Option[Any]] = {each.name: each for each in _CODE_OPTIONS} | {
-    "threads": THREADS,
-    "cache_dir": CACHE_DIR,
-}
+_BY_NAME: dict[str, Option[Any]] = {"threads": THREADS} | {each.name: each for each in _CODE_OPTIONS}
+_BY_NAME["cache_dir"] = CACHE_DIR
 
 
 # What `code_options` has found for each state of the variables. A block begins another at its start and at its end.

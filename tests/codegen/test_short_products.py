@@ -144,7 +144,8 @@ def test_attention(causal):
     def attend(q, k, v):
         return bg.scaled_dot_product_attention(q, k, v, is_causal=causal)
 
-    shapes = (2, "q", 65), (2, "k", 65), (2, "k", 72)
+    q, k = (bg.Symbol(name, typical=500) for name in "qk")
+    shapes = (2, q, 65), (2, k, 65), (2, k, 72)
     program = compiled(attend, *(bg.Spec(shape, "float32") for shape in shapes))
     for queries, keys in [(150, 301), (1, 70), (3, 1), (5, 9), (64, 600)]:
         arrays = normal(2, queries, 65), normal(2, keys, 65) + 0.1, normal(2, keys, 72)
@@ -202,7 +203,7 @@ INSTRUCTIONS = {
 @pytest.mark.parametrize("name", INSTRUCTIONS)
 def test_each_target_takes_its_instruction_or_keeps_floats(name, monkeypatch):
     monkeypatch.undo()
-    x, target = normal(1, 64, 64), parse_target(name)
+    x, target = normal(1, 256, 64), parse_target(name)
     with bg.options(eager=True):
         graph = bg.compile(lambda x: bg.scaled_dot_product_attention(x, x, x) @ normal(64, 192), x).graph
     units = [unit for unit in planner.make_plan(graph, target).units.values() if unit.label == "multiply"]

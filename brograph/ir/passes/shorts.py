@@ -17,6 +17,7 @@ _LEAST_ROWS = 48
 _LEAST_DEPTH = 32
 # Attention rounds each of its scores twice, on the way out of one product and into the next.
 _LEAST_HEAD = 64
+_LEAST_TOKENS = 256
 # The left side of a convolution is collected in runs.
 _LEAST_RUN = 16
 
@@ -55,4 +56,4 @@ def _product_gains(node: Node, has_weight: bool) -> bool:
 def _attention_gains(queries: Node, keys: Node, values: Node) -> bool:
     depths = queries.shape[-1], values.shape[-1]
     is_deep = all(isinstance(each, int) and _LEAST_HEAD <= each <= PART for each in depths)
-    return is_deep and min(estimate(queries.shape[-2]), estimate(keys.shape[-2])) >= _LEAST_ROWS
+    return is_deep and min(estimate(queries.shape[-2]), estimate(keys.shape[-2])) >= _LEAST_TOKENS

@@ -8,7 +8,7 @@ from brograph.codegen.emit.emitter import Emitter, Register, Scope, effects
 from brograph.codegen.kernels.blocking import even_blocks, is_at_most, scratch_regions
 from brograph.codegen.kernels.epilogue import epilogue, epilogue_lanes, lower_epilogue, wanted_rows
 from brograph.codegen.kernels.products.dots import choose_dot
-from brograph.codegen.kernels.products.quantized import tile_of_panels
+from brograph.codegen.kernels.products.quantized import IntegerMultiply, tile_of_panels
 from brograph.codegen.kernels.products.sides import (
     MAX_DEPTH_BLOCK,
     STREAMED_ROWS,
@@ -55,12 +55,14 @@ class Matmul(KernelSpec):
     products: tuple[Product, ...]
     # Of the epilogue.
     lanes: int
+    # For each product, if there may turn out to be only one row and all have a wider tile for that.
+    for_one_row: tuple[IntegerMultiply, ...] = ()
 
     def callees(self) -> tuple[Unit, ...]:
         units = (
             (each.multiply(self.tile), each.right.pack, each.right.stream, *each.left.shorten) for each in self.products
         )
-        return tuple(filter(None, itertools.chain(*units)))
+        return tuple(filter(None, itertools.chain(*units, self.for_one_row)))
 
     def source(self, kernel: Kernel, target: Target) -> str:
         emitter = Emitter(kernel, self.ops, self.lanes, target)
@@ -127,6 +129,12 @@ def _unit(nodes: list[Node], products: list[Product], tile: Tile) -> tuple[Lengt
     return block_rows, ceil_div(panels, spans) * tile.width
 
 
+def _for_one_row(products: list[Product], tile: Tile) -> tuple[IntegerMultiply, ...]:
+    routines = [each.multiply(tile) for each in products]
+    wide = [each.for_one_row for each in routines if isinstance(each, IntegerMultiply) and each.for_one_row]
+    return tuple(wide) if len(wide) == len(routines) else ()
+
+
 @lowers("matmul")
 def lower(group: Group, target: Target) -> Launch:
     nodes = group.products
@@ -152,6 +160,8 @@ def lower(group: Group, target: Target) -> Launch:
     lower_epilogue(body, nodes)
 
     block_rows, span = _unit(nodes, products, tile)
+    if for_one_row := () if lengths.at_most(2, rows) else _for_one_row(products, tile):
+        span += is_at_most(rows, 1) * (for_one_row[0].tile.width - span)
     blocks, spans = ceil_div(rows, block_rows), ceil_div(columns, span)
     units = product(batch) * blocks * spans
     depth = maximum(lengths.total(node.operands[0].shape[-1] for node in nodes), 16)
@@ -173,7 +183,8 @@ def lower(group: Group, target: Target) -> Launch:
             arguments[f"staged_stride{n}"], own_regions = staging_of(group, node, each.left, block_rows, tile)
             regions |= {f"{name}{n}": size for name, size in own_regions.items()}
     offsets, scratch = scratch_regions(**regions)
-    spec = Matmul(tuple(body.ops), tile, tuple(products), epilogue_lanes(group, tile.lanes, tile.width, columns))
+    lanes = epilogue_lanes(group, tile.lanes, tile.width, columns)
+    spec = Matmul(tuple(body.ops), tile, tuple(products), lanes, for_one_row)
     return body.launch(
         spec, ceil_div(units, per_task), {"columns": columns, "span": span}, arguments | offsets, scratch
     )

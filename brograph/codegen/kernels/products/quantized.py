@@ -1,6 +1,6 @@
 """The routines for quantised matrices, and the kernel that decodes their rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from brograph.codegen.emit.emitter import Emitter
@@ -13,10 +13,11 @@ from brograph.ir import dtypes
 from brograph.ir.dtypes import DType
 from brograph.ir.indexing import without_reshapes
 from brograph.ir.lengths import Length, ceil_div, maximum
-from brograph.ir.quantized.storage import CHUNK, PANEL, QUADS, SCHEMES, Scheme, byte_mask
+from brograph.ir.quantized.storage import CHUNK, PANEL, QUADS, ROW_MULTIPLE, SCHEMES, Scheme, byte_mask
 from brograph.ir.schedule.groups import Group
 
 _TASK_VALUES = 2**13
+_MOST_VECTORS = 8
 _INT16_MAX = 2**15 - 1
 
 
@@ -88,10 +89,20 @@ class IntegerMultiply(DotRoutine):
     format: str
     parameters = "ptr %codes, ptr %sums, ptr %scales, i64 %chunks, ptr %matrix, i64 %panel_bytes, ptr %out, i64 %rows"
 
+    @property
+    def for_one_row(self) -> "IntegerMultiply | None":
+        """A tile of several panels, if this one has fewer. Memory serves their streams best with no prefetching.
+
+        Codes in two planes take too long to put together for the CPU to look far enough ahead by itself.
+        """
+        wide = replace(self.tile, rows=1, vectors=ROW_MULTIPLE // self.tile.lanes)
+        gains = self.tile.vectors < wide.vectors <= _MOST_VECTORS and len(SCHEMES[self.format].planes) == 1
+        return replace(self, tile=wide) if gains else None
+
     def source(self, target: Target) -> str:
         scheme = SCHEMES[self.format]
         reading = _reading(8 if scheme.levels else sum(scheme.planes), self.dot)
-        narrow = _NARROW if self.dot.saturates and self.tile.dtype == self.dot.sums else None
+        narrow = _NARROW if self.dot.saturates and self.tile.dtype == self.dot.sums and self.tile.rows > 1 else None
         return self.render("integer_multiply", target, reading=reading, narrow=narrow, **_layout(scheme, target))
 
 
