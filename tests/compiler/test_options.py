@@ -68,9 +68,10 @@ def test_a_block_does_not_reach_other_threads():
 
 def test_variables_are_read_when_needed_and_blocks_win(monkeypatch, tmp_path):
     variables = {"THREADS": "7", "EAGER": "True", "TARGET": "aarch64", "CACHE_DIR": tmp_path, "INT8_ACTIVATIONS": "1"}
+    variables |= {"MATMUL_PRECISION": "high", "QUANTIZE": "q4_k"}
     for name, value in variables.items():
         monkeypatch.setenv(f"BROGRAPH_{name}", str(value))
-    assert current() == (7, True, "aarch64", tmp_path, True)
+    assert current() == (7, True, "aarch64", tmp_path, True, "high", "q4_k")
     with bg.options(eager=False, cache_dir="relative"):
         assert (current().eager, current().cache_dir) == (False, Path.cwd() / "relative")
     monkeypatch.setenv("BROGRAPH_EAGER", "0")

@@ -37,7 +37,7 @@ _STAGED_COLUMNS = 256
 _MIN_BLOCK_ROWS = 64
 _ENOUGH_UNITS = 32
 _FEW_UNITS = 4
-# The most columns of a unit whose right side is packed by rows, is streamed, or is a weight of little depth.
+# The most columns of a unit whose right side is packed by rows, is streamed, or is quickly multiplied.
 _PACKED_SPAN = 64
 _STREAMED_SPAN = 1024
 _SHALLOW_SPAN = 64
@@ -116,7 +116,9 @@ def _unit(nodes: list[Node], products: list[Product], tile: Tile) -> tuple[Lengt
             widest = maximum(_PACKED_SPAN // tile.width, is_streamed * (_STREAMED_SPAN // tile.width))
     else:
         least, most = _MIN_BLOCK_ROWS, _BLOCK_ROWS
-        if all(each.right.panel == "packed" and each.dot.depth == 1 for each in products):
+        if nodes[0].name == "short_matmul":
+            widest = maximum(_SHALLOW_SPAN // tile.width, 1)
+        elif all(each.right.panel == "packed" and each.dot.depth == 1 for each in products):
             widest = maximum(is_at_most(depth, _SHALLOW) * (_SHALLOW_SPAN // tile.width), 1)
     least_rows = minimum(maximum(all_rows * panels // _FEW_UNITS, 2 * tile.rows), least)
     wanted = minimum(maximum(all_rows * panels // (widest * _ENOUGH_UNITS), least_rows), most)
