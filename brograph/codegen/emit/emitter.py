@@ -168,6 +168,9 @@ class Scope:
             pointer, position = self._unless_ruled_out(name, dtype, pointer, position, guard)
             if position.is_dense and type.lanes * dtype.itemsize <= SCRATCH_HEADER:
                 guard = None
+        elif guard and position.form is Lanes.CONSECUTIVE:
+            self.write(_access().any_lane(f"{name}.any", type.mask, self.vector(guard, dtypes.bool_)))
+            pointer, position = self._unless_ruled_out(name, dtype, pointer, position, Register(f"%{name}.any"))
         mask = self._allowed(position.form, guard)
         is_spaced = position.form is Lanes.CONSECUTIVE and not position.is_dense
         if is_spaced and position.step.isdigit() and 1 < int(position.step) <= min(NEAR, type.lanes):
