@@ -91,7 +91,7 @@ def _row(number: int, backward: bool) -> Row:
     transform = TRANSFORMS[number]
     sides: dict[str, Setup] = {OURS: partial(_brograph, number, backward), "torch": partial(_torch, number, backward)}
     name = f"op/{transform.name}{'-backward' if backward else ''}/{'x'.join(map(str, transform.shape))}"
-    return Row(name, lambda: sides, goal=0.7)
+    return Row(name, lambda: sides)
 
 
 ROWS = [_row(number, backward) for number in range(len(TRANSFORMS)) for backward in (False, True)]

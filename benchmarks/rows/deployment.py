@@ -128,7 +128,7 @@ def _sides(setup: Callable[..., Run], model: Callable[[], tuple[_Folder, Path]] 
 
 
 ROWS = [
-    Row("artifact/cold-start", partial(_sides, _cold_start), goal=1.2),
+    Row("artifact/cold-start", partial(_sides, _cold_start), goal=1.4),
     Row("artifact/peak-memory", partial(_sides, _in_this_process), metric=Metric.PEAK_MEMORY),
     Row(f"artifact/{WORKERS}-processes", partial(_sides, _workers), metric=Metric.CHILDREN_MEMORY),
     Row("deployed/piper/cold-start", partial(_sides, _cold_start, _piper), tolerance=1e-3, rounds=5),

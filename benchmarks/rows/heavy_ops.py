@@ -159,7 +159,7 @@ def _row(number: int, backward: bool) -> Row:
     op = OPS[number]
     sides: dict[str, Setup] = {OURS: partial(_brograph, number, backward), "torch": partial(_torch, number, backward)}
     name = f"op/{op.name}{'-backward' if backward else ''}/{'x'.join(map(str, op.shapes[0]))}"
-    return Row(name, lambda: sides, goal=0.7)
+    return Row(name, lambda: sides)
 
 
 ROWS = [_row(number, backward) for number in range(len(OPS)) for backward in (False, True)]

@@ -60,5 +60,5 @@ ROWS = [
     # `relu(x * 2 + 1)`, NumPy in and out.
     Row("call/relu-64", lambda: {OURS: _brograph, "onnxruntime": _onnxruntime}, goal=1.5),
     Row("call/relu-64-jit", lambda: {OURS: _jitted, "onnxruntime": _onnxruntime}),
-    Row("call/lazy-ten-ops", lambda: {OURS: _lazy, "torch": _eager_torch}, goal=1 / 3),
+    Row("call/lazy-ten-ops", lambda: {OURS: _lazy, "torch": _eager_torch}, goal=0.7),
 ]

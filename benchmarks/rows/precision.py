@@ -13,6 +13,9 @@ from benchmarks.rows import training
 from benchmarks.rows.onnx import MODELS, brograph_run
 
 HIGH = {"matmul_precision": "high"}
+_DESCRIPTION = Path("/proc/cpuinfo")
+_FEATURES = set(_DESCRIPTION.read_text().split() if _DESCRIPTION.exists() else ())
+_GOAL = 1.6 if _FEATURES & {"avx512_vnni", "avx_vnni"} else 1.45
 
 
 def _under(options: dict[str, Any], setup: Setup, threads: int) -> Run:
@@ -41,11 +44,6 @@ def _against_bfloat16(file: Callable[[], Path], inputs: Callable[[], Inputs]) ->
     return _ours(HIGH, file(), inputs()) | {"openvino": partial(peers.openvino_run, file(), inputs(), precision="bf16")}
 
 
-def _has_bfloat16() -> bool:
-    description = Path("/proc/cpuinfo")
-    return description.exists() and "avx512_bf16" in description.read_text()
-
-
 def _quantized(name: str, file: Callable[[], Path], theirs: Callable[[], Path], inputs: Callable[[], Inputs]) -> Row:
     def sides() -> dict[str, Setup]:
         peer = partial(peers.onnxruntime_run, theirs(), inputs())
@@ -62,13 +60,13 @@ def _training_sides(size: training.Size) -> dict[str, Setup]:
 
 ROWS = [
     *(
-        Row(f"high/{name}", partial(_against_float32, file, inputs), goal=1.6, tolerance=5e-3, rounds=9)
+        Row(f"high/{name}", partial(_against_float32, file, inputs), goal=_GOAL, tolerance=5e-3, rounds=9)
         for name, (file, inputs, _) in MODELS.items()
     ),
     *(
         Row(f"high-bfloat16/{name}", partial(_against_bfloat16, file, inputs), tolerance=0.2, rounds=9)
         for name, (file, inputs, _) in MODELS.items()
-        if _has_bfloat16()
+        if "avx512_bf16" in _FEATURES
     ),
     *(
         Row(f"high/train-{size.name}", partial(_training_sides, size), goal=1.4, tolerance=1e-3, rounds=9)

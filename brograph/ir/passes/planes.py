@@ -23,6 +23,9 @@ from brograph.ir.primitives.elementwise import copy
 from brograph.ir.primitives.products import matmul
 
 _FIRST, _LAST = "channels first", "channels last"
+# With the channels last, a convolution of so many takes this share of its time in 16-bit integers.
+_SHORT_CHANNELS = 128
+_SHORT_TIME = 0.7
 
 
 def use_planes(graph: Graph) -> Graph:
@@ -93,7 +96,8 @@ def _cheapest(regions: "_Regions", convolutions: list[Node], free: set[Node]) ->
         own: Hashable = node if node in free else _LAST
         if node in free:
             sizes = Sizes.of(node)
-            gain = cost_last(sizes) - cost_first(sizes)
+            is_short = regions.graph.short_widths and min(sizes.inputs, sizes.outputs) >= _SHORT_CHANNELS
+            gain = cost_last(sizes) * (_SHORT_TIME if is_short else 1) - cost_first(sizes)
             ties[node, _FIRST if gain > 0 else _LAST] += round(abs(gain))
         for end in (node.operands[0], node):
             if regions.has_layout(end):
