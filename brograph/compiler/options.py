@@ -150,7 +150,7 @@ _CODE_KEYS = [each.key for each in _CODE_OPTIONS]
 
 def code_options() -> CodeOptions:
     """The options that decide what a function is traced and compiled into, for the key of a cache. Each call asks."""
-    variables = (*map(_environment.get, _CODE_KEYS),)
+    variables = () if _environment.keys().isdisjoint(_CODE_KEYS) else tuple(map(_environment.get, _CODE_KEYS))
     found = _found.get()
     return found.get(variables) or found.setdefault(variables, CodeOptions._make(each.get() for each in _CODE_OPTIONS))
 

@@ -109,7 +109,8 @@ def outline(roots: Sequence[Node], limit: float = math.inf) -> tuple[Hashable, l
         primitive = node.primitive
         if node.operands:
             form.append(primitive)
-            form.append(node.attributes)
+            if node.attributes:
+                form.append(node.attributes)
             for operand in node.operands:
                 if operand in numbers:
                     form.append(numbers[operand])

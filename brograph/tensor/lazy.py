@@ -1,7 +1,9 @@
 """Computes pending nodes, and turns them into constants."""
 
+import operator
 import weakref
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from brograph.compiler import driver
@@ -65,9 +67,12 @@ class _Shortcut(NamedTuple):
     # The places of its inputs among the values that `outline` finds.
     inputs: list[int]
     kernels: int
+    cache_dir: Path
 
 
 _shortcuts: Recent[_Shortcut] = Recent(64)
+# These spare calls in Python, which are most of a small graph's time.
+_array_of, _new_tuple = operator.attrgetter("array"), tuple.__new__
 
 
 def keep_when_computed(node: Node, owner: object) -> None:
@@ -108,11 +113,12 @@ def settle(nodes: list[Node]) -> list[Node]:
     bound, arrays, targets = _prepared(list(dict.fromkeys(roots)) if len(roots) > 1 else roots)
     results = bound.run(arrays, THREADS.get())
     with nodes_lock:
-        for node, result in zip(targets, results, strict=True):
+        for number, node in enumerate(targets):
             # Another thread may have been first.
             if node.primitive is not constant:
                 note_realized(node)
-                node.settle(constant, Constant(Buffer(result)))
+                result = results[number]
+                node.settle(constant, _new_tuple(Constant, (Buffer(result),)))
                 pace.count(result.nbytes)
                 if _kept:
                     _kept.pop(node, None)
@@ -133,12 +139,12 @@ def _prepared(roots: list[Node]) -> tuple[Bound, list[Array], list[Node]]:
         options = code_options()
         limit = 0 if options.eager else _MAX_SHORTCUT_NODES
         form, nodes, constants = outline(roots, limit)
-        key = form, options, CACHE_DIR.get()
+        key = form, options
         # A shortcut settles nothing but the roots.
         is_short = len(nodes) <= limit and not (_kept and any(node in _kept for node in nodes[len(roots) :]))
-        if is_short and (known := _shortcuts.get(key)):
+        if is_short and (known := _shortcuts.get(key)) and known.cache_dir is CACHE_DIR.get():
             counters.cache_hits += known.kernels
-            return known.bound, [constants[number].array for number in known.inputs], roots
+            return known.bound, [*map(_array_of, map(constants.__getitem__, known.inputs))], roots
         graph, buffers, targets = pending_graph(roots)
     pairs = list(zip(graph.inputs, buffers, strict=True))
     weights = [buffer for node, buffer in pairs if node.attributes.weight]
@@ -148,5 +154,5 @@ def _prepared(roots: list[Node]) -> tuple[Bound, list[Array], list[Node]]:
     is_small = is_short and all(estimate(node.size) <= _MAX_SHORTCUT_ELEMENTS for node in graph.nodes)
     if is_small and not weights and isinstance(executable, Compiled):
         inputs = list(map(constants.index, buffers))
-        _shortcuts.put(key, _Shortcut(bound, inputs, len(driver.launched(executable.code.plan))))
+        _shortcuts.put(key, _Shortcut(bound, inputs, len(driver.launched(executable.code.plan)), CACHE_DIR.get()))
     return bound, [buffer.array for node, buffer in pairs if not node.attributes.weight], targets

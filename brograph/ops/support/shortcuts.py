@@ -24,12 +24,10 @@ _new, _new_tuple, _frame, _blamed = object.__new__, tuple.__new__, sys._getframe
 def unary_shortcut(primitive: Primitive) -> Callable[[_Op], _Op]:
     def decorate(general: _Op) -> Any:
         @functools.wraps(general)
-        def op(*arguments: Any, **by_name: Any) -> Any:
-            if len(arguments) == 1 and not by_name and type(arguments[0]) is Tensor:
-                x = arguments[0]._value
-                if type(x) is Node and x.dtype is float32:
-                    return _result(primitive, (x,), x)
-            return general(*arguments, **by_name)
+        def op(x: Any) -> Any:
+            if type(x) is Tensor and type(node := x._value) is Node and node.dtype is float32:
+                return _result(primitive, (node,), node)
+            return general(x)
 
         return op
 

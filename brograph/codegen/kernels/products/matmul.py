@@ -31,8 +31,9 @@ from brograph.ir.schedule.groups import Group
 # A panel is read from memory once for each block of rows, and a right side that is no weight is packed as often.
 _BLOCK_ROWS = 128
 _PACKING_BLOCK_ROWS = 256
-# A task that copies its left side uses the copy for up to this many columns.
+# A task that copies its left side uses the copy for this many columns, or for more if that leaves so many tasks.
 _STAGED_COLUMNS = 256
+_STAGING_TASKS = 16
 # Blocks are smaller where that is needed to keep many threads busy to the end.
 _MIN_BLOCK_ROWS = 64
 _ENOUGH_UNITS = 32
@@ -167,7 +168,9 @@ def lower(group: Group, target: Target) -> Launch:
     blocks, spans = ceil_div(rows, block_rows), ceil_div(columns, span)
     units = product(batch) * blocks * spans
     depth = maximum(lengths.total(node.operands[0].shape[-1] for node in nodes), 16)
-    sharing = even_blocks(spans, _STAGED_COLUMNS // span, 1) if any(each.left.is_staged for each in products) else 1
+    sharing: Length = 1
+    if any(each.left.is_staged for each in products):
+        sharing = even_blocks(spans, maximum(_STAGED_COLUMNS // span, units // _STAGING_TASKS), 1)
     per_task = maximum(_TASK_PRODUCTS // (block_rows * span * depth), sharing)
     arguments |= {"rows": rows, "block_rows": block_rows, "blocks": blocks, "spans": spans}
     arguments |= {"units": units, "units_per_task": per_task}
