@@ -86,3 +86,12 @@ def test_only_an_index_that_cannot_be_out_of_range_goes_unchecked(narrow, is_che
     with bg.options(eager=True):
         program = bg.compile(lambda x, i: bg.take(x, narrow(i)), bg.Spec((8,), "float32"), bg.Spec(("n",), "int32"))
     assert ("check(" in bg.dump(program, "simplify")) == is_checked
+
+
+def test_a_label_encoders_key_may_be_nan():
+    """As ONNX specifies."""
+    x = np.float32([np.nan, 3, 1])
+    model, _ = one_node(
+        "ai.onnx.ml.LabelEncoder", [x], keys_floats=[3.0, np.nan], values_int64s=[5, 6], default_int64=9
+    )
+    assert load(model)(x)[0].tolist() == [6, 5, 9]

@@ -9,14 +9,13 @@ from brograph.codegen.emit.emitter import PARTS, Emitter, Lanes, Register, Scope
 from brograph.codegen.kernels.blocking import scratch_regions
 from brograph.codegen.kernels.epilogue import epilogue, lower_epilogue
 from brograph.codegen.kernels.products.dots import choose_dot
+from brograph.codegen.kernels.products.rounding.routines import ShortenPanel, ShortenRows
 from brograph.codegen.kernels.products.sides import matrix_operand
 from brograph.codegen.kernels.products.tiles import (
     MAX_ROWS,
     Multiply,
     Pack,
     RowDots,
-    ShortenPanel,
-    ShortenRows,
     Tile,
     choose_tile,
 )

@@ -6,6 +6,7 @@ from brograph.codegen.emit.body import KernelBody
 from brograph.codegen.kernels.blocking import even_blocks
 from brograph.codegen.kernels.products.dots import Dot
 from brograph.codegen.kernels.products.quantized import Decode, IntegerMultiply
+from brograph.codegen.kernels.products.rounding.routines import ShortenPanel, ShortenRows
 from brograph.codegen.kernels.products.tiles import (
     MAX_PAIRED_DEPTH,
     Multiply,
@@ -14,8 +15,6 @@ from brograph.codegen.kernels.products.tiles import (
     Routine,
     RowDots,
     Rows,
-    ShortenPanel,
-    ShortenRows,
     Stream,
     Tile,
 )

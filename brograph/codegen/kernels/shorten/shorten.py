@@ -1,4 +1,4 @@
-"""Rounds the sides of a product to 16-bit integers, as `ir/primitives/shorts.py` defines them."""
+"""Rounds the right side of a product to 16-bit integers, as `ir/primitives/shorts.py` defines them."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,8 +7,9 @@ from brograph.codegen.emit.body import KernelBody
 from brograph.codegen.emit.emitter import Emitter, Register, Scope
 from brograph.codegen.kernels.blocking import scratch_regions
 from brograph.codegen.kernels.products.dots import choose_dot
+from brograph.codegen.kernels.products.rounding.routines import ShortenPanel
 from brograph.codegen.kernels.products.sides import matrix_operand
-from brograph.codegen.kernels.products.tiles import Pack, ShortenPanel, tile_of_width
+from brograph.codegen.kernels.products.tiles import Pack, tile_of_width
 from brograph.codegen.lower import lowers
 from brograph.codegen.target import Target
 from brograph.codegen.units import Kernel, KernelSpec, Launch, Op, Pointer, Unit

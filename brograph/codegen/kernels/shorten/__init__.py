@@ -1,0 +1,1 @@
+"""The kernel that makes the right side of a product in 16-bit integers."""
