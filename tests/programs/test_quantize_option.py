@@ -34,6 +34,7 @@ FORMS = {
     "turned": lambda x: x @ bg.asarray(WEIGHT.T.copy()),
     "on the left": lambda x: (bg.asarray(WEIGHT) @ x.T).T,
     "computed": lambda x: bg.linear(x, bg.asarray(WEIGHT) * 2 + 1),
+    "stacked": lambda x: x.reshape(2, 3, 72) @ bg.asarray(normal(2, 72, 40)),
     "half": lambda x: bg.linear(x.astype("float16"), WEIGHT.astype(np.float16)).astype("float32"),
     "tiny": lambda x: bg.linear(x, WEIGHT * 1e-12),
     "huge": lambda x: bg.linear(x, WEIGHT * 1e12),

@@ -25,6 +25,8 @@ _SHORTER_BLOCKS = {"q2_k": "q4_0", "q3_k": "q4_0", "q4_k": "q4_1", "q5_k": "q5_1
 _LEAST_OUTPUTS = 16
 _LEAST_CHANNELS = 16
 _LEAST_TABLE = 2**18
+# Each matrix of a stack becomes a product of its own.
+_MOST_STACKED = 16
 
 
 class Encoding(NamedTuple):
@@ -75,6 +77,10 @@ class _Encoder:
         def encoded(value: Node, format: str) -> list[Node]:
             return list(map(local, self._encoded(value, format)))
 
+        def times_transpose(x: Node, matrix: Node) -> Node:
+            format = self._format_for(matrix)
+            return _product(build.widen(x), matrix, format, *encoded(matrix, format))
+
         def rule(old: Node, new: Mapping[Node, Node]) -> Node:
             node = old.with_operands(tuple([new[each] for each in old.operands]))
             if bodies_of(old):
@@ -82,12 +88,15 @@ class _Encoder:
             if old in fixed or dtypes.computed_in(node.dtype) != float32:
                 return node
             if old.name == "matmul" and old.ndim == 2:
-                for side, turned in ((1, _transposed), (0, lambda each: each)):
-                    if is_weight(old.operands[side]) and _is_large(matrix := turned(fixed[old.operands[side]])):
-                        format = self._format_for(matrix)
-                        x = node.operands[0] if side else _transposed(node.operands[1])
-                        result = _product(build.widen(x), matrix, format, *encoded(matrix, format))
-                        return result if side else build.transpose(result)
+                left, right = old.operands
+                if is_weight(right) and _is_large(matrix := _transposed(fixed[right])):
+                    return times_transpose(node.operands[0], matrix)
+                if is_weight(left) and _is_large(fixed[left]):
+                    return build.transpose(times_transpose(_transposed(node.operands[1]), fixed[left]))
+            elif old.name == "matmul" and is_weight(old.operands[1]) and _is_stack(fixed[old.operands[1]]):
+                pairs = zip(_entries(node.operands[0]), _entries(fixed[old.operands[1]]), strict=True)
+                results = [times_transpose(x, build.transpose(matrix)) for x, matrix in pairs]
+                return build.concat([build.reshape(each, (1, *each.shape)) for each in results], 0)
             elif old.name == "convolution" and is_weight(old.operands[1]) and _is_wide(old):
                 return _convolution(node, *encoded(fixed[old.operands[1]], FILTERS))
             elif _looks_up_rows(old) and is_weight(old.operands[0]):
@@ -152,6 +161,17 @@ def _transposed(matrix: Node) -> Node:
 def _is_large(matrix: Node) -> bool:
     rows, depth = map(estimate, matrix.shape)
     return rows >= _LEAST_OUTPUTS and depth >= CHUNK
+
+
+def _is_stack(right: Node) -> bool:
+    """Of a few different matrices, such as those of a recurrent layer's two directions."""
+    if right.ndim != 3 or right.name == "broadcast" or not 1 <= estimate(right.shape[0]) <= _MOST_STACKED:
+        return False
+    return _is_large(build.transpose(_entries(right)[0]))
+
+
+def _entries(stack: Node) -> list[Node]:
+    return [build.reshape(build.narrow(stack, 0, n, 1), stack.shape[1:]) for n in range(estimate(stack.shape[0]))]
 
 
 def _is_wide(convolution: Node) -> bool:
