@@ -1,6 +1,8 @@
 """`matmul_precision="high"`: the bound that is promised, each way in which an operand can lie, and what stays exact."""
 
+import argparse
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ import brograph as bg
 from brograph.codegen import llvm
 from brograph.codegen.target import parse_target
 from brograph.compiler import planner
+from examples.gpt import GPT, training_step
 
 WIDTHS = {"16": (16,), "24": (24,), "64": (64, 48, 32)}
 
@@ -210,3 +213,19 @@ def test_each_target_takes_its_instruction_or_keeps_floats(name, monkeypatch):
     assert {unit.is_scaled for unit in units} == {INSTRUCTIONS[name] is not None}
     for unit in units if INSTRUCTIONS[name] else ():
         assert INSTRUCTIONS[name] in llvm.assembly(unit.source(target), target.using(unit.extras(target)))
+
+
+@pytest.mark.slow
+def test_five_hundred_steps_of_training_end_at_the_same_loss():
+    text = np.frombuffer(Path(argparse.__file__).read_bytes(), np.uint8).astype(np.int64)
+
+    def last_losses(precision):
+        bg.nn.seed(0)
+        model, rng = GPT(256, 64, 2, 128, 4), np.random.default_rng(0)
+        step = training_step(model, bg.optim.AdamW(model.parameters(), 1e-3))
+        batches = (text[rng.integers(len(text) - 65, size=(8, 1)) + np.arange(65)] for _ in range(500))
+        with bg.options(matmul_precision=precision):
+            return np.mean([step(batch[:, :-1].copy(), batch[:, 1:].copy()).item() for batch in batches][-50:])
+
+    exact, rounded = map(last_losses, ("highest", "high"))
+    assert exact < 2.5 and 0 < abs(rounded - exact) < 0.01 * exact
