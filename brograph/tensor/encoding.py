@@ -76,8 +76,8 @@ def _kept_with_source(encoding: "Encoding", weights: Sequence[Buffer]) -> list[B
 
 def _encode(values: Array, format: str) -> tuple[Array, Array]:
     if format not in SCHEMES:
-        codes, scales = encoders.encode_rows(values.reshape(-1, values.shape[-1]).T.astype(np.float32), "int8")
-        return np.ascontiguousarray(codes.T).reshape(values.shape), np.ascontiguousarray(scales)
+        codes, scales = encoders.encode_filters(values.reshape(-1, *values.shape[-2:]).T.astype(np.float32, order="C"))
+        return np.ascontiguousarray(codes.T).reshape(values.shape), scales
     peak = float(max(values.max(), -values.min()))
     is_usual = format in encoders.ROW_LIMITS or _USUAL[0] <= peak <= _USUAL[1] or not 0 < peak < np.inf
     scale = np.array(1 if is_usual else 2 ** np.floor(np.log2(peak)), np.float32)

@@ -5,7 +5,7 @@ import pytest
 
 import brograph as bg
 from brograph import nn
-from brograph.ir.quantized.encoders import FORMATS
+from brograph.ir.quantized.encoders import FORMATS, encode_filters
 
 
 def normal(*shape):
@@ -94,6 +94,14 @@ def test_a_convolution_is_of_integers_and_each_image_has_its_own_scale(activatio
     result, exact = program(x).numpy(), layer(x).numpy()
     assert all(1e-3 < relative_error(result[n], exact[n]) < 0.02 for n in range(2))
     assert not result[2].any() and np.isnan(result[3][np.isnan(exact[3])]).all()
+
+
+def test_the_errors_of_a_filter_cancel():
+    filters = normal(5, 20, 9)
+    filters[1], filters[2], filters[2, 0, 0] = 0, 0.3 / 127, 1
+    codes, scales = encode_filters(filters)
+    errors = codes - filters / np.where(scales, scales, 1)[:, None, None]
+    assert np.abs(errors).max() < 1 and np.abs(errors.sum((1, 2))).max() <= 0.501
 
 
 def test_a_program_refuses_to_run_on_parameters_that_it_has_outlived():

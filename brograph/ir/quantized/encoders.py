@@ -24,6 +24,28 @@ def encode_rows(rows: Array, format: str) -> tuple[Array, Array]:
     return codes, scales[:, 0]
 
 
+def encode_filters(filters: Array) -> tuple[Array, Array]:
+    """`int8` codes for `(outputs, inputs, taps)`, and the scale of each output.
+
+    Neighbouring pixels are alike and most activations are positive, so what counts most is the sum of the errors: over
+    the taps of an input, and over the whole filter.
+    """
+    scales = np.abs(filters).max((1, 2), keepdims=True) / 127
+    levels = _ratio(filters, scales)
+    codes = _balanced(np.rint(levels), levels) if filters.shape[-1] > 1 else np.rint(levels)
+    codes = _balanced(codes.reshape(len(codes), -1), levels.reshape(len(codes), -1))
+    return codes.clip(-127, 127).astype(np.int8).reshape(filters.shape), scales.ravel()
+
+
+def _balanced(codes: Array, levels: Array) -> Array:
+    """Rounds the other way those that were nearest to it, until each row's errors add up to half a step at most."""
+    errors = levels - codes
+    missing = np.nan_to_num(np.rint(errors.sum(-1, keepdims=True)))
+    is_moved, nearest_first = np.empty(codes.shape, bool), np.argsort(-errors * np.sign(missing), kind="stable")
+    np.put_along_axis(is_moved, nearest_first, np.arange(codes.shape[-1]) < np.abs(missing), -1)
+    return codes + np.sign(missing) * is_moved
+
+
 def encode_blocks(rows: Array, format: str) -> Fields:
     """Formats with even levels and blocks of 32 values get the bytes that llama.cpp gives them."""
     scheme = SCHEMES[format]
