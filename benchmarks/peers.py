@@ -9,8 +9,12 @@ import numpy as np
 
 from benchmarks.row import Run
 
+_DESCRIPTION = Path("/proc/cpuinfo")
+CPU_FEATURES = set(_DESCRIPTION.read_text().split() if _DESCRIPTION.exists() else ())
+HAS_VNNI = not CPU_FEATURES.isdisjoint({"avx512_vnni", "avx_vnni"})
 
-def onnxruntime_session(model: Path | bytes, threads: int = 0) -> Any:
+
+def onnxruntime_session(model: Path | bytes, threads: int = 0, guards_sums: bool = True) -> Any:
     """Symbolic lengths stay: fixing them made MiniLM up to 20% slower."""
     import onnxruntime
 
@@ -20,14 +24,14 @@ def onnxruntime_session(model: Path | bytes, threads: int = 0) -> Any:
     options.intra_op_num_threads = threads
     options.inter_op_num_threads = 1
     options.log_severity_level = 3  # A warning at each call would be timed.
-    # Without this, its sums of 8-bit products saturate on an x86-64 CPU that has no VNNI.
-    options.add_session_config_entry("session.x64quantprecision", "1")
+    # Without this, its sums of 8-bit products saturate on an x86-64 CPU that has no VNNI. Elsewhere it only costs time.
+    options.add_session_config_entry("session.x64quantprecision", str(int(guards_sums)))
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
 def onnxruntime_run(model: Path | bytes, inputs: dict[str, np.ndarray], threads: int) -> Run:
     """Computes the model's first output."""
-    session = onnxruntime_session(model, threads)
+    session = onnxruntime_session(model, threads, guards_sums=not HAS_VNNI)
     outputs = [session.get_outputs()[0].name]
     return lambda: session.run(outputs, inputs)[0]
 

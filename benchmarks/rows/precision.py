@@ -13,9 +13,7 @@ from benchmarks.rows import training
 from benchmarks.rows.onnx import MODELS, brograph_run
 
 HIGH = {"matmul_precision": "high"}
-_DESCRIPTION = Path("/proc/cpuinfo")
-_FEATURES = set(_DESCRIPTION.read_text().split() if _DESCRIPTION.exists() else ())
-_GOAL = 1.6 if _FEATURES & {"avx512_vnni", "avx_vnni"} else 1.45
+_GOAL = 1.6 if peers.HAS_VNNI else 1.45
 
 
 def _under(options: dict[str, Any], setup: Setup, threads: int) -> Run:
@@ -66,7 +64,7 @@ ROWS = [
     *(
         Row(f"high-bfloat16/{name}", partial(_against_bfloat16, file, inputs), tolerance=0.2, rounds=9)
         for name, (file, inputs, _) in MODELS.items()
-        if "avx512_bf16" in _FEATURES
+        if "avx512_bf16" in peers.CPU_FEATURES
     ),
     *(
         Row(f"high/train-{size.name}", partial(_training_sides, size), goal=1.4, tolerance=1e-3, rounds=9)
