@@ -73,6 +73,8 @@ def check(
             # An artifact may have been compiled with it.
             precision = matmul_precision or (precision if precision == "high" else program.graph.precision)
             if precision == "high" or format:
+                if save is not None:
+                    raise UserError(f"--save does not go with high precision, which {source} was compiled with")
                 report = _against_float32(source, program, arrays, precision, format)
             else:
                 report = _against_eager(source, program, arrays, save)

@@ -49,6 +49,7 @@ def test_an_artifact_records_its_options_and_keeps_them(command):
     assert "short_matmul" in command("ir", "high.bgx", "--input", "x=float32[8,64]", "--stage", "shorts").out
     assert "short_matmul" not in command("ir", "high.bgx", "--matmul-precision", "highest", "--stage", "shorts").out
     assert "Against float32, with matmul_precision=high" in command("check", "high.bgx").out
+    assert "--save does not go with high precision" in command("check", "high.bgx", "--save", "kept.npz").err
     command("compile", "high.bgx", "--quantize", "q4_0", "-o", "small.bgx")
     report = json.loads(command("info", "small.bgx", "--json").out)
     assert (report["matmul_precision"], report["quantize"]) == ("high", "q4_0")
