@@ -71,12 +71,13 @@ def compare_precision(
     """`program` still has its weights as floats. Its states stay as they are."""
     call = call_of(program, inputs)
     exact = replace(call.graph, precision="highest", quantize="")
-    wanted, got = (_run(each, call) for each in (exact, replace(exact, precision=precision, quantize=quantize)))
+    approximate = replace(exact, precision=precision, quantize=quantize)
+    wanted, got = _run(exact, call), _run(approximate, call)
     outputs = [
         Error(str(spec.name), type_text(a.shape, a.dtype), None, _relative(b, a))
         for spec, a, b in zip(program.outputs, wanted, got, strict=False)
     ]
-    products = _product_errors(replace(exact, precision=precision, quantize=quantize), call)
+    products = _product_errors(approximate, call)
     products.sort(key=lambda each: -math.inf if each.relative is None else -each.relative)
     settings = {"matmul_precision": precision != "highest" and precision, "quantize": quantize}
     return PrecisionReport({name: value for name, value in settings.items() if value}, outputs, products)
@@ -127,7 +128,7 @@ def _run(graph: Graph, call: Call, *further: Array) -> list[Array]:
 
 
 def _relative(got: Array, exact: Array) -> float | None:
-    wide = np.result_type(np.float64, exact.dtype if exact.dtype.kind == "c" else np.float64)
+    wide = np.complex128 if exact.dtype.kind == "c" else np.float64
     got, exact = got.astype(wide), exact.astype(wide)
     is_finite = np.isfinite(exact)
     if got.shape != exact.shape or (np.isfinite(got) != is_finite).any():

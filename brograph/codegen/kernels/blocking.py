@@ -10,6 +10,11 @@ def even_blocks(length: Length, largest: Length, multiple: int) -> Length:
     return round_up(ceil_div(length, ceil_div(length, largest)), multiple)
 
 
+def in_odd_lines(count: Length) -> Length:
+    """A stride for so many 4-byte values: an odd number of cache lines, with room for a copy that runs over."""
+    return round_up(count, 32) + 16
+
+
 def is_at_most(length: Length, limit: Length) -> Length:
     """1 or 0, for a choice that a symbolic length leaves open until the call."""
     return minimum(limit // maximum(length, 1), 1)

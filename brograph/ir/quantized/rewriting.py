@@ -206,8 +206,9 @@ def _convolution(node: Node, codes: Node, scales: Node) -> Node:
     """Rounds each image under one scale, in the form that the pass `quantized` makes an integer convolution of."""
     x, zero = node.operands[0], 0 if _is_nonnegative(node.operands[0]) else 128
     peak: Any = build.reduce(x if zero == 0 else elementwise("abs", x), "maximum", range(1, x.ndim))
+    peak = elementwise("maximum", peak, 0)
     # The second term makes an infinity NaN.
-    step = elementwise("maximum", peak, 0) / (255 - zero) + elementwise("maximum", peak, 0) * 0
+    step = peak / (255 - zero) + peak * 0
     levels = elementwise("round", x * build.where(step > 1e-37, 1 / step, 0)) + zero
     image = build.convert(build.convert(levels, uint8), float32) - zero
     sums = node.with_operands((image, build.convert(codes, float32)))

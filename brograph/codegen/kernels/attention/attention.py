@@ -6,19 +6,12 @@ from typing import Any, NamedTuple
 
 from brograph.codegen.emit.body import KernelBody, loop_index
 from brograph.codegen.emit.emitter import PARTS, Emitter, Lanes, Register, Scope, effects, needed_for
-from brograph.codegen.kernels.blocking import scratch_regions
+from brograph.codegen.kernels.blocking import in_odd_lines, scratch_regions
 from brograph.codegen.kernels.epilogue import epilogue, lower_epilogue
 from brograph.codegen.kernels.products.dots import choose_dot
 from brograph.codegen.kernels.products.rounding.routines import ShortenPanel, ShortenRows
 from brograph.codegen.kernels.products.sides import matrix_operand
-from brograph.codegen.kernels.products.tiles import (
-    MAX_ROWS,
-    Multiply,
-    Pack,
-    RowDots,
-    Tile,
-    choose_tile,
-)
+from brograph.codegen.kernels.products.tiles import MAX_ROWS, Multiply, Pack, RowDots, Tile, choose_tile
 from brograph.codegen.lower import lowers
 from brograph.codegen.target import Target
 from brograph.codegen.units import Kernel, KernelSpec, Launch, Op, Pointer, Unit
@@ -251,7 +244,7 @@ def lower(group: Group, target: Target) -> Launch:
         shorten = ShortenRows(key_tile.lanes), ShortenPanel(routines[0].tile), ShortenPanel(routines[2].tile)
         regions |= {"panel_codes": panel, "panel_scales": max(key_tile.width, value_tile.width)}
         for name, depth in (("query", shared.depth), ("weight", block_keys)):
-            shared.arguments[f"{name}_codes_stride"] = stride = round_up(ceil_div(depth, 2), 32) + 16
+            shared.arguments[f"{name}_codes_stride"] = stride = in_odd_lines(ceil_div(depth, 2))
             regions |= {f"{name}_codes": shared.block_rows * stride, f"{name}_scales": shared.block_rows}
     rules: Any = attributes.drops_nan, attributes.blind_is_nan, sink, shorten
     return shared.launch(

@@ -3,7 +3,7 @@
 from typing import Literal, NamedTuple
 
 from brograph.codegen.emit.body import KernelBody
-from brograph.codegen.kernels.blocking import even_blocks
+from brograph.codegen.kernels.blocking import even_blocks, in_odd_lines
 from brograph.codegen.kernels.products.dots import Dot
 from brograph.codegen.kernels.products.quantized import Decode, IntegerMultiply
 from brograph.codegen.kernels.products.rounding.routines import ShortenPanel, ShortenRows
@@ -199,11 +199,11 @@ def staging_of(
     """The stride of a staged left side, and the bytes of the regions of scratch memory that it needs."""
     depth, size = node.operands[0].shape[-1], node.dtype.itemsize
     if not left.shorten:
-        stride = _in_odd_lines(depth)
+        stride = in_odd_lines(depth)
         return stride, {"staged": block_rows * stride * size}
     pairs, wide_rows = ceil_div(depth, 2), round_up(block_rows, tile.width)
     stride, lines = (
-        (_in_odd_lines(wide_rows), pairs) if left.order == "transposed" else (_in_odd_lines(pairs), block_rows)
+        (in_odd_lines(wide_rows), pairs) if left.order == "transposed" else (in_odd_lines(pairs), block_rows)
     )
     regions = {"staged": lines * stride * size, "row_scales": (ceil_div(depth, PART) * block_rows + tile.width) * size}
     if left.order == "transposed":
@@ -212,11 +212,6 @@ def staging_of(
         segments = product(group.strided[node, 0][1].columns.shape[:-1])
         regions |= {"line": (depth + tile.lanes) * size, "starts": segments * 8}
     return stride, regions
-
-
-def _in_odd_lines(count: Length) -> Length:
-    """An odd number of cache lines, with room for a copy that runs over."""
-    return round_up(count, 32) + 16
 
 
 def _row_bytes(matrix: Node) -> Length:
