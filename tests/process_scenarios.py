@@ -397,6 +397,9 @@ def many_threads_start_at_once():
 def threads_meet_inside_the_keys_of_caches():
     """The keys compare in Python, and here they let another thread in each time."""
     start, delays = threading.Barrier(4), itertools.cycle((0, 1e-4, 0, 0, 3e-4))
+    # There CPython itself may crash if it collects while another thread has a profile function (gh-101975).
+    if sys.version_info < (3, 11, 3):
+        gc.disable()
 
     def give_way(frame, event, _):
         if event == "call" and frame.f_code.co_name == "__eq__":
