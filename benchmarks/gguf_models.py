@@ -17,21 +17,21 @@ from pathlib import Path
 
 import numpy as np
 
-RANDOM = "random-1B-Q4_K"
+RANDOM = "random-1B-"
 LAYERS, WIDTH, HIDDEN, HEADS, KV_HEADS, VOCABULARY = 16, 2048, 8192, 32, 8, 32768
 
 
 def model_file(model: str) -> Path:
-    """`model` is `RANDOM`, or a type of SmolLM2's file as llama.cpp names it: F16, Q8_0, Q4_K_M, ..."""
+    """`model` is a type of SmolLM2's file as llama.cpp names it (F16, Q8_0, Q4_K_M, ...), or `RANDOM` and a format."""
     folder = Path(os.environ.get("BENCHMARK_MODELS", ""))
     original = folder / "SmolLM2-135M-Instruct-F16.gguf"
     if not original.exists():
         raise FileNotFoundError(f"BENCHMARK_MODELS must name a folder with {original.name}: see {__file__}")
-    file = folder / (f"{RANDOM}.gguf" if model == RANDOM else f"SmolLM2-135M-Instruct-{model}.gguf")
+    file = folder / (f"{model}.gguf" if model.startswith(RANDOM) else f"SmolLM2-135M-Instruct-{model}.gguf")
     if not file.exists():
         draft = file.with_suffix(".part")
-        if model == RANDOM:
-            _write_random(draft)
+        if model.startswith(RANDOM):
+            _write_random(draft, model.removeprefix(RANDOM))
         else:
             _quantize(original, draft, model)
         draft.rename(file)
@@ -47,7 +47,7 @@ def _quantize(original: Path, file: Path, kind: str) -> None:
         raise OSError(f"llama.cpp could not quantise {original}")
 
 
-def _write_random(file: Path) -> None:
+def _write_random(file: Path, kind: str) -> None:
     """The layers of Llama 3.2 1B. The embedding is tied and outweighs them, so the likeliest token is the last one."""
     import gguf
 
@@ -65,8 +65,8 @@ def _write_random(file: Path) -> None:
     writer.add_tokenizer_model("none")
 
     def add_matrix(name: str, rows: int, depth: int, spread: float = 0.005) -> None:
-        blocks = bg.to_blocks(bg.quantize(spread * random.standard_normal((rows, depth), np.float32), "q4_k"))
-        writer.add_tensor(f"{name}.weight", blocks.numpy(), raw_dtype=gguf.GGMLQuantizationType.Q4_K)
+        blocks = bg.to_blocks(bg.quantize(spread * random.standard_normal((rows, depth), np.float32), kind.lower()))
+        writer.add_tensor(f"{name}.weight", blocks.numpy(), raw_dtype=gguf.GGMLQuantizationType[kind])
 
     add_matrix("token_embd", VOCABULARY, WIDTH, 0.2)
     writer.add_tensor("output_norm.weight", np.ones(WIDTH, np.float32))

@@ -74,5 +74,6 @@ def _rows(name: str, model: str, weight_bytes: int, prefill_goal: float, decode_
 ROWS = [
     *_rows("smollm2-q8_0", "Q8_0", 143_000_000, 2.5, 2),
     *_rows("smollm2-q4_k_m", "Q4_K_M", 103_700_000, 2.5, 2),
-    *_rows("random-1b-q4_k", gguf_models.RANDOM, 585_000_000, 1, 1),
+    *_rows("random-1b-q4_k", f"{gguf_models.RANDOM}Q4_K", 585_000_000, 1, 1),
+    *_rows("random-1b-q8_0", f"{gguf_models.RANDOM}Q8_0", 1_105_000_000, 1, 1),
 ]

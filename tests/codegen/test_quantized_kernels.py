@@ -30,7 +30,7 @@ NARROW = [name for name, used in DOT_PRODUCTS.items() if "pmaddubsw" in used and
 def assembly_of_one_row(name, format):
     target = parse_target(name)
     dot = choose_dot(dtypes.int8, target)
-    unit = IntegerMultiply(dot, dataclasses.replace(tile_of_panels(dtypes.float32, dot, target), rows=1), format)
+    unit = IntegerMultiply(dot, dataclasses.replace(tile_of_panels(dtypes.float32, dot, target), rows=1), format, 256)
     return llvm.assembly(unit.source(target), target.using(unit.extras(target)))
 
 
@@ -62,10 +62,22 @@ def extreme_blocks(format):
 @pytest.mark.parametrize("name", NARROW)
 def test_the_largest_products_do_not_saturate(name, format):
     weight, values = extreme_blocks(format)
-    # Rounding leaves these as they are, and every sum is a whole number that float32 holds.
-    x = np.float32([np.resize(each, 256) for each in ([127], [-127], [127, -127])])
+    # Every sum is a whole number that float32 holds.
+    x = np.float32([np.resize(each, 256) for each in ([127], [-127], [127, -127], [127, 0], [63.5])])
+    rounded = x.copy()
+    if format != "q4_0":
+        # Two equal neighbours both round up to 64, and so to the largest pair that there is.
+        rounded[[0, 1, 4]] *= 128 / 127
     with bg.options(target=name, int8_activations=True):
-        np.testing.assert_array_equal(bg.linear(x, weight), x @ values.T)
+        np.testing.assert_array_equal(bg.linear(x, weight), rounded.round(2) @ values.T)
+
+
+def test_small_pairs_take_no_split_weights():
+    target = parse_target("x86-64-v3")
+    dot = choose_dot(dtypes.int8, target)
+    tile = tile_of_panels(dtypes.float32, dot, target)
+    whole, split = (IntegerMultiply(dot, tile, "q8_0", bound).source(target) for bound in (128, 256))
+    assert 2 * whole.count("pmadd.ub.sw") == split.count("pmadd.ub.sw") > 0
 
 
 @pytest.mark.parametrize("name", NARROW)

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from brograph.ir import build, dtypes
-from brograph.ir.dtypes import DType, float32, int8, int32
-from brograph.ir.lengths import Shape, round_up
+from brograph.ir.dtypes import DType, float32, int8, int16, int32
+from brograph.ir.lengths import Length, Shape, product, round_up
 from brograph.ir.node import Array, Backward, Gradients, Kind, Node, Primitive, WeightUse, elementwise
 from brograph.ir.primitives import leaves
 from brograph.ir.primitives.products import matmul, product_flops
@@ -26,7 +26,18 @@ class Quantized(NamedTuple):
         return SCHEMES[self.format]
 
 
-def _depth(name: str, attributes: Quantized, packed: Node) -> Any:
+class Rounded(NamedTuple):
+    format: str
+    rows: int
+    # Whether the left side is rounded to the small pairs of `integer_matmul`.
+    in_pairs: bool = False
+
+    @property
+    def scheme(self) -> Scheme:
+        return SCHEMES[self.format]
+
+
+def _depth(name: str, attributes: Quantized | Rounded, packed: Node) -> Any:
     """That of the matrix, padded to whole blocks."""
     expect(attributes.format in SCHEMES, name, f"knows no format {attributes.format!r}", packed)
     expect_dtype(name, [dtypes.uint8], packed)
@@ -77,7 +88,7 @@ decoded_rows: Primitive = Primitive(
 )
 
 
-def _product_type(attributes: Quantized, x: Node, packed: Node) -> tuple[Shape, DType]:
+def _product_type(attributes: Quantized | Rounded, x: Node, packed: Node) -> tuple[Shape, DType]:
     expect_dtype("quantized_matmul", [float32], x)
     depth = _depth("quantized_matmul", attributes, packed)
     fits = x.ndim == 2 and round_up(x.shape[1], attributes.scheme.block) == depth
@@ -87,11 +98,16 @@ def _product_type(attributes: Quantized, x: Node, packed: Node) -> tuple[Shape, 
 
 def _product_gradient(step: Backward) -> Gradients:
     x, packed = step.operands
-    matrix = decoded_rows.make((packed, leaves.iota(length=step.attributes.rows)), step.attributes)
+    format, rows = step.attributes[:2]
+    matrix = decoded_rows(packed, leaves.iota(length=rows), format=format, rows=rows)
     return [matmul(step.cotangent, build.narrow(matrix, 1, 0, x.shape[1])), None]
 
 
-_PRODUCT: dict[str, Any] = dict(group="matmul", has_epilogue=True, flops=product_flops, weights=WeightUse.ENCODED)
+def _flops(node: Node) -> Length:
+    return product_flops(node) * (2 if node.operands[0].dtype == int16 else 1)
+
+
+_PRODUCT: dict[str, Any] = dict(group="matmul", has_epilogue=True, flops=_flops, weights=WeightUse.ENCODED)
 # x @ matrix.T, on the decoded values.
 quantized_matmul: Primitive = Primitive(
     "quantized_matmul",
@@ -112,8 +128,9 @@ quantized_matmul: Primitive = Primitive(
 def _integer_type(attributes: Quantized, codes: Node, packed: Node, *factors: Node) -> tuple[Shape, DType]:
     name, scheme = "integer_matmul", attributes.scheme
     depth = _depth(name, attributes, packed)
-    expect_dtype(name, [int8], codes)
-    expect(codes.shape[1:] == (depth,) and not scheme.is_float, name, f"needs (m, {depth}) and whole numbers", codes)
+    expect_dtype(name, [int8, int16], codes)
+    fits = codes.shape[1:] == (depth // codes.dtype.itemsize,) and not scheme.is_float
+    expect(fits, name, f"needs (m, {depth}) bytes and whole numbers", codes)
     count, is_exact = codes.shape[0], len(factors) == 1 and scheme.scale is None
     wanted = [(count, 1)] if is_exact else [(count, depth // scheme.group), (count, depth // CHUNK)]
     expect([factor.shape for factor in factors] == wanted, name, f"needs factors of {wanted}", *factors)
@@ -122,6 +139,7 @@ def _integer_type(attributes: Quantized, codes: Node, packed: Node, *factors: No
 
 
 def _integer_matmul(attributes: Quantized, codes: Array, packed: Array, *factors: Array) -> Array:
+    codes = np.ascontiguousarray(codes).view(int8)
     x = codes.astype(np.float64) if len(factors) == 1 else codes * np.repeat(factors[1].astype(np.float64), CHUNK, -1)
     result = x @ _values(attributes, packed).T
     return result.astype(np.int64) if len(factors) == 1 else result
@@ -135,30 +153,62 @@ def exact_product(codes: Node, packed: Node, rows: int) -> Node:
     )
 
 
-def _rounded_product(attributes: Quantized, x: Node, packed: Node) -> Node:
+def _inverse(scales: Node) -> Node:
+    return build.where(scales > 1e-37, 1 / scales, 0)
+
+
+def _single_codes(chunks: Node) -> tuple[Node, Node, Node]:
+    """The codes, what each adds to a sum, and the scales."""
+    scales = build.reduce(elementwise("abs", chunks), "maximum", [2]) / 127
+    levels = elementwise("round", chunks * _inverse(scales))
+    return build.convert(levels, int8), build.convert(levels, int32), scales
+
+
+def _paired_codes(chunks: Node) -> tuple[Node, Node, Node]:
+    """The same for small pairs."""
+    pair = [build.narrow(chunks, 2, start, CHUNK // 2, 2) for start in (0, 1)]
+    # Halves, since the sum of two finite values may not be finite.
+    first, second = (each * 0.5 for each in pair)
+    # As integers sizes keep their order, with NaN above all, and their maximum is one instruction.
+    sizes = [elementwise("bitcast", each, dtype=int32) & (2**31 - 1) for each in (first, second, first + second)]
+    peak = build.reduce(elementwise("maximum", elementwise("maximum", *sizes[:2]), sizes[2]), "maximum", [2])
+    scales = elementwise("bitcast", peak, dtype=float32) * (2 / 127)
+    low, high = (build.convert(elementwise("round", each * _inverse(scales)), int32) for each in pair)
+    return build.convert((low & 255) | (high << 8), int16), low + high, scales
+
+
+def _rounded_product(attributes: Rounded, x: Node, packed: Node) -> Node:
     """Rounds each chunk of `x` to 8 bits. A chunk with NaN or an infinity makes its results NaN."""
     x = build.pad(x, 1, 0, round_up(x.shape[1], CHUNK) - x.shape[1])
-    (count, depth), group = x.shape, attributes.scheme.group
-    chunks = build.reshape(x, (count, depth // CHUNK, CHUNK))
-    scales = build.reduce(elementwise("abs", chunks), "maximum", [2]) / 127
-    levels = elementwise("round", chunks * build.where(scales > 1e-37, 1 / scales, 0))
-    groups = build.reshape(levels, (count, depth // CHUNK, CHUNK // group, group))
-    totals = build.convert(build.reduce(build.convert(groups, int32), "add", [3]), float32)
-    sums = totals * build.reshape(scales, (*scales.shape, 1))
-    codes = build.reshape(build.convert(levels, int8), x.shape)
-    factors = build.reshape(sums, (count, depth // group)), build.reshape(scales, (count, depth // CHUNK))
-    return integer_matmul.make((codes, packed, *factors), attributes)
+    count, chunks, groups = x.shape[0], x.shape[1] // CHUNK, attributes.scheme.groups
+    rounding = _paired_codes if attributes.in_pairs else _single_codes
+    codes, terms, scales = rounding(build.reshape(x, (count, chunks, CHUNK)))
+    totals = build.reduce(build.reshape(terms, (count, chunks, groups, terms.shape[2] // groups)), "add", [3])
+    sums = build.convert(totals, float32) * build.reshape(scales, (*scales.shape, 1))
+    rows = [build.reshape(each, (count, product(each.shape[1:]))) for each in (codes, sums, scales)]
+    return integer_matmul(rows[0], packed, *rows[1:], format=attributes.format, rows=attributes.rows)
+
+
+def product_with_rounding(x: Node, packed: Node, *, format: str, rows: Length) -> Node:
+    """`quantized_matmul` in integers, unless the format holds floats."""
+    scheme = SCHEMES[format]
+    if scheme.is_float:
+        return quantized_matmul(x, packed, format=format, rows=rows)
+    # A whole chunk of products with 4 bits fits 16 bits as it is.
+    return rounded_matmul(x, packed, format=format, rows=rows, in_pairs=scheme.bits > 4)
 
 
 def _integer_samples(draw: Any) -> list[Node]:
     x = build.convert(draw((7, 256), "int8", -127, 127), float32) * 1e-4
     names = [name for name, scheme in SCHEMES.items() if not scheme.is_float]
-    rounded = [_rounded_product(Quantized(name, 70), x, _draw_matrix(draw, name, 70, 256)) for name in names]
+    ways = [Rounded(name, 70) for name in names] + [Rounded(name, 70, True) for name in ("q8_0", "q6_k", "iq4_nl")]
+    rounded = [_rounded_product(way, x, _draw_matrix(draw, way.format, 70, 256)) for way in ways]
     return [*rounded, exact_product(draw((9, 40), "int8", -128, 127), _draw_matrix(draw, "int8", 70, 64), 70)]
 
 
 # The same product for a left side of `int8` codes. After the matrix come either the sum of each group's values and the
-# scale of each chunk, or for an exact `int32` result the sum of each row.
+# scale of each chunk, or for an exact `int32` result the sum of each row. `int16` holds *small pairs*: two codes whose
+# sum is at most 128 in size, so that their products with any two bytes add up within 16 bits.
 integer_matmul: Primitive = Primitive(
     "integer_matmul",
     Kind.KERNEL,
@@ -172,5 +222,5 @@ integer_matmul: Primitive = Primitive(
 
 # `quantized_matmul` with its left side rounded to 8 bits. The gradient passes through the rounding.
 rounded_matmul: Primitive = Primitive(
-    "rounded_matmul", Kind.COMPOSITE, _product_type, None, Quantized, None, _rounded_product, gradient=_product_gradient
+    "rounded_matmul", Kind.COMPOSITE, _product_type, None, Rounded, None, _rounded_product, gradient=_product_gradient
 )

@@ -13,7 +13,7 @@ from brograph.ir.lengths import Shape, estimate
 from brograph.ir.node import Node, elementwise
 from brograph.ir.passes.fold import Folded, can_run_early, extracted
 from brograph.ir.primitives.leaves import input_
-from brograph.ir.primitives.quantized import decoded_rows, quantized_matmul, rounded_matmul
+from brograph.ir.primitives.quantized import decoded_rows, product_with_rounding
 from brograph.ir.quantized.encoders import ROW_LIMITS
 from brograph.ir.quantized.storage import CHUNK, SCHEMES, packed_shape
 
@@ -188,8 +188,7 @@ def _looks_up_rows(node: Node) -> bool:
 
 
 def _product(x: Node, matrix: Node, format: str, packed: Node, scales: Node) -> Node:
-    primitive = quantized_matmul if SCHEMES[format].is_float else rounded_matmul
-    result = primitive(x, packed, format=format, rows=matrix.shape[0])
+    result = product_with_rounding(x, packed, format=format, rows=matrix.shape[0])
     return result * build.broadcast(scales, result.shape)
 
 

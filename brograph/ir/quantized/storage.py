@@ -51,6 +51,11 @@ class Scheme:
         return self.chunks * CHUNK
 
     @property
+    def bits(self) -> int:
+        """Of a code as it is multiplied."""
+        return 8 if self.levels else sum(self.planes)
+
+    @property
     def groups(self) -> int:
         """In one chunk."""
         return CHUNK // self.group

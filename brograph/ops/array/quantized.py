@@ -9,7 +9,7 @@ from brograph.ir import build, dtypes
 from brograph.ir.dtypes import DType, float32
 from brograph.ir.node import Array, Node, full
 from brograph.ir.primitives import leaves
-from brograph.ir.primitives.quantized import decoded_rows, quantized_matmul, rounded_matmul
+from brograph.ir.primitives.quantized import decoded_rows, product_with_rounding, quantized_matmul
 from brograph.ir.quantized import blocks, packing
 from brograph.ir.quantized.blocks import BLOCKS
 from brograph.ir.quantized.encoders import FORMATS, ROW_LIMITS
@@ -151,6 +151,6 @@ def is_direct(weight: Any, dtype: DType) -> bool:
 
 def times_transpose(x: Node, q: QuantizedTensor) -> Node:
     """`x @ q.T` for a `float32` matrix `x`, with `q` decoded in registers."""
-    rounds = INT8_ACTIVATIONS.get() and not SCHEMES[q.format].is_float
-    result = (rounded_matmul if rounds else quantized_matmul)(x, q._packed._node, format=q.format, rows=q.shape[0])
+    multiply = product_with_rounding if INT8_ACTIVATIONS.get() else quantized_matmul
+    result = multiply(x, q._packed._node, format=q.format, rows=q.shape[0])
     return result if q._scales is None else result * build.broadcast(q._scales._node, result.shape)

@@ -47,6 +47,8 @@ _SHALLOW = 128
 _TASK_PRODUCTS = 2**17
 # Of the buffers that an epilogue touches, so many are fetched ahead.
 _MAX_WANTED = 4
+# Where that may not be the dtype of the left side.
+_MULTIPLIED_AS = {"short_matmul": dtypes.int16, "integer_matmul": dtypes.int8}
 
 
 @dataclass(frozen=True)
@@ -144,7 +146,7 @@ def lower(group: Group, target: Target) -> Launch:
     *batch, rows, columns = nodes[0].shape
     dtype = nodes[0].dtype
     is_short = nodes[0].name == "short_matmul"
-    dot = choose_dot(dtypes.int16 if is_short else nodes[0].operands[0].dtype, target)
+    dot = choose_dot(_MULTIPLIED_AS.get(nodes[0].name, nodes[0].operands[0].dtype), target)
     if is_short:
         tile = tile_of_width(lengths.estimate(nodes[0].operands[1].shape[-1]), dot, target)
     elif has_encoded_matrix(nodes[0]):

@@ -41,13 +41,16 @@ class _Reading(NamedTuple):
     lowered: int = 0
 
 
-def _reading(bits: int, dot: Dot) -> _Reading:
+def _reading(bits: int, dot: Dot, pair_bound: int) -> _Reading:
     if not dot.saturates:
         # Signed products take a whole byte as `code - 128`.
         return _Reading([_Piece(0, bits, 1)], 128 if dot.right == dtypes.int8 and bits == 8 else 0)
-    # A pair of products with whole bytes does not fit 16 bits.
-    parts = [(0, 4), (4, 4)] if bits == 8 else [(0, bits)]
-    return _Reading([_Piece(shift, count, min(_INT16_MAX // (256 * (2**count - 1)), QUADS)) for shift, count in parts])
+
+    def run(bits: int) -> int:
+        return min(_INT16_MAX // (pair_bound * (2**bits - 1)), QUADS)
+
+    parts = [(0, bits)] if run(bits) else [(0, 4), (4, 4)]
+    return _Reading([_Piece(shift, count, run(count)) for shift, count in parts])
 
 
 # Weights from -64 to 64, as quantisers make them for CPUs without VNNI, become 0 to 128, and a pair just fits 16 bits.
@@ -87,6 +90,8 @@ class IntegerMultiply(DotRoutine):
 
     tile: Tile
     format: str
+    # The most that two neighbouring codes of the left side add up to.
+    pair_bound: int
     parameters = "ptr %codes, ptr %sums, ptr %scales, i64 %chunks, ptr %matrix, i64 %panel_bytes, ptr %out, i64 %rows"
 
     @property
@@ -101,7 +106,7 @@ class IntegerMultiply(DotRoutine):
 
     def source(self, target: Target) -> str:
         scheme = SCHEMES[self.format]
-        reading = _reading(8 if scheme.levels else sum(scheme.planes), self.dot)
+        reading = _reading(scheme.bits, self.dot, self.pair_bound)
         narrow = _NARROW if self.dot.saturates and self.tile.dtype == self.dot.sums and self.tile.rows > 1 else None
         return self.render("integer_multiply", target, reading=reading, narrow=narrow, **_layout(scheme, target))
 

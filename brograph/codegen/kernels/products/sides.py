@@ -83,7 +83,7 @@ class Product(NamedTuple):
     def multiply(self, tile: Tile) -> Multiply | IntegerMultiply:
         left, right, dot = self
         if right.panel == "encoded":
-            return IntegerMultiply(dot, tile, right.format)
+            return IntegerMultiply(dot, tile, right.format, 128 if left.stored == dtypes.int16 else 256)
         if left.order == "whole" or left.order == "collected" or left.order == "transposed":
             return Multiply(dot, tile, "rows", left.order != "transposed", right.panel, tile.dtype, has_epilogue=True)
         stored = tile.dtype if right.pack else right.stored
@@ -169,7 +169,8 @@ def _product_of_codes(body: KernelBody, node: Node, dot: Dot) -> tuple[Product, 
     pointers = {"codes": codes, "sums": factors[0], "scales": factors[-1], "right": matrix}
     arguments: Arguments = {name: Pointer(without_reshapes(each)) for name, each in pointers.items()}
     arguments |= {"column_stride": _row_bytes(matrix), "groups": factors[0].shape[1]}
-    arguments |= {"panel_bytes": _row_bytes(matrix) * PANEL, "depth": codes.shape[1], "chunks": codes.shape[1] // CHUNK}
+    depth = codes.shape[1] * codes.dtype.itemsize
+    arguments |= {"panel_bytes": _row_bytes(matrix) * PANEL, "depth": depth, "chunks": depth // CHUNK}
     right = Right("encoded", matrix.dtype, format=node.attributes.format)
     return Product(Left("rows", codes.dtype), right, dot), arguments
 
