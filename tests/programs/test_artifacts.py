@@ -205,6 +205,16 @@ def test_there_is_a_kept_artifact_of_each_format():
     assert {Artifact.open(kept).version for kept in KEPT} == set(range(1, VERSION + 1))
 
 
+def test_the_catalogue_of_ops_is_imported_on_first_use():
+    script = """
+import sys, brograph as bg
+assert "brograph.catalogue" not in sys.modules and bg.load and not hasattr(bg, "nothing")
+assert {"relu", "jit", "Tensor", "nn"} <= set(dir(bg)) and bg.relu.__module__ == "brograph"
+print(len(bg.__all__) > 200)
+"""
+    assert python(script).communicate(timeout=120)[0] == "True\n"
+
+
 def test_loading_needs_no_compiler_and_no_cache(tmp_path):
     weight = bg.asarray(W)
     bg.compile(lambda x: bg.swiglu(bg.linear(x, weight)), X).save(tmp_path / "model.bgx")
