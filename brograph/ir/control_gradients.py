@@ -7,7 +7,6 @@ from typing import NamedTuple
 from brograph.ir import autodiff, build, cotangents, dtypes
 from brograph.ir.bodies import replay
 from brograph.ir.graph import Graph
-from brograph.ir.indexing import without_reshapes
 from brograph.ir.lengths import estimate
 from brograph.ir.node import PRIMITIVES, Backward, Gradients, Node, full
 from brograph.ir.primitives.products import matmul
@@ -57,34 +56,38 @@ def _postponed(share: Node, results: list[Node], carries: int) -> _Postponed | N
     return _Postponed(places[0], places[1], views)
 
 
-def _with_products_given(graph: Graph, stacks: Sequence[Node], captured: Sequence[Node]) -> tuple[Graph, list[Node]]:
-    """A body with a further input for each product of a row with a fixed matrix, and those products for all steps.
+def worth_keeping(graph: Graph, captured: int) -> list[Node]:
+    """A body's products with a fixed matrix, which would cost more to compute again on the way back than to stack."""
+    fixed = set(graph.inputs[len(graph.inputs) - captured :])
+    products = []
+    for node in () if graph.definers else graph.nodes:
+        if node.name in ("reshape", "permute", "convert") and node.operands[0] in fixed:
+            fixed.add(node)
+        elif node.name == "matmul" and node.operands[1] in fixed and node.operands[0] not in fixed:
+            products.append(node)
+    small = [node for node in products if estimate(node.size) <= _MAX_GROWTH * estimate(node.operands[0].size)]
+    # The sum that a product is only a term of takes no more room, and spares the other term.
+    terms = {node for node in small if [user.name for user in graph.users[node]] == ["add"]}
+    return list(dict.fromkeys(graph.users[node][0] if node in terms else node for node in small))
 
-    On the way back every carry is known, so one large product replaces reading the matrix again at each step.
-    """
-    rows = dict(zip(graph.inputs, stacks, strict=False))
-    fixed = dict(zip(graph.inputs[len(stacks) :], captured, strict=True))
-    inputs: list[Node] = []
-    products: list[Node] = []
+
+def _is_product(node: Node) -> bool:
+    return any(each.name == "matmul" for each in (node.operands if node.name == "add" else [node]))
+
+
+def _with_products_given(graph: Graph, scan: Node, stacked: range) -> tuple[Graph, list[Node]]:
+    """A body with a further input for each product among the `stacked` outputs, and the scan's stacks of those."""
+    places = {graph.outputs[each]: each for each in stacked if _is_product(graph.outputs[each])}
+    inputs = {
+        node: PRIMITIVES["input"](name=f"product{n}", shape=node.shape, dtype=node.dtype) for node, n in places.items()
+    }
 
     def rule(node: Node, new: Mapping[Node, Node]) -> Node:
         value = node.with_operands(tuple(new[operand] for operand in node.operands))
-        if node.name in ("reshape", "permute", "convert") and node.operands[0] in fixed:
-            fixed[node] = node.with_operands((fixed[node.operands[0]],))
-        if node.name != "matmul" or node.ndim != 2:
-            return value
-        left, right = node.operands
-        stack = rows.get(without_reshapes(left))
-        if stack is None or right not in fixed or estimate(node.size) > _MAX_GROWTH * estimate(left.size):
-            return value
-        steps = stack.shape[0]
-        whole = matmul(build.reshape(stack, (steps * left.shape[0], left.shape[1])), fixed[right])
-        products.append(build.reshape(whole, (steps, *node.shape)))
-        inputs.append(PRIMITIVES["input"](name=f"product{len(inputs)}", shape=node.shape, dtype=node.dtype))
-        return PRIMITIVES["straight_through"](value, inputs[-1])
+        return PRIMITIVES["straight_through"](value, inputs[node]) if node in inputs else value
 
-    graph = graph.rebuilt(rule)
-    return replace(graph, inputs=(*graph.inputs, *inputs)), products
+    stacks = [PRIMITIVES["result"](scan, position=place) for place in places.values()]
+    return replace(graph.rebuilt(rule), inputs=(*graph.inputs, *inputs.values())), stacks
 
 
 def of_scan(step: Backward, make_scan: Callable[..., list[Node]]) -> Gradients:
@@ -103,7 +106,7 @@ def of_scan(step: Backward, make_scan: Callable[..., list[Node]]) -> Gradients:
     stacks = [*saved, *operands[carries:first_captured]]
     # What a step computes can be stacked only if its shape is the same at every step.
     is_even = not graph.definers
-    graph, products = _with_products_given(graph, stacks, operands[first_captured:]) if is_even else (graph, [])
+    graph, products = _with_products_given(graph, step.result, range(carries, len(body.graph.outputs)))
     postponed: dict[int, _Postponed] = {}
 
     def back(state: list[Node], rows: list[Node]) -> list[Node]:

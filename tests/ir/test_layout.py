@@ -53,6 +53,64 @@ def test_winograds_form_serves_every_size():
     ]
 
 
+@pytest.mark.parametrize(("planes", "stride", "padding"), [(3, 1, 1), (2, 2, 0), (1, 1, 1)])
+def test_the_planes_of_a_volume_take_winograds_form(planes, stride, padding):
+    filters = weight(64, 48, planes, 3, 3)
+
+    def convolve(x):
+        return bg.conv3d(x, filters, stride=(stride, 1, 1), padding=(padding, 1, 1))
+
+    found = kernels(convolve, ("batch", 48, "depth", 13, 10), (2, 48, 5, 13, 10), (1, 48, 2, 13, 10))
+    assert "from_tiles" in [kernel.kind for kernel in found]
+
+
+@pytest.mark.parametrize(("side", "is_tiled"), [(32, True), (4, False)])
+def test_filters_that_change_take_winograds_form_only_for_many_pixels(side, is_tiled):
+    x, filters = RANDOM.standard_normal((1, 64, side, side), np.float32), weight(64, 64, 3, 3)
+    program = bg.compile(lambda x, filters: bg.conv2d(x, filters, padding=1), x, filters)
+    assert ("from_tiles" in [kernel.kind for kernel in kernel_summaries(program.graph)]) == is_tiled
+    with bg.options(eager=True):
+        expected = bg.conv2d(x, filters, padding=1).numpy()
+    np.testing.assert_allclose(program(x, filters), expected, atol=3e-5)
+
+
+def test_a_deep_gradient_of_filters_is_summed_in_parts_of_the_image():
+    # Whole numbers, whose sums are exact in any order.
+    x, g = RANDOM.integers(-2, 3, (2, 3, 5, 36, 40)).astype(np.float32)
+
+    def gradient(x, g):
+        return bg.vjp(lambda w: bg.conv2d(x, w, padding=1), bg.zeros((5, 5, 3, 3)))[1](g)[0]
+
+    program = bg.compile(gradient, x, g)
+    assert re.search(r"matmul.*\[\d, 45, 5\]", bg.dump(program, "products"))
+    with bg.options(eager=True):
+        expected = gradient(x, g).numpy()
+    np.testing.assert_array_equal(program(x, g), expected)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])
+@pytest.mark.parametrize("size", [(10, 14), (3, 2), (7, 11)])
+def test_the_gradient_of_resampling_is_gathered(mode, size):
+    x, g = RANDOM.standard_normal((1, 2, 5, 7), np.float32), RANDOM.standard_normal((1, 2, *size), np.float32)
+    g[0, 0, 0, 0] = np.nan
+
+    def gradient(x, g):
+        return bg.vjp(lambda x: bg.interpolate(x, size, mode=mode), x)[1](g)[0]
+
+    fixed, symbolic = (bg.compile(gradient, each, g) for each in (x, bg.Spec((1, 2, "h", "w"), "float32")))
+    assert "scatter" not in bg.dump(fixed, "kernels") and "scatter" in bg.dump(symbolic, "kernels")
+    np.testing.assert_allclose(fixed(x, g), symbolic(x, g), atol=1e-5)
+
+
+def test_standardized_values_are_computed_again_and_not_stored():
+    def gradients(x, gain, g):
+        return bg.vjp(lambda x, gain: bg.group_norm(x, 4, gain), x, gain)[1](g)
+
+    image = bg.Spec((2, 32, 64, 64), "float32")
+    text = bg.dump(bg.compile(gradients, image, weight(32), image), "kernels")
+    assert "1, 1]  # stored in slot" in text and "64, 64]  # stored in slot" not in text
+
+
 def test_few_channels_are_convolved_directly():
     filters = weight(16, 3, 3, 3)
     assert "to_tiles" not in [kernel.kind for kernel in kernels(lambda x: bg.conv2d(x, filters), (1, 3, 20, 20))]

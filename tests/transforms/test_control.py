@@ -382,6 +382,8 @@ def test_a_recurrent_weights_gradient_is_one_product_after_the_scan(mode):
 
     weight, xs = bg.asarray(draw(12, 12)), bg.asarray(draw(5, 2, 12))
     assert "float32[10, 12]" in bg.dump(bg.grad(scanned)(weight, xs))
+    # One in each loop and that one: the way back reads the product that the way there has kept.
+    assert bg.dump(bg.grad(scanned)(weight, xs), "kernels").count("matmul kernel") == 3
     assert_close(bg.grad(scanned)(weight, xs), bg.grad(unrolled)(weight, xs))
     assert_array_equal(bg.grad(scanned)(weight, xs[:0]), np.zeros((12, 12)))
 

@@ -74,14 +74,16 @@ def cost_of_turning(shape: Shape) -> int:
     return _TURN * _batch(shape) * math.prod(max(estimate(length), 1) for length in shape[1:])
 
 
-def cost_in_tiles(sizes: Sizes, side: int) -> float:
-    """In Winograd's form."""
-    is_plain = [slide[:3] for slide in sizes.slides] == [(3, 1, 1)] * 2 and sizes.groups == 1
+def cost_in_tiles(sizes: Sizes, side: int, is_fixed: bool = True) -> float:
+    """In Winograd's form along the last two axes. Unless fixed, filters are transformed and packed at each call."""
+    is_plain = [slide[:3] for slide in sizes.slides[-2:]] == [(3, 1, 1)] * 2 and sizes.groups == 1
     if sizes.transposed or not is_plain:
         return math.inf
-    tiles = sizes.batch * math.prod(-(-length // side) for length in sizes.made)
-    products = sizes.inputs * _with_idle_lanes(sizes.outputs) * max(tiles, _WEIGHT)
-    return (side + 2) ** 2 * (products + tiles * (sizes.inputs + sizes.outputs) * _TRANSFORM)
+    in_plane = sizes.batch * math.prod(-(-length // side) for length in sizes.made[-2:])
+    given, made = (in_plane * math.prod(lengths[:-2]) for lengths in (sizes.given, sizes.made))
+    filters = sizes.taps // 9 * sizes.inputs * _with_idle_lanes(sizes.outputs)
+    products = filters * (max(made, _WEIGHT) + (0 if is_fixed else _TRANSFORM + 2 * _WEIGHT))
+    return (side + 2) ** 2 * (products + (given * sizes.inputs + made * sizes.outputs) * _TRANSFORM)
 
 
 def cost_as_product(sizes: Sizes) -> float:

@@ -4,11 +4,15 @@ from collections.abc import Mapping
 
 from brograph.ir import build
 from brograph.ir.graph import Graph
-from brograph.ir.lengths import Length, at_most, total
+from brograph.ir.indexing import without_reshapes
+from brograph.ir.lengths import Length, at_most, estimate, total
+from brograph.ir.matrices import left_matrices
 from brograph.ir.node import Kind, Node, stretch
 
 # How much elementwise work may lie between a product and the slices of it. This bounds the recursion below.
 _MAX_DEPTH = 8
+# A transposed left side is copied over its whole depth, which beyond about this much no longer stays in the cache.
+_PART = 1024
 
 
 def shape_products(graph: Graph) -> Graph:
@@ -62,7 +66,9 @@ def shape_products(graph: Graph) -> Graph:
             window = node.attributes
             return columns(node.operands[0], (window.starts[-1], window.shape[-1], window.steps[-1]), new, _MAX_DEPTH)
         node = node.with_operands(tuple(new[operand] for operand in node.operands))
-        return _summed_if_one_column(node) if node.name == "matmul" else node
+        if node.name != "matmul":
+            return node
+        return _summed_if_one_column(node) if node.shape[-1] == 1 else _in_parts(node)
 
     return graph.rebuilt(rule)
 
@@ -74,6 +80,27 @@ def _takes_columns(node: Node) -> bool:
     return window == build.axis_window(
         node.operands[0], node.ndim - 1, window.starts[-1], window.shape[-1], window.steps[-1]
     )
+
+
+def _in_parts(node: Node) -> Node:
+    """A deep product with a small result, such as a weight's gradient, as a sum over parts of its depth."""
+    left, right = node.operands
+    depth = left.shape[-1]
+    if node.ndim != 2 or left.name != "permute" or right.name == "permute" or not isinstance(depth, int):
+        return node
+    if depth < 2 * _PART:
+        return node
+    rows = without_reshapes(left.operands[0])
+    base, _ = left_matrices(left, ())
+    for part in sorted(range(_PART // 3, min(2 * _PART, depth // 2) + 1), key=lambda each: abs(each - _PART)):
+        if depth % part or 2 * estimate(node.size) > part * estimate(total(node.shape)):
+            continue
+        parts = build.transpose(build.reshape(rows, (depth // part, part, node.shape[0])))
+        # The windows of a convolution must stay a view.
+        if without_reshapes(left_matrices(parts, ())[0]) is without_reshapes(base):
+            products = node.primitive(parts, build.reshape(right, (depth // part, part, node.shape[1])))
+            return build.reshape(build.reduce(products, "add", [0]), node.shape)
+    return node
 
 
 def _summed_if_one_column(node: Node) -> Node:

@@ -85,8 +85,14 @@ def make_scan(
     """`step(carries, rows)` gives the new carries and then rows. Returns the last carries and those rows stacked."""
     count = len(initial)
     body, captured = enclose(lambda given: step(given[:count], given[count:]), (*types_of(initial), *_rows(scanned)))
+    given = body.graph.outputs
+    # Unless a gradient reads them, the `carries` pass takes these out again.
+    if kept := [
+        node for node in control_gradients.worth_keeping(body.graph, len(captured)) if node not in given[count:]
+    ]:
+        body = Body(replace(body.graph, outputs=(*given, *kept)))
     attributes = Scan(body, count, len(scanned), length, reverse, _scan_results(body, count, length))
-    return _results(scan.make((*initial, *scanned, *captured), attributes))[: len(body.graph.outputs)]
+    return _results(scan.make((*initial, *scanned, *captured), attributes))[: len(given)]
 
 
 def make_cond(

@@ -120,12 +120,16 @@ class _Inliner:
         self.cost: Counter[Node] = Counter()
         # What is computed, position by position, from a gather.
         self.after_gather: set[Node] = set()
+        # The results of reductions and what is computed from them alone, and then what those only shift and scale.
+        self.statistics: set[Node] = set()
+        self.standardized: Counter[Node] = Counter()
         for node in graph.nodes:
             follows = node.kind is Kind.ELEMENTWISE or node.name == "reshape" or looks_up_codes(node)
             if node.primitive.has_epilogue or (follows and not self.after_product.isdisjoint(node.operands)):
                 self.after_product.add(node)
             if node.name == "gather" or (follows and not self.after_gather.isdisjoint(node.operands)):
                 self.after_gather.add(node)
+            self._note_statistics(node)
             is_plain = node.primitive.group == "map" and node.name not in ("input", "check")
             if is_plain:
                 below = sum(self.cost[operand] for operand in set(node.operands))
@@ -134,6 +138,16 @@ class _Inliner:
                 cost = node.primitive.cost + sum(self.free[operand] for operand in node.operands)
                 if cost <= 4 * _CHEAP:
                     self.free[node] = cost
+
+    def _note_statistics(self, node: Node) -> None:
+        computed = [each for each in node.operands if each not in self.free]
+        follows = node.kind is Kind.ELEMENTWISE or node.name == "reshape"
+        if node.name == "reduce" or (follows and not self.statistics.isdisjoint(computed)):
+            self.statistics.add(node)
+        elif node.name in ("subtract", "multiply"):
+            value, by = node.operands
+            if by.name == "broadcast" and by.operands[0] in self.statistics and self.standardized[value] < 2:
+                self.standardized[node] = self.standardized[value] + 1
 
     def run(self) -> tuple[list[Group], dict[Node, str]]:
         for node in reversed(self.graph.nodes):
@@ -184,6 +198,9 @@ class _Inliner:
         if _encodes_bytes(node) and any(path.repeats for path in paths):
             return "its codes take less memory than what they are made from"
         if self._is_only_reduced(node, uses) or _picks_one_row(node):
+            return None
+        if self.standardized[node] and at_most(LONG, node.size) and not any(path.repeats for path in paths):
+            # What it comes from is as quick to read, and has to be stored for the reductions anyway.
             return None
         root = uses[0].root
         if any(use.root is not root for use in uses):

@@ -1,15 +1,19 @@
 """Resampling: a weighted sum of gathers, whose positions and weights are tables along each axis."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from brograph.ir import build, dtypes, lengths
 from brograph.ir.graph import Graph
 from brograph.ir.interpret import interpret
 from brograph.ir.lengths import Length
-from brograph.ir.node import Node, elementwise, full
+from brograph.ir.node import Array, Node, elementwise, full
 from brograph.ir.primitives import composites
+from brograph.ir.primitives.updates import scatter
 from brograph.ir.primitives.views import replace_axis
 from brograph.ir.requirements import require_at_most
 from brograph.ir.sliding import merge_axes
@@ -34,6 +38,8 @@ _RANKS = {
 _LARGEST_DENOMINATOR = 2**16
 # So many fill a vector, and come from a convolution, which leaves them last.
 _MANY_CHANNELS = 16
+# The gradient is a sum of gathers if no input is read more often than this, and otherwise a scatter.
+_MOST_READERS = 8
 
 
 class _Method(NamedTuple):
@@ -50,6 +56,8 @@ class _Reading(NamedTuple):
     weights: list[Node]
     # Whether the axis keeps its length, if only the call can tell.
     unchanged: Node | None
+    # The same from the inputs' side: for each turn, which output each input goes to, or -1, and by what weight.
+    readers: tuple[Array, Array] | None = None
 
 
 def _scaled(length: Length, factor: float) -> Length:
@@ -101,10 +109,18 @@ def _taps(method: _Method, length: Length, count: Length, step: Node) -> tuple[l
     return [lower + tap for tap in range(-1, 3)], weights
 
 
-def _precomputed(tables: list[Node]) -> list[Node]:
-    """Tables of fixed lengths as constants, which keeps their float64 arithmetic out of the kernels."""
-    arrays, _ = interpret(Graph((), tuple(tables)), [], {})
-    return [asarray(array)._node for array in arrays]
+def _readers(positions: Sequence[Array], weights: Sequence[Array], length: int) -> tuple[Array, Array] | None:
+    count = len(positions[0])
+    # Taps that were clamped to one input are one reader.
+    pairs, taps = np.unique(np.stack(positions) * count + np.arange(count), return_inverse=True)
+    inputs, outputs = np.divmod(pairs, count)
+    turns = np.arange(len(pairs)) - np.searchsorted(inputs, inputs)
+    if turns.max() >= _MOST_READERS:
+        return None
+    places, factors = np.full((turns.max() + 1, length), -1), np.zeros((turns.max() + 1, length))
+    places[turns, inputs] = outputs
+    factors[turns, inputs] = np.bincount(taps.ravel(), np.ravel(weights)) if weights else 1
+    return places, factors
 
 
 def _along(x: Node, axis: int, table: Node) -> Node:
@@ -120,7 +136,7 @@ def _weighted(x: Node, reading: _Reading, terms: Sequence[Node]) -> Node:
 
 def _resampled(x: Node, reading: _Reading, is_stored: bool) -> Node:
     """Written out, the sum fuses with what follows. Before another gather, a reduction stores it and not each term."""
-    axis, positions, weights, unchanged = reading
+    axis, positions, weights, unchanged, _ = reading
     if is_stored and weights:
         places, factors = (
             build.concat([build.reshape(table, (table.size, 1)) for table in tables], 1)
@@ -131,6 +147,21 @@ def _resampled(x: Node, reading: _Reading, is_stored: bool) -> Node:
     else:
         blend = _weighted(x, reading, [select(x, at, axis) for at in positions])
     return blend if unchanged is None or not weights else build.where(unchanged, select(x, positions[0], axis), blend)
+
+
+def _scattered(x: Node, reading: _Reading) -> Node:
+    """The same values as `_resampled`, written so that their gradient is a sum of gathers."""
+    assert reading.readers is not None
+    y = full(0, replace_axis(x.shape, reading.axis, reading.positions[0].size), x.dtype)
+
+    def along(table: Array) -> Node:
+        return build.broadcast(_along(x, reading.axis, asarray(table)._node), x.shape)
+
+    for places, factors in zip(*reading.readers, strict=True):
+        term = x * along(factors.astype(x.dtype)) if reading.weights else x
+        term = term if places.min() >= 0 else build.where(along(places >= 0), term, 0)
+        y = scatter(y, along(places.clip(0)), term, axis=reading.axis, combine="add")
+    return y
 
 
 def _in_one_pass(x: Node, down: _Reading, across: _Reading) -> Node:
@@ -159,8 +190,12 @@ def _reading(x: Node, axis: int, count: Length, factor: float | None, method: _M
         positions[0] = build.where(unchanged, build.positions((count,), 0), positions[0])
     tables = [elementwise("minimum", elementwise("maximum", position, 0), length - 1) for position in positions]
     tables += [build.convert(weight, x.dtype) for weight in weights]
-    tables = _precomputed(tables) if is_fixed else tables
-    return _Reading(axis, tables[: len(positions)], tables[len(positions) :], unchanged)
+    taps, readers = len(positions), None
+    if isinstance(length, int) and is_fixed:
+        # Constants keep the float64 arithmetic out of the kernels.
+        arrays, _ = interpret(Graph((), tuple(tables)), [], {})
+        tables, readers = [asarray(array)._node for array in arrays], _readers(arrays[:taps], arrays[taps:], length)
+    return _Reading(axis, tables[:taps], tables[taps:], unchanged, readers)
 
 
 def _read(x: Node, readings: Sequence[_Reading]) -> Node:
@@ -173,11 +208,13 @@ def _read(x: Node, readings: Sequence[_Reading]) -> Node:
     # The last axis first: its gathers cost most, and when enlarging the image is then still small.
     for reading in reversed(readings):
         y = _resampled(y, reading, is_stored=is_one_pass or reading is not readings[0])
-    if not is_one_pass:
-        return y
-    # The gradient is cheaper an axis at a time.
-    value = _in_one_pass(x, *readings)
-    return composites.straight_through(y, value) if readings[0].weights else value
+    value = _in_one_pass(x, *readings) if is_one_pass else y
+    # Only the gradient of `y` is computed. It is cheaper an axis at a time.
+    if x.dtype in dtypes.WIDE_FLOATS and all(each.readers for each in readings):
+        y = functools.reduce(_scattered, reversed(readings), x)
+    elif not (is_one_pass and readings[0].weights):
+        return value
+    return composites.straight_through(y, value) if readings else x
 
 
 def interpolate(

@@ -115,16 +115,19 @@ def _offsets(slides: Sequence[Slide]) -> Iterable[tuple[int, ...]]:
 
 def _shifted(x: Node, slides: Sequence[Slide], offsets: Sequence[int], padding: float) -> Node:
     """What lies at `offsets` in each window."""
+    margins = []
     for axis, (slide, offset) in enumerate(zip(slides, offsets, strict=True), x.ndim - len(slides)):
         length, count, start = x.shape[axis], slide.windows(x.shape[axis]), offset - slide.before
         early = lengths.maximum(lengths.ceil_div(-start, slide.stride), 0)
         inside = lengths.minimum(lengths.ceil_div(length - start, slide.stride), count) - early
         if isinstance(inside, int) and inside > 0:
-            # Padding each slice, and not the image that they share, leaves nothing that is worth storing.
             x = build.narrow(x, axis, start + early * slide.stride, inside, slide.stride)
-            x = build.pad(x, axis, early, count - early - inside, padding)
+            margins.append((axis, early, count - early - inside))
         else:
             x = build.narrow(padded(x, axis, [slide], padding), axis, offset, count, slide.stride)
+    # Padding each slice, and not the image that they share, leaves nothing that is worth storing.
+    for margin in margins:
+        x = build.pad(x, *margin, padding)
     return x
 
 
