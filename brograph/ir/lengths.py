@@ -344,8 +344,8 @@ def _bound(value: Length, upper: bool) -> "Length | None":
 def _without_factors(coefficient: Length, extents: Iterable[Length]) -> Length:
     """A value of the same sign. An extent such as `n - 2` is positive wherever its index has a value."""
     for extent in extents:
-        if not _plainly_nonnegative(extent):
-            coefficient = divide_exactly(coefficient, extent) or coefficient
+        if not _plainly_nonnegative(extent) and (quotient := divide_exactly(coefficient, extent)) is not None:
+            coefficient = quotient
     return coefficient
 
 

@@ -84,3 +84,12 @@ def test_a_scalar_bound_gives_the_bits_that_a_tensor_does(name):
     for bound in (0.0, -0.0, 0.5, 1e-41, np.inf, np.nan):
         by_scalar, by_tensor = (getattr(bg, name)(x, each).numpy() for each in (bound, np.full_like(x, bound)))
         assert by_scalar.tobytes() == by_tensor.tobytes()
+
+
+def test_a_sliced_transpose_of_two_equal_symbolic_lengths_compiles():
+    def function(x):
+        return bg.permute_dims(x, (0, 2, 3, 1))[:, 1:, 1:, 1:] + 1
+
+    x = np.arange(100, dtype=np.float32).reshape(2, 5, 2, 5)
+    program = bg.compile(function, bg.Spec((2, "n", 2, "n"), "float32"))
+    np.testing.assert_array_equal(program(x), x.transpose(0, 2, 3, 1)[:, 1:, 1:, 1:] + 1)

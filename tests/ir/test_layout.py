@@ -64,6 +64,16 @@ def test_the_planes_of_a_volume_take_winograds_form(planes, stride, padding):
     assert "from_tiles" in [kernel.kind for kernel in found]
 
 
+@pytest.mark.parametrize(("taps", "padding"), [(4, 1), (4, 0), (3, 1)])
+def test_the_phases_of_a_transposed_convolution_take_winograds_form(taps, padding):
+    filters = weight(192, 160, taps, taps)
+
+    def enlarge(x):
+        return bg.moveaxis(bg.conv_transpose2d(bg.moveaxis(x, -1, 1), filters, stride=2, padding=padding), 1, -1)
+
+    assert "from_tiles" in [kernel.kind for kernel in kernels(enlarge, (3, 11, 14, 192))]
+
+
 @pytest.mark.parametrize(("side", "is_tiled"), [(32, True), (4, False)])
 def test_filters_that_change_take_winograds_form_only_for_many_pixels(side, is_tiled):
     x, filters = RANDOM.standard_normal((1, 64, side, side), np.float32), weight(64, 64, 3, 3)

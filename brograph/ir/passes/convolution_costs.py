@@ -11,8 +11,8 @@ from brograph.ir.primitives.convolutions.convolution import slides_of
 from brograph.ir.primitives.convolutions.planar import BUNDLES, best_bundle, is_stencil
 from brograph.ir.sliding import Slide
 
-# The sides that a tile of results may have in Winograd's form.
-SIDES = (2, 4)
+# The sides that a tile of results may have in Winograd's form, for each side of the filters.
+_SIDES = {2: (3, 4), 3: (2, 4)}
 # The results of a tile when that form is used along one axis alone.
 LINE_SIDE = 4
 _LANES = 16
@@ -74,16 +74,21 @@ def cost_of_turning(shape: Shape) -> int:
     return _TURN * _batch(shape) * math.prod(max(estimate(length), 1) for length in shape[1:])
 
 
+def tile_sides(sizes: Sizes) -> tuple[int, ...]:
+    """None unless Winograd's form applies."""
+    taps, plane = sizes.slides[-1].size, sizes.slides[-2:]
+    is_plain = [slide[:3] for slide in plane] == [(taps, 1, 1)] * 2 and sizes.groups == 1 and not sizes.transposed
+    return _SIDES.get(taps, ()) if is_plain and all(isinstance(slide.before, int) for slide in plane) else ()
+
+
 def cost_in_tiles(sizes: Sizes, side: int, is_fixed: bool = True) -> float:
     """In Winograd's form along the last two axes. Unless fixed, filters are transformed and packed at each call."""
-    is_plain = [slide[:3] for slide in sizes.slides[-2:]] == [(3, 1, 1)] * 2 and sizes.groups == 1
-    if sizes.transposed or not is_plain:
-        return math.inf
+    taps = sizes.slides[-1].size
     in_plane = sizes.batch * math.prod(-(-length // side) for length in sizes.made[-2:])
     given, made = (in_plane * math.prod(lengths[:-2]) for lengths in (sizes.given, sizes.made))
-    filters = sizes.taps // 9 * sizes.inputs * _with_idle_lanes(sizes.outputs)
+    filters = sizes.taps // taps**2 * sizes.inputs * _with_idle_lanes(sizes.outputs)
     products = filters * (max(made, _WEIGHT) + (0 if is_fixed else _TRANSFORM + 2 * _WEIGHT))
-    return (side + 2) ** 2 * (products + (given * sizes.inputs + made * sizes.outputs) * _TRANSFORM)
+    return (side + taps - 1) ** 2 * (products + (given * sizes.inputs + made * sizes.outputs) * _TRANSFORM)
 
 
 def cost_as_product(sizes: Sizes) -> float:
@@ -120,7 +125,7 @@ def _cost_last(sizes: Sizes) -> float:
     if sizes.groups > 1 and sizes.inputs == sizes.outputs and sizes.inputs in (1, 2, 4, 8) and not sizes.transposed:
         values = sizes.batch * math.prod(sizes.made) * _with_idle_lanes(sizes.groups * sizes.outputs)
         return values * (1.5 * sizes.taps * sizes.inputs + _COPY)
-    return min(cost_as_product(sizes), *(cost_in_tiles(sizes, side) for side in SIDES))
+    return min([cost_as_product(sizes), *(cost_in_tiles(sizes, side) for side in tile_sides(sizes))])
 
 
 def cost_first(sizes: Sizes) -> float:

@@ -1,7 +1,8 @@
-"""Does 3 x 3 convolutions in Winograd's form, where its fewer multiplications make that faster.
+"""Does 3 x 3 and 2 x 2 convolutions in Winograd's form, where its fewer multiplications make that faster.
 
 Tiles of the image and the filters are evaluated as polynomials at a few points, multiplied there in one batched product
 over the channels, and interpolated back. For a volume, that product is a convolution along the planes.
+The phases of a transposed convolution are often of 2 x 2.
 """
 
 import functools
@@ -14,8 +15,11 @@ from brograph.ir import build, dtypes
 from brograph.ir.graph import Graph
 from brograph.ir.lengths import Shape, product
 from brograph.ir.node import Array, Float, Node
-from brograph.ir.passes.convolution_costs import SIDES, Sizes, cost_as_product, cost_in_tiles
+from brograph.ir.passes.convolution_costs import Sizes, cost_as_product, cost_in_tiles, tile_sides
+from brograph.ir.passes.convolutions import CONVOLUTIONS
 from brograph.ir.passes.fold import fixed_nodes
+from brograph.ir.primitives.convolutions.convolution import convolve, slides_of
+from brograph.ir.primitives.convolutions.phases import by_phases
 from brograph.ir.primitives.convolutions.tiles import FromTiles, Matrix, from_tiles, to_tiles
 from brograph.ir.primitives.convolutions.windows import patches
 from brograph.ir.primitives.products import matmul
@@ -32,31 +36,34 @@ _POINTS = {
 
 
 def use_winograd(graph: Graph) -> Graph:
-    if not any(node.name == "convolution" for node in graph.nodes):
+    if not any(node.name in CONVOLUTIONS for node in graph.nodes):
         return graph
     fixed = fixed_nodes(graph)
 
     def rule(node: Node, new: Mapping[Node, Node]) -> Node:
-        side = _best_side(node, node.operands[1] in fixed) if node.name == "convolution" else None
-        node = node.with_operands(tuple([new[operand] for operand in node.operands]))
-        return _in_tiles(node, side) if side else node
+        result = node.with_operands(tuple([new[operand] for operand in node.operands]))
+        if node.name not in CONVOLUTIONS or not node.dtype == node.operands[1].dtype == dtypes.float32:
+            return result
+        (x, weight), is_fixed = result.operands, node.operands[1] in fixed
+        if node.name == "convolution":
+            return _cheapest(result, is_fixed)
+        slides, (*_, groups, lengths) = slides_of(node.attributes, weight), node.attributes
+        return by_phases(x, weight, slides, groups, lengths, lambda *phase: _cheapest(convolve(*phase), is_fixed))
 
     return graph.rebuilt(rule)
 
 
-def _best_side(node: Node, is_fixed: bool) -> int | None:
-    if not node.dtype == node.operands[1].dtype == dtypes.float32 or node.ndim > 5:
-        return None
+def _cheapest(node: Node, is_fixed: bool) -> Node:
     sizes = Sizes.of(node)
-    return min(
-        [None, *SIDES], key=lambda side: cost_in_tiles(sizes, side, is_fixed) if side else cost_as_product(sizes)
-    )
+    costs = {side: cost_in_tiles(sizes, side, is_fixed) for side in tile_sides(sizes) if node.ndim <= 5}
+    side = min(costs, key=costs.__getitem__, default=None)
+    return _in_tiles(node, side) if side and costs[side] < cost_as_product(sizes) else node
 
 
 def _in_tiles(node: Node, side: int) -> Node:
     image, filters = node.operands
-    evaluate_image, evaluate_filter, interpolate = toom_cook(side, 3)
     *through, down, across = node.attributes.slides(filters)
+    evaluate_image, evaluate_filter, interpolate = toom_cook(side, down.size)
     image = padded(image, 1, through)
     back = FromTiles(interpolate, _as_images(node.shape))
     margins = (down.before, across.before)
@@ -67,8 +74,8 @@ def _in_tiles(node: Node, side: int) -> Node:
         by_plane = build.reshape(tiles, (cells, *image.shape[:2], product(back.grid), inputs))
         taps = build.move_axis(patches(by_plane, 2, [through[0]._replace(before=0, after=0)]), 3, 4)
         tiles = build.reshape(taps, (cells, product(taps.shape[1:4]), planes * inputs))
-    as_images = build.reshape(filters, (planes, 3, 3, inputs * outputs))
-    weights = to_tiles(as_images, matrix=evaluate_filter, step=3, margins=(0, 0), grid=(1, 1))
+    as_images = build.reshape(filters, (planes, down.size, down.size, inputs * outputs))
+    weights = to_tiles(as_images, matrix=evaluate_filter, step=down.size, margins=(0, 0), grid=(1, 1))
     products = matmul(tiles, build.reshape(weights, (cells, planes * inputs, outputs)))
     return build.reshape(from_tiles.make((products,), back), node.shape)
 
