@@ -15,6 +15,7 @@ import platformdirs
 Inputs = dict[str, np.ndarray]
 
 VOCABULARY = 30522
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def token_inputs(batch: int, seq: int) -> Inputs:
@@ -23,6 +24,10 @@ def token_inputs(batch: int, seq: int) -> Inputs:
         "attention_mask": np.ones((batch, seq), np.int64),
         "token_type_ids": np.zeros((batch, seq), np.int64),
     }
+
+
+def prompt_inputs(length: int) -> Inputs:
+    return {"input_ids": token_inputs(1, length)["input_ids"]}
 
 
 def image_inputs(batch: int) -> Inputs:
@@ -135,6 +140,16 @@ def dinov2_small(file: Path) -> None:
     export(model, image_inputs(2), {"pixel_values": {0: "batch"}}, file, dynamo=False)
 
 
+@cached
+def smollm2(file: Path) -> None:
+    """The logits of a prompt, with no cache."""
+    import torch
+    from transformers import LlamaForCausalLM
+
+    model = LlamaForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32, use_cache=False)
+    export(model, prompt_inputs(16), {"input_ids": {1: "seq"}}, file, dynamo=True)
+
+
 if __name__ == "__main__":
     for each in (
         minilm_xenova,
@@ -144,5 +159,6 @@ if __name__ == "__main__":
         resnet_50,
         whisper_encoder,
         dinov2_small,
+        smollm2,
     ):
         print(each())

@@ -81,7 +81,7 @@ def __getattr__(name: str) -> _typing.Any:
         if "__all__" not in globals():
             globals().update(_public(vars(_importlib.import_module(f"{__name__}.catalogue"))))
             globals()["__all__"] = sorted(_public(globals()))
-        if name in _LAZY_MODULES:
+        if name in (*_LAZY_MODULES, "torch"):
             return _importlib.import_module(f"{__name__}.{name}")
     if name not in globals():
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -119,6 +119,7 @@ from brograph.ops.array.gather import (
     index_copy as index_copy,
     measure as measure,
     nonzero as nonzero,
+    scatter as scatter,
     slice_scatter as slice_scatter,
     take as take,
     take_along_axis as take_along_axis,
@@ -208,6 +209,7 @@ from brograph.ops.layers.convolutions import (
     conv3d as conv3d,
     conv_transpose1d as conv_transpose1d,
     conv_transpose2d as conv_transpose2d,
+    conv_transpose3d as conv_transpose3d,
     deform_conv2d as deform_conv2d,
 )
 from brograph.ops.layers.interpolation import interpolate as interpolate
@@ -256,6 +258,7 @@ from brograph.ops.models.diffusion import (
     resblock as resblock,
     timestep_embedding as timestep_embedding,
 )
+from brograph.ops.models.grids import grid_sample as grid_sample
 from brograph.ops.models.masked_diffusion import (
     masked_diffusion_commit as masked_diffusion_commit,
     masked_diffusion_scores as masked_diffusion_scores,

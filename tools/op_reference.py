@@ -37,7 +37,7 @@ FAMILIES = {
     "Masked diffusion": "models.masked_diffusion*",
     "Recurrent layers": "layers.recurrent*",
     "Convolutions": "layers.convolutions",
-    "Images": "layers.spatial layers.pooling layers.interpolation",
+    "Images": "layers.spatial layers.pooling layers.interpolation models.grids",
     "Detection": "models.detection",
     "Fourier transforms": "array.fourier",
     "Audio": "models.spectrograms models.codebooks",

@@ -11,11 +11,12 @@ from brograph.compiler import options, progress
 from brograph.compiler.store import Store, store_for
 from brograph.ir.buffer import Buffer
 from brograph.ir.graph import Graph
+from brograph.ir.primitives.custom import PAUSE
 from brograph.ir.text import parse_graph
 from brograph.runtime.compiled import Code, Compiled
 from brograph.runtime.counters import Counters, counters
 from brograph.runtime.eager import Interpreted
-from brograph.runtime.executable import Bound, Executable
+from brograph.runtime.executable import Allocator, Bound, Executable
 from brograph.runtime.loader import load
 from brograph.runtime.plan import Fold, KernelStep, Plan
 from brograph.runtime.runner import Runner
@@ -42,7 +43,7 @@ class Foreign(NamedTuple):
 
     target: str
 
-    def bind(self, symbols: Mapping[str, int]) -> Bound:
+    def bind(self, symbols: Mapping[str, int], allocate: Allocator | None = None) -> Bound:
         raise _cannot_run(self.target)
 
     def with_weights(self, weights: Sequence[Buffer]) -> "Foreign":
@@ -166,7 +167,7 @@ def _code_for(graph: Graph, target: Target, specialise: bool, counted: Counters)
 
 def _plan_and_objects(graph: Graph, store: Store, specialise: bool, counted: Counters) -> tuple[Plan, list[bytes]]:
     # A user's function cannot be told from another by its text.
-    is_storable = all(node.name != "custom" for node in graph.nodes)
+    is_storable = all(node.name != "custom" or node.attributes.function is PAUSE for node in graph.nodes)
     plan = store.plan(graph, specialise) if is_storable else None
     objects: Sequence[bytes | None] = [] if plan is None else [store.object_code(symbol) for symbol in plan.symbols]
     if plan is None or None in objects:

@@ -1,6 +1,7 @@
 """Runs a plan: native code, with NumPy only for the steps of custom ops."""
 
 import contextlib
+import functools
 import itertools
 import time
 import weakref
@@ -18,8 +19,9 @@ from brograph.ir.node import Array
 from brograph.ir.primitives.custom import custom
 from brograph.runtime import runner as native
 from brograph.runtime.counters import Counters
-from brograph.runtime.executable import Outcome, Progress, followed, write_back
+from brograph.runtime.executable import Allocator, Outcome, Progress, followed, write_back
 from brograph.runtime.loader import Library
+from brograph.runtime.pauses import UNUSED, pause_of, touched
 from brograph.runtime.plan import EagerStep, Fold, KernelStep, Place, Plan, Sizing
 from brograph.runtime.results import Results, require_possible
 from brograph.runtime.runner import Timing
@@ -47,6 +49,7 @@ class Code:
         require_possible(self.builder.arena_bytes)
         self.segments = self.segments_of(range(len(plan.steps)))
         self.launches = sum(isinstance(step, KernelStep) for step in plan.steps)
+        self.is_divisible = any(isinstance(step, KernelStep) and step.tasks not in (0, 1) for step in plan.steps)
         self.updated = [each.updates for each in plan.outputs if each.updates is not None]
         # An output is made before a run, or else is left in the arena, at an offset to which a cell may add.
         self.fresh = Results([each for each in plan.outputs if each.updates is None and each.place is None])
@@ -57,6 +60,15 @@ class Code:
         self.calls_after_writing = any(isinstance(step, EagerStep) for step in plan.steps[plan.first_write :])
         is_plain = len(self.segments) == 1 and not self.updated and not plan.measured
         self.only_table = self.segments[0].table if is_plain else None
+
+    @functools.cached_property
+    def halves(self) -> tuple[list[_Segment], Any, list[_Segment], set[int]]:
+        """The segments before a pause, its step, those after it, and the fresh outputs that are begun before it."""
+        pause, steps = pause_of(self.plan), self.plan.steps
+        begun = (self.builder.output_arrays[number] for number in touched(steps[: pause + 1], "output"))
+        early = {number - self.plan.input_count for number in begun if number is not None}
+        before, after = ([each for each in self.segments if test(each.start)] for test in (pause.__gt__, pause.__lt__))
+        return before, steps[pause], after, early
 
     def segments_of(self, numbers: range) -> list[_Segment]:
         segments = []
@@ -84,11 +96,15 @@ class Compiled:
         if self.code.plan.cell_count or self.code.builder.arena_bytes > _LARGE_ARENA_BYTES:
             weakref.finalize(self, native.release_workspaces, _LARGE_ARENA_BYTES)
 
-    def bind(self, symbols: Mapping[str, int]) -> Any:
+    def bind(self, symbols: Mapping[str, int], allocate: Allocator | None = None) -> Any:
         for requirement in self.code.plan.requirements:
             requirement.check(symbols)
-        bound = Bound(self, dict(symbols))
+        bound = Bound(self, dict(symbols), allocate)
         return Watched(bound, self._files, bool(self.code.updated)) if self._files else bound
+
+    def late_inputs(self) -> set[int]:
+        """Those that are read after the pause."""
+        return touched(self.code.plan.steps[pause_of(self.code.plan) + 1 :], "input")
 
     def with_weights(self, weights: Sequence[Buffer]) -> "Compiled":
         plan = self.code.plan
@@ -100,13 +116,13 @@ class Compiled:
 
 
 class Bound:
-    def __init__(self, compiled: Compiled, symbols: dict[str, int]) -> None:
+    def __init__(self, compiled: Compiled, symbols: dict[str, int], allocate: Allocator | None = None) -> None:
         self._code = code = compiled.code
         self._plan, self._runner, self._counters = code.plan, code.runner, compiled.counters
         self._symbols, self._only_table, self._launches = symbols, code.only_table, code.launches
         self._fixed = [*compiled.arrays, np.array([symbols[name] for name in code.plan.given], np.int64)]
         self._constants = compiled.references + native.references(self._fixed[-1:])
-        self._fresh = code.fresh.makers(symbols)
+        self._allocate, self._fresh = allocate, code.fresh.makers(symbols, allocate)
 
     def run(self, arrays: Sequence[Array], threads: int) -> list[Array]:
         outputs = [make(shape, dtype) for make, shape, dtype in self._fresh]
@@ -139,21 +155,39 @@ class Bound:
         self._counters.kernel_launches += self._launches
         progress = followed.get(id(arrays[self._plan.input_count - 1])) if self._code.updated else None
         with self._workspace(threads) as workspace:
-            for start, table in self._code.segments:
-                try:
-                    if table is None:
-                        self._call(self._plan.steps[start], arrays, workspace)
-                    elif progress and start + table.step_count > self._plan.first_write:
-                        self._write(start, table, arrays, threads, workspace, progress)
-                    else:
-                        self._runner.run(table, arrays, threads, self._constants, workspace)
-                except native.KernelFault as fault:
-                    raise self._refusal(fault, start, workspace) from None
-            left = iter(self._copies_from(workspace) if self._plan.measured else ())
-            return [next(left) if number is None else arrays[number] for number in self._code.builder.output_arrays]
+            self._run_segments(self._code.segments, arrays, threads, workspace, progress)
+            return self._outputs(arrays, workspace)
+
+    def _run_segments(
+        self,
+        segments: Sequence[_Segment],
+        arrays: list[Array],
+        threads: int,
+        workspace: native.Workspace,
+        progress: Progress | None = None,
+    ) -> None:
+        for start, table in segments:
+            try:
+                if table is None:
+                    self._call(self._plan.steps[start], arrays, workspace)
+                elif progress and start + table.step_count > self._plan.first_write:
+                    self._write(start, table, arrays, threads, workspace, progress)
+                else:
+                    self._runner.run(table, arrays, threads, self._constants, workspace)
+            except native.KernelFault as fault:
+                raise self._refusal(fault, start, workspace) from None
+
+    def _outputs(self, arrays: list[Array], workspace: native.Workspace) -> list[Array]:
+        left = iter(self._copies_from(workspace) if self._plan.measured else ())
+        return [next(left) if number is None else arrays[number] for number in self._code.builder.output_arrays]
+
+    def begin(self, arrays: Sequence[Array], threads: int) -> "_Paused":
+        """Runs a plan that has a pause up to there."""
+        self._counters.kernel_launches += self._launches
+        return _Paused(self, arrays, threads)
 
     def _copies_from(self, workspace: native.Workspace) -> list[Array]:
-        makers, results = self._code.left.makers(self._lengths(workspace)), []
+        makers, results = self._code.left.makers(self._lengths(workspace), self._allocate), []
         for (make, shape, dtype), (offset, cell) in zip(makers, self._code.left_places, strict=True):
             result = make(shape, dtype)
             result[...] = np.ndarray(shape, dtype, workspace.arena, offset + (workspace.cell(cell) if cell else 0))
@@ -253,6 +287,47 @@ class Bound:
         assert isinstance(step, KernelStep)
         check = step.checks[fault.check - 1]
         return check.error(fault.value, evaluate(check.limit, symbols))
+
+
+class _Paused:
+    """A `Paused` run, which keeps its workspace for as long as it may go on."""
+
+    def __init__(self, bound: Bound, arrays: Sequence[Array], threads: int) -> None:
+        self._bound, self._workspace = bound, bound._workspace(threads)
+        self._release = weakref.finalize(self, self._workspace.__exit__)
+        before, step, _, early = bound._code.halves
+        self._early = {number: bound._fresh[number][0](*bound._fresh[number][1:]) for number in early}
+        arrays = [*arrays, *(self._early.get(number, UNUSED) for number in range(len(bound._fresh)))]
+        bound._run_segments(before, arrays, threads, self._workspace)
+        view = bound._viewer(arrays, self._workspace)
+        self.values = [self._copy(view(*operand)) for operand in step.operands]
+
+    def _copy(self, array: Array) -> Array:
+        copy = (self._bound._allocate or aligned_empty)(array.shape, array.dtype)
+        copy[...] = array
+        return copy
+
+    def resume(self, arrays: Sequence[Array], given: Sequence[Array], threads: int, again: bool) -> list[Array]:
+        bound, workspace, early = self._bound, self._workspace, self._early
+        _, step, after, _ = bound._code.halves
+        if again:
+            early, kept = {number: self._copy(each) for number, each in early.items()}, workspace.arena.copy()
+        else:
+            self._early = {}
+        fresh = (early[n] if n in early else make(shape, dtype) for n, (make, shape, dtype) in enumerate(bound._fresh))
+        arrays = [*arrays, *fresh]
+        try:
+            view = bound._viewer(arrays, workspace)
+            for place, value, (shape, dtype) in zip(step.results, given, step.custom.results, strict=True):
+                if place is not None:
+                    view(place, shape, dtype)[...] = value
+            bound._run_segments(after, arrays, threads, workspace)
+            return bound._outputs(arrays, workspace)
+        finally:
+            if again:
+                workspace.arena[: len(kept)] = kept
+            else:
+                self._release()
 
 
 class Viewer(NamedTuple):

@@ -2,9 +2,10 @@
 
 import enum
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 from brograph.ir.buffer import Buffer
+from brograph.ir.dtypes import DType
 from brograph.ir.node import Array
 
 
@@ -48,6 +49,10 @@ def write_back(arrays: Sequence[Array], updates: Sequence[tuple[Array, Array]]) 
     progress.outcome = finish()
 
 
+# Gives an uninitialised, contiguous array of a shape and a dtype.
+Allocator: TypeAlias = Callable[[tuple[int, ...], DType], Array]
+
+
 class Bound(Protocol):
     """An executable whose symbolic lengths have values. Threads may share one."""
 
@@ -61,8 +66,11 @@ class Bound(Protocol):
 
 
 class Executable(Protocol):
-    def bind(self, symbols: Mapping[str, int]) -> Bound:
-        """Raises `ValueError` if the lengths break one of the graph's requirements. Slow enough to be worth keeping."""
+    def bind(self, symbols: Mapping[str, int], allocate: Allocator | None = None) -> Bound:
+        """Raises `ValueError` if the lengths break one of the graph's requirements. Slow enough to be worth keeping.
+
+        `allocate` makes the arrays that a run returns.
+        """
 
     def with_weights(self, weights: Sequence[Buffer]) -> "Executable":
         """The same code with other weights of the same types."""

@@ -33,7 +33,7 @@ class Results:
         self._types = {each: number for number, each in enumerate(dict.fromkeys(types))}
         self._numbers = [self._types[each] for each in types]
 
-    def makers(self, symbols: Mapping[str, int]) -> list[Maker]:
+    def makers(self, symbols: Mapping[str, int], allocate: Callable[..., Array] | None = None) -> list[Maker]:
         makers, sizes = [], []
         for lengths, dtype in self._types:
             shape = tuple([evaluate(length, symbols) for length in lengths])
@@ -41,7 +41,7 @@ class Results:
             shape = shape if min(shape, default=0) >= 0 else (0,)
             sizes.append(size := math.prod(shape) * dtype.itemsize)
             require_possible(size)
-            makers.append((aligned_empty if size >= _ALIGNED_BYTES else np.empty, shape, dtype))
+            makers.append((allocate or (aligned_empty if size >= _ALIGNED_BYTES else np.empty), shape, dtype))
         if (total := sum([sizes[number] for number in self._numbers])) > _ALWAYS_KEPT_BYTES:
             _keep_freed_pages(min(1 << total.bit_length(), _MOST_KEPT_BYTES))
         return [makers[number] for number in self._numbers]

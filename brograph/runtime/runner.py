@@ -49,6 +49,13 @@ class KernelFault(Exception):
         self.step, self.check, self.value = step, check, value
 
 
+class Lent(int):
+    """A number of threads that an OpenMP runtime lends, in the place of the pool's."""
+
+    # The address of its `GOMP_parallel`.
+    parallel: int
+
+
 class Step(NamedTuple):
     """Calls `i64 kernel(ptr words, i64 task, ptr scratch)` at `address` for each task, in any order, on any thread.
 
@@ -195,7 +202,7 @@ class Runner:
     """The native runner and its threads. A process needs one, and any thread may call it."""
 
     def __init__(self, object_code: bytes) -> None:
-        library = load([object_code], ["brograph_start", "brograph_resume", "brograph_pool_create"])
+        library = load([object_code], [f"brograph_{name}" for name in ("start", "resume", "run_lent", "pool_create")])
         library.keep_forever()  # Workers run this code until the process ends.
         self._create_pool = ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_int64)(library["brograph_pool_create"])
         self._renew_pool()
@@ -204,6 +211,8 @@ class Runner:
         # With no argument types, ctypes passes bytes as a pointer by its shortest path.
         self._run = ctypes.CFUNCTYPE(ctypes.c_int64)(library["brograph_start"])
         self._resume = ctypes.CFUNCTYPE(ctypes.c_int64)(library["brograph_resume"])
+        lent_arguments = ctypes.c_char_p, ctypes.c_int64, ctypes.c_int32, ctypes.c_void_p
+        self._run_lent = ctypes.CFUNCTYPE(ctypes.c_int64, *lent_arguments)(library["brograph_run_lent"])
 
     def _renew_pool(self) -> None:
         """Its workers start when a run first needs them. It is never freed, as they may watch it during the exit.
@@ -250,7 +259,8 @@ class Runner:
             request = _pack_request(
                 self._pool, table.address, space.address, threads, _timings, _DATA_OFFSET, items, count
             )
-            if self._run(request + constants):
+            request += constants
+            if self._run_lent(request, 0, 1, threads.parallel) if type(threads) is Lent else self._run(request):
                 self.resume(table, arrays, threads, constants, space, _timings)
         finally:
             if workspace is None:
@@ -277,7 +287,12 @@ class Runner:
                 workspace.reserve(record.wanted_arena, record.wanted_scratch, threads, record.arena_in_use)
             request = _pack_request(self._pool, *header) + constants
             # A handler may take the run to its end. Python runs none between this test and this call.
-            if record.fault_check != PAUSED or not self._resume(request, may_pause):
+            if type(threads) is Lent:
+                if record.fault_check != PAUSED or not self._run_lent(
+                    request, record.fault_step, may_pause, threads.parallel
+                ):
+                    break
+            elif record.fault_check != PAUSED or not self._resume(request, may_pause):
                 break
         if record.fault_check:
             raise KernelFault(record.fault_step, record.fault_check, record.fault_value)

@@ -12,7 +12,7 @@ from brograph.ir.interpret import interpret
 from brograph.ir.node import Array
 from brograph.ir.quantized import encoders, packing
 from brograph.ir.quantized.storage import SCHEMES
-from brograph.runtime.executable import Bound, Executable
+from brograph.runtime.executable import Allocator, Bound, Executable
 from brograph.system.interrupts import uninterrupted
 from brograph.system.mapping import reading
 
@@ -29,8 +29,8 @@ class _Encoded(NamedTuple):
     rewritten: "Rewritten"
     inner: Executable
 
-    def bind(self, symbols: Mapping[str, int]) -> Bound:
-        return self.inner.bind(symbols)
+    def bind(self, symbols: Mapping[str, int], allocate: Allocator | None = None) -> Bound:
+        return self.inner.bind(symbols, allocate)
 
     def with_weights(self, weights: Sequence[Buffer]) -> "_Encoded":
         return self._replace(inner=self.inner.with_weights(weights_for(self.rewritten, weights)))

@@ -1,5 +1,6 @@
 """Users' NumPy functions and gradient rules as nodes, and how a node has several results."""
 
+import enum
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,6 +11,17 @@ from brograph.ir.dtypes import DType
 from brograph.ir.lengths import Shape
 from brograph.ir.node import Array, Backward, Gradients, Kind, Node, Primitive, full, type_text
 from brograph.ir.primitives.rules import expect
+
+
+class _Marker(enum.Enum):
+    PAUSE = "the caller gives the results"
+
+    def __call__(self, *_: Array) -> Any:
+        raise TypeError("a program with a pause runs in two parts")
+
+
+# As the function of a `custom` node. `runtime/pauses.py` has its meaning.
+PAUSE = _Marker.PAUSE
 
 
 class Custom(NamedTuple):

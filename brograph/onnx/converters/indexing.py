@@ -8,7 +8,6 @@ from brograph import Tensor
 from brograph.onnx.registry import Raw, Scalar, converts
 from brograph.onnx.values import Known, along, as_count, as_tensor, checked_axis, is_float, laid_along, require_choice
 
-_REDUCTIONS = {"add": bg.add, "mul": bg.multiply, "max": bg.maximum, "min": bg.minimum}
 _LOGICAL_REDUCTIONS = {"add": bg.logical_or, "mul": bg.logical_and, "max": bg.logical_or, "min": bg.logical_and}
 
 
@@ -93,7 +92,7 @@ def _means(rows: Tensor, targets: Tensor, updates: Tensor) -> Tensor:
 
 def _scatter(x: Tensor, positions: Sequence[Tensor], shape: Sequence[int], updates: Tensor, reduction: str) -> Tensor:
     """Writes `updates` where `positions`, which broadcast to `shape`, point on the leading axes of `x`."""
-    require_choice("the reduction", reduction, ("none", "mean", *_REDUCTIONS))
+    require_choice("the reduction", reduction, ("none", "mean", *_LOGICAL_REDUCTIONS))
     flat = bg.zeros(shape, dtype=bg.int64)
     for length, position in zip(x.shape, positions, strict=False):
         flat = flat * length + position
@@ -104,8 +103,11 @@ def _scatter(x: Tensor, positions: Sequence[Tensor], shape: Sequence[int], updat
         return bg.index_add(rows, 0, flat, updates).reshape(x.shape)
     if reduction == "mean":
         return _means(rows, flat, updates).reshape(x.shape)
+    if reduction in ("max", "min") and x.dtype != bg.bool:
+        index = bg.broadcast_to(laid_along(flat, 0, rows.ndim), updates.shape)
+        return bg.scatter(rows, 0, index, updates, reduce=f"a{reduction}").reshape(x.shape)
     if reduction != "none":
-        combine = (_LOGICAL_REDUCTIONS if x.dtype == bg.bool else _REDUCTIONS)[reduction]
+        combine = _LOGICAL_REDUCTIONS[reduction] if x.dtype == bg.bool else bg.multiply
         flat, updates = _accumulated(combine, flat, updates)
         updates = combine(bg.take(rows, flat, axis=0), updates)
     return bg.index_copy(rows, 0, flat, updates).reshape(x.shape)

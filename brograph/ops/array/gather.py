@@ -6,7 +6,7 @@ from brograph.ir.node import Node
 from brograph.ir.primitives import updates, views
 from brograph.ir.primitives.views import replace_axis
 from brograph.ops.array.quantized import rows_at
-from brograph.ops.support.arguments import LengthLike, as_axis, as_int, as_length, as_scalar
+from brograph.ops.support.arguments import LengthLike, as_axis, as_int, as_length, as_scalar, require_choice
 from brograph.ops.support.broadcasting import common_shape, expand, shaped_as
 from brograph.ops.support.operands import TensorLike, as_node, integer_node, parameter, require_rank, rounded
 from brograph.ops.support.positions import checked_positions, resolve_slice, select
@@ -14,6 +14,8 @@ from brograph.tensor.dim import Dim, wrap_length
 from brograph.tensor.quantized import QuantizedTensor
 from brograph.tensor.tensor import Tensor, asarray
 from brograph.transforms.measures import true_indices
+
+_COMBINE = {"sum": "add", "amax": "maximum", "amin": "minimum"}
 
 
 def take(x: TensorLike, indices: TensorLike, /, *, axis: int | None = None) -> Tensor:
@@ -104,6 +106,30 @@ def index_copy(x: TensorLike, axis: int, index: TensorLike, source: TensorLike) 
     axis = as_axis("index_copy", axis, node.ndim)
     positions, values = _scatter_operands("index_copy", node, axis, index, source)
     return Tensor(updates.scatter(node, positions, values, axis=axis, combine="set"))
+
+
+def scatter(x: TensorLike, axis: int, index: TensorLike, source: TensorLike, *, reduce: str | None = None) -> Tensor:
+    """The inverse of `take_along_axis`: `x` with each element of `source` put where `index` says along `axis`.
+
+    `index` and `source` have one shape, which on the other axes is that of `x`. The last of repeats wins, unless
+    `reduce` is "sum", "amax" or "amin", which combine them all with the element of `x`.
+    """
+    op = "scatter"
+    node, indices = as_node(op, x), integer_node(op, "index", index)
+    axis = as_axis(op, axis, node.ndim)
+    if reduce is not None:
+        require_choice(op, "reduce", reduce, _COMBINE)
+        if node.dtype in (dtypes.bool_, dtypes.complex64):
+            raise TypeError(f"{op}: reduce needs an integer or float tensor, but got {node.dtype}")
+    if indices.ndim != node.ndim:
+        raise ValueError(f"{op}: x and index must have the same rank, but got shapes {node.shape} and {indices.shape}")
+    shape = replace_axis(node.shape, axis, indices.shape[axis])
+    positions = checked_positions(op, shaped_as(op, "index", indices, shape), node.shape[axis])
+    values = _source(op, node, source, shape)
+    if reduce is None:
+        return Tensor(updates.scatter(node, positions, values, axis=axis, combine="set"))
+    combined = updates.scatter(build.widen(node), positions, build.widen(values), axis=axis, combine=_COMBINE[reduce])
+    return rounded(combined, node.dtype)
 
 
 def slice_scatter(

@@ -203,6 +203,21 @@ def conv_transpose2d(
     return _conv_transpose(2, x, weight, bias, groups, output_padding, stride, padding, dilation)
 
 
+def conv_transpose3d(
+    x: TensorLike,
+    weight: TensorLike,
+    bias: TensorLike = None,
+    *,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    output_padding: PerAxis = 0,
+    groups: int = 1,
+    dilation: PerAxis = 1,
+) -> Tensor:
+    """As `conv_transpose1d`, for `(N, C, D, H, W)` and a `weight` of `(C, C_out / groups, kd, kh, kw)`."""
+    return _conv_transpose(3, x, weight, bias, groups, output_padding, stride, padding, dilation)
+
+
 def causal_conv1d(
     x: TensorLike,
     weight: TensorLike,

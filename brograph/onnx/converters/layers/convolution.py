@@ -68,28 +68,15 @@ def conv_transpose(
         found = shared_out(found, [bg.maximum(total, 0) for total in totals], auto_pad)
         extra = [more + bg.maximum(-total, 0) for more, total in zip(extra, totals, strict=True)]
     options: dict[str, Any] = {"stride": found.strides, "dilation": found.dilations, "groups": group}
-    if rank > 2:
-        full = _transposed_as_conv(x, weight, **options)
-    else:
-        convolve = (bg.conv_transpose1d, bg.conv_transpose2d)[rank - 1]
-        if found.is_even and all(isinstance(e, int) and e < s for e, s in zip(extra, found.strides, strict=True)):
-            return convolve(x, weight, bias, padding=found.before, output_padding=extra, **options)
-        full = convolve(x, weight, **options)
-    y = pad_last_axes(full, [0] * rank, extra)
+    if rank > 3:
+        raise DeclinedError(f"{rank} spatial axes")
+    convolve = (bg.conv_transpose1d, bg.conv_transpose2d, bg.conv_transpose3d)[rank - 1]
+    if found.is_even and all(isinstance(e, int) and e < s for e, s in zip(extra, found.strides, strict=True)):
+        return convolve(x, weight, bias, padding=found.before, output_padding=extra, **options)
+    y = pad_last_axes(convolve(x, weight, **options), [0] * rank, extra)
     ends = [length - after for length, after in zip(y.shape[2:], found.after, strict=True)]
     y = y[(..., *map(slice, found.before, ends))]
     return y if bias is None else y + laid_along(bias, 1, y.ndim)
-
-
-def _transposed_as_conv(x: Tensor, weight: Tensor, stride: list[int], dilation: list[int], groups: int) -> Tensor:
-    """A convolution, with the kernel reversed, of `x` with zeros between its elements."""
-    spatial = tuple(range(2, x.ndim))
-    for axis, step in zip(spatial, stride, strict=True):
-        shape = [(length - 1) * step + 1 if each == axis else length for each, length in enumerate(x.shape)]
-        x = bg.slice_scatter(bg.zeros(shape, dtype=x.dtype), x, axis=axis, step=step)
-    grouped = bg.moveaxis(bg.flip(weight, axis=spatial).reshape((groups, -1, *weight.shape[1:])), 1, 2)
-    pads = [(size - 1) * step for size, step in zip(weight.shape[2:], dilation, strict=True)]
-    return conv(x, bg.flatten(grouped, 0, 1), dilations=dilation, group=groups, pads=pads * 2)
 
 
 @converts("DeformConv")

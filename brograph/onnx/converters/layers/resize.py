@@ -263,31 +263,14 @@ def resize(
     )
 
 
-def _reflected(position: Tensor, low: Any, high: Any) -> Tensor:
-    span = bg.asarray(high - low, dtype=position.dtype)
-    return bg.where(span > 0, high - abs((position - low) % (2 * span) - span), low)
-
-
 @converts("GridSample")
 def grid_sample(
     x: Tensor, grid: Tensor, *, align_corners: int = 0, mode: str = "linear", padding_mode: str = "zeros"
 ) -> Tensor:
-    mode, points = mode.removeprefix("bi"), widened(grid).reshape((grid.shape[0], 1, -1, x.ndim - 2))
+    mode = mode.removeprefix("bi")
     require_choice("the mode", mode, ("nearest", "linear", "cubic"))
-    require_choice("padding_mode", padding_mode, ("zeros", "border", "reflection"))
-    # Each term has, for each point, the flat index of an input element, whether there is one, and its weight.
-    terms: list[tuple[Any, Any, Any]] = [(0, True, 1.0)]
-    for length, normalised in zip(x.shape[2:], reversed(bg.unstack(points, axis=-1)), strict=True):
-        taps = _grid_taps(normalised, length, bool(align_corners), mode, padding_mode)
-        terms = [
-            (flat * length + index, inside & exists, product * weight)
-            for flat, exists, product in terms
-            for index, inside, weight in taps
-        ]
-    planes = bg.flatten(x, 2)
-    # A weight of 0 would not cancel a NaN or an infinity.
-    parts = (bg.where(exists, bg.take_along_axis(planes, flat, axis=2), 0) * weight for flat, exists, weight in terms)
-    return functools.reduce(bg.add, parts).reshape((*x.shape[:2], *grid.shape[1:-1])).astype(x.dtype)
+    mode = mode if mode == "nearest" else f"bi{mode}"
+    return bg.grid_sample(x, grid, mode=mode, padding_mode=padding_mode, align_corners=bool(align_corners))
 
 
 @converts("AffineGrid")
@@ -302,29 +285,3 @@ def affine_grid(theta: Tensor, size: Counts, *, align_corners: int = 0) -> Tenso
         places = 1 - 2 * (n - 1 - steps) / bg.maximum(n - 1, 1) if align_corners else (2 * steps + 1) / n - 1
         grid = grid + laid_along(places, axis + 1, grid.ndim) * column
     return grid.astype(theta.dtype)
-
-
-def _grid_taps(normalised: Tensor, length: Any, corners: bool, mode: str, padding: str) -> list[tuple[Tensor, ...]]:
-    n = bg.asarray(length, dtype=normalised.dtype)
-    position = (normalised + 1) / 2 * (n - 1) if corners else ((normalised + 1) * n - 1) / 2
-
-    def padded(place: Tensor) -> Tensor:
-        if padding == "reflection":
-            place = _reflected(place, 0, n - 1) if corners else _reflected(place, -0.5, n - 0.5)
-        return place if padding == "zeros" else bg.clip(place, 0, n - 1)
-
-    taps: list[tuple[Tensor, Any]]
-    if mode == "cubic":
-        places = [bg.floor(position) + offset for offset in (-1, 0, 1, 2)]
-        taps = [(padded(place), cubic_weight(bg, abs(place - position), -0.75)) for place in places]
-    elif mode == "linear":
-        position = padded(position)
-        first = bg.floor(position)
-        taps = [(first, first + 1 - position), (first + 1, position - first)]
-    else:
-        taps = [(padded(bg.round(position)), bg.ones_like(position))]
-    insides = [(place >= 0) & (place < n) for place, _ in taps]
-    return [
-        (bg.where(inside, place, 0).astype(bg.int64), inside, bg.where(inside, weight, 0))
-        for inside, (place, weight) in zip(insides, taps, strict=True)
-    ]
