@@ -32,6 +32,7 @@ OP_REFERENCE = runpy.run_path(str(DOCS.parent / "tools" / "op_reference.py"))
         "deploying.md",
         "debugging.md",
         pytest.param("language-models.md", marks=pytest.mark.peers),
+        pytest.param("pytorch.md", marks=pytest.mark.peers),
     ],
 )
 def test_the_examples_run_in_order(page, tmp_path, monkeypatch):

@@ -57,14 +57,14 @@ def _at_its_best(module: Any, side: str) -> Any:
     return module if side == OURS else module.to(memory_format=torch.channels_last)
 
 
-def _inference(side: str, model: Model, freeze: bool, threads: int) -> Run:
+def _inference(side: str, name: str, freeze: bool, threads: int) -> Run:
     import transformers
 
-    torch = peers.torch_for_inference(threads)
+    torch, model = peers.torch_for_inference(threads), MODELS[name]
     transformers.logging.disable_progress_bar()
     module = getattr(transformers, model.kind).from_pretrained(model.name, dtype=torch.float32, **dict(model.settings))
     module = _compiled(_at_its_best(module, side), side, freeze)
-    inputs = {name: torch.from_numpy(array) for name, array in model.inputs().items()}
+    inputs = {key: torch.from_numpy(array) for key, array in model.inputs().items()}
     return lambda: module(**inputs)[0].numpy()
 
 
@@ -122,10 +122,10 @@ def _sides(setup: Callable[..., Run], *given: Any, names: tuple[str, ...] = (OUR
     return {side: partial(setup, side, *given) for side in names}
 
 
-def _against_import(model: Model) -> dict[str, Setup]:
+def _against_import(name: str) -> dict[str, Setup]:
     return {
-        OURS: partial(_inference, OURS, model, True),
-        "our ONNX import": partial(brograph_run, model.onnx_file(), model.inputs()),
+        OURS: partial(_inference, OURS, name, True),
+        "our ONNX import": partial(brograph_run, MODELS[name].onnx_file(), MODELS[name].inputs()),
     }
 
 
@@ -133,13 +133,13 @@ def _trained_a_little(name: str) -> dict[str, Setup]:
     return {side: partial(training._after_three_steps, setup) for side, setup in _sides(_training, name).items()}
 
 
-def _inference_rows(name: str, model: Model) -> list[Row]:
+def _inference_rows(name: str) -> list[Row]:
     row = partial(Row, tolerance=1e-3)
-    first_calls = partial(_sides, _inference, model, False, names=(OURS, DEFAULT))
+    first_calls = partial(_sides, _inference, name, False, names=(OURS, DEFAULT))
     return [
-        row(f"torch/default/{name}", partial(_sides, _inference, model, False), goal=1.1),
-        row(f"torch/frozen/{name}", partial(_sides, _inference, model, True), goal=1.25),
-        row(f"torch/frozen-or-onnx/{name}", partial(_against_import, model), goal=1 / 1.1),
+        row(f"torch/default/{name}", partial(_sides, _inference, name, False), goal=1.1),
+        row(f"torch/frozen/{name}", partial(_sides, _inference, name, True), goal=1.25),
+        row(f"torch/frozen-or-onnx/{name}", partial(_against_import, name), goal=1 / 1.1),
         row(f"torch/first-call/{name}", first_calls, goal=4, metric=Metric.FIRST_CALL),
     ]
 
@@ -153,6 +153,6 @@ def _training_rows(name: str) -> list[Row]:
 
 
 ROWS = [
-    *(row for name, model in MODELS.items() for row in _inference_rows(name, model)),
+    *(row for name in MODELS for row in _inference_rows(name)),
     *(row for name in TRAINED for row in _training_rows(name)),
 ]

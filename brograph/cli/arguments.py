@@ -20,7 +20,7 @@ from brograph.tensor.spec import Spec, symbols_in, with_values
 
 SourceArgument = Annotated[
     str,
-    typer.Argument(metavar="SOURCE", help="FILE.py:FUNCTION, an .onnx file, a file of text IR, or a .bgx artifact."),
+    typer.Argument(metavar="SOURCE", help="FILE.py:FUNCTION, an .onnx or .pt2 file, text IR, or a .bgx artifact."),
 ]
 InputsOption = Annotated[
     list[str] | None,

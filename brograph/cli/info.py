@@ -8,9 +8,11 @@ from typing import Annotated, Any
 
 import typer
 
+import brograph
 from brograph.cli.arguments import JsonOption
 from brograph.cli.onnx_files import is_onnx, load_model
 from brograph.cli.output import UserError, size_text
+from brograph.cli.torch_files import is_pt2, load_exported
 from brograph.codegen.target import parse_target
 from brograph.compiler.options import TARGET
 from brograph.formats.bgx.container import Artifact, is_artifact
@@ -25,21 +27,21 @@ Report = dict[str, Any]
 
 
 def info(
-    file: Annotated[
-        str, typer.Argument(metavar="FILE", help="An artifact, an ONNX model, or a file or folder of weights.")
-    ],
+    file: Annotated[str, typer.Argument(metavar="FILE", help="An artifact, an .onnx or .pt2 file, or weights.")],
     verify: Annotated[
         bool, typer.Option("--verify", help="Check an artifact's weights against their checksums.")
     ] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Describe an artifact, an ONNX model or a file of weights."""
+    """Describe an artifact, a model from ONNX or PyTorch, or a file of weights."""
     if is_artifact(file):
         report, lines = _artifact_report(file, verify), _artifact_lines
+    elif verify and os.path.exists(file):
+        raise UserError(f"--verify checks the checksums of an artifact, and {file} is not one")
+    elif is_pt2(file):
+        report, lines = _pytorch_report(file), _pytorch_lines
     else:
         report, lines = (_onnx_report(file), _onnx_lines) if is_onnx(file) else (_weights_report(file), _weights_lines)
-        if verify:
-            raise UserError(f"--verify checks the checksums of an artifact, and {file} is not one")
     typer.echo(json.dumps(report, indent=2) if as_json else "\n".join(map(printable, lines(report))))
 
 
@@ -118,15 +120,32 @@ def _onnx_report(file: str) -> Report:
 def _onnx_lines(report: Report) -> Iterator[str]:
     yield f"{report['file']}: an ONNX model of {size_text(report['bytes'])}, with {report['elements']:,} constants"
     yield "Opsets: " + (", ".join(f"{domain} {version}" for domain, version in report["opsets"].items()) or "none")
-    for title in ("inputs", "outputs"):
-        yield f"{title.capitalize()}:" + ("" if report[title] else " none")
-        yield from map(_typed_line, report[title])
+    yield from _signature_lines(report)
     if report["optional_inputs"]:
         yield "Inputs that have an initialiser, and may be left out:"
         yield from map(_typed_line, report["optional_inputs"])
     yield "Ops:" + ("" if report["ops"] else " none")
     for op, count in report["ops"].items():
         yield f"  {op}: {count}" + (", through ONNX's reference evaluator" if op in report["evaluated"] else "")
+
+
+def _pytorch_report(file: str) -> Report:
+    with brograph.options(eager=True):
+        program = load_exported(file)
+    specs = {"inputs": program.inputs, "outputs": program.outputs}
+    typed = {title: [_typed(spec.name, spec) for spec in trees.leaves(each)] for title, each in specs.items()}
+    return {"file": file, "kind": "pytorch", "bytes": os.path.getsize(file), **typed}
+
+
+def _pytorch_lines(report: Report) -> Iterator[str]:
+    yield f"{report['file']}: a program of {size_text(report['bytes'])}, exported from PyTorch"
+    yield from _signature_lines(report)
+
+
+def _signature_lines(report: Report) -> Iterator[str]:
+    for title in ("inputs", "outputs"):
+        yield f"{title.capitalize()}:" + ("" if report[title] else " none")
+        yield from map(_typed_line, report[title])
 
 
 def _weights_report(file: str) -> Report:

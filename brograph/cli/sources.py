@@ -25,6 +25,7 @@ from brograph.cli.arguments import (
 )
 from brograph.cli.onnx_files import fed_inputs, is_onnx, load_model
 from brograph.cli.output import UserError
+from brograph.cli.torch_files import is_pt2, load_exported
 from brograph.cli.values import array_for, arrays_for
 from brograph.compiler.options import MATMUL_PRECISION, QUANTIZE
 from brograph.formats.bgx.container import is_artifact
@@ -118,7 +119,7 @@ def _suits_options(program: Program) -> bool:
 
 def _is_text(source: str) -> bool:
     is_python = source.rpartition(":")[0].endswith(".py") or source.endswith(".py")
-    return not (is_python or is_onnx(source) or is_artifact(source))
+    return not (is_python or is_onnx(source) or is_pt2(source) or is_artifact(source))
 
 
 def _find(
@@ -132,9 +133,9 @@ def _find(
         raise UserError(f"name a function in the file, as in {source.removesuffix(':')}:model")
     if is_onnx(source):
         return _OnnxModel(load_model(source, inputs))
-    if is_artifact(source):
+    if is_pt2(source) or is_artifact(source):
         with _eager_unless(native):
-            return load(source)
+            return load_exported(source) if is_pt2(source) else load(source)
     graph, given = _read_text(source, dims), parse_arrays(inputs)
     if unknown := [name for name in parse_inputs(inputs) if all(name != each.attributes.name for each in graph.inputs)]:
         raise UserError(f"--input {unknown[0]}: {source} has no such input")

@@ -69,7 +69,7 @@ class _Paused:
         self.values = [bound.copy(self._known[operand]) for operand in self._pause.operands]
 
     def resume(self, arrays: Sequence[Array], given: Sequence[Array], threads: int, again: bool) -> list[Array]:
-        known = self._known | {self._pause: tuple(given)}
+        known: dict[Node, Any] = self._known | {self._pause: tuple(given)}
         self._run(known)
         return [self._bound.copy(known[node]) for node in self._graph.outputs]
 

@@ -33,7 +33,7 @@ def _definitions(op: Any) -> Iterator[Callable[..., Any]]:
 def _described(value: Any) -> Hashable:
     if isinstance(value, torch.Tensor):
         return value.dtype, *map(str, (value.shape, value.stride(), value.storage_offset())), value.is_conj()
-    return type(value), str(value)
+    return type(value).__name__, str(value)
 
 
 class Decompositions:

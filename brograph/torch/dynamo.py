@@ -36,7 +36,7 @@ def _boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
     def call(values: list[Any]) -> Any:
         return function(values)
 
-    call._boxed_call = True  # type: ignore[attr-defined]
+    call._boxed_call = True
     return call
 
 
@@ -57,7 +57,7 @@ def backend(
 ) -> Callable[..., Any]:
     """What `torch.compile(backend="brograph")` finds.
 
-    `options` has brograph's, and `freeze`, the word that parameters and buffers will not change. `mode` changes nothing.
+    `options` has brograph's, and `freeze`, the word that parameters and buffers will not change. `mode` is ignored.
     """
     settings = _settings(options or {})
 

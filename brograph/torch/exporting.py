@@ -29,8 +29,8 @@ def export(
 ) -> bg.Program:
     """Compiles a module, given the arguments of `torch.export.export`, or else an `ExportedProgram` alone.
 
-    The program takes the flat tensor inputs, in order or by name, and has a copy of the weights. Buffers that the module
-    writes to are its states. An op that brograph lacks raises `NotImplementedError`, with its name and line.
+    The program takes the flat tensor inputs, in order or by name, and has a copy of the weights. Buffers that the
+    module writes to are states. An op that brograph lacks raises `NotImplementedError`, with its name and line.
     """
     if not isinstance(module, ExportedProgram):
         if args is None:
@@ -62,7 +62,7 @@ class Exported:
                     f"brograph cannot export a graph with effects or objects, such as {spec.arg.name}"
                 )
             if spec.kind is not InputKind.USER_INPUT:
-                tensor: Any = stored[spec.target]  # type: ignore[index]
+                tensor: Any = stored[spec.target]
                 memory.require_supported(tensor)
                 key = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
                 value = copies[key] if key in copies else copies.setdefault(key, memory.constant(tensor))
@@ -105,7 +105,8 @@ class Exported:
         outputs = frame.run([each.value if isinstance(each, bg.State) else each for each in operands])
         if (shape_env := self._fake_mode.shape_env) is not None:
             interpreter.lengths.require_known((each.expr for each in shape_env.guards), "it was exported for")
-        results, overwritten = [], []
+        results: list[Any] = []
+        overwritten: list[Any] = []
         for spec, value in zip(self._program.graph_signature.output_specs, outputs, strict=True):
             if spec.kind in _WRITES_TO_STATE:
                 self._weights[spec.target].value = value

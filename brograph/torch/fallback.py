@@ -47,7 +47,7 @@ def in_pytorch(node: torch.fx.Node, values: Any, fakes: Any, lengths: Lengths, t
         filled = [_operand(next(remaining), kind) if kind else each for kind, each in zip(kinds, fixed, strict=True)]
         arguments, options = pytree.tree_unflatten(filled, structure)
         with torch.no_grad(), torch._C._DisableAutocast():
-            found = pytree.tree_leaves(op(*arguments, **options))  # type: ignore[operator]
+            found = pytree.tree_leaves(op(*arguments, **options))
         return [_array(found[number], dtype) for number, dtype in zip(wanted, dtypes, strict=True)]
 
     shapes = [getattr(results[number], "shape", ()) for number in wanted]

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
+import torch._higher_order_ops.effects
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 from torch.utils import _pytree as pytree
@@ -25,6 +26,7 @@ from brograph.torch.lengths import SYMBOLIC, Lengths, hint
 from brograph.torch.registry import by_schema, converter_for
 
 aten = torch.ops.aten
+_WITH_EFFECTS = torch._higher_order_ops.effects.with_effects
 
 # How brograph's ops refuse arguments that PyTorch has taken.
 _REFUSALS = TypeError, ValueError, IndexError, NotImplementedError
@@ -119,18 +121,18 @@ class Frame:
 
     def _computed(self, node: Node) -> Any:
         op, fake = node.target, node.meta.get("val")
-        tensors = [each for each in pytree.tree_leaves(fake) if isinstance(each, torch.Tensor)]
-        for tensor in tensors:
-            memory.require_supported(tensor)
+        for each in pytree.tree_leaves(fake):
+            if isinstance(each, torch.Tensor):
+                memory.require_supported(each)
         if op is operator.getitem:
-            return self.values[node.args[0]][node.args[1]]  # type: ignore[index]
+            return self.values[node.args[0]][node.args[1]]
         if isinstance(fake, (int, float, *SYMBOLIC)) and self.lengths.knows(fake) and not _reads_data(op):
             with contextlib.suppress(NotImplementedError):
                 return self.lengths.of(fake)
         values = map_arg((node.args, node.kwargs), self.values.__getitem__)
         if is_mutating(op):
             return self._mutation(node, values[0])
-        if tensors and tensors == [fake] and any(type(length) is int and not length for length in fake.shape):
+        if isinstance(fake, torch.Tensor) and "0" in map(str, fake.shape) and all(map(self.lengths.knows, fake.shape)):
             return bg.zeros(tuple(map(self.lengths.of, fake.shape)), dtype=memory.DTYPES[fake.dtype])
         fakes = map_arg((node.args, node.kwargs), fake_of)
         try:
@@ -143,8 +145,8 @@ class Frame:
                 raise LackingError(str(op)) from error
             place = f" at {line}" if (line := line_of(node)) else ""
             if not self.interpreter.may_fall_back or "strided" in str(op):
-                raise UnsupportedError(f"brograph has no kernel for {op}{place}{reason}") from error
-        self.interpreter.lacking.setdefault(str(op), place + reason)
+                raise UnsupportedError(f"brograph has no kernel for {name_of(node)}{place}{reason}") from error
+        self.interpreter.lacking.setdefault(name_of(node), place + reason)
         return self._conformed(fake, self._in_pytorch(node, values, fakes))
 
     def _in_pytorch(self, node: Node, values: Any, fakes: Any) -> Any:
@@ -159,10 +161,10 @@ class Frame:
 
     def _mutation(self, node: Node, arguments: Sequence[Any]) -> bg.Tensor:
         target = node.args[0]
-        if node.target is not aten.copy_.default or self.nesting or target.op != "placeholder":  # type: ignore[union-attr]
+        if node.target is not aten.copy_.default or self.nesting or target.op != "placeholder":
             raise (LackingError if self.nesting else UnsupportedError)(f"brograph has no kernel for {node.target}")
         old, new = arguments[:2]
-        value = self.mutated[target] = bg.broadcast_to(new.astype(old.dtype), old.shape)  # type: ignore[index]
+        value = self.mutated[target] = bg.broadcast_to(new.astype(old.dtype), old.shape)
         return value
 
     def _converted(self, node: Node, values: Any, fakes: Any) -> Any:
@@ -214,7 +216,11 @@ def _reads_data(op: Any) -> bool:
 
 def has_effect(node: Node) -> bool:
     is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-    return node.op == "call_function" and (is_random or node.meta.get("val") is None)
+    return is_random or node.target is _WITH_EFFECTS or node.meta.get("val") is None
+
+
+def name_of(node: Node) -> str:
+    return str(node.args[1] if node.target is _WITH_EFFECTS else node.target)
 
 
 class _Call:

@@ -34,16 +34,27 @@ def require_supported(tensor: torch.Tensor) -> None:
         raise UnsupportedError(f"brograph has no {kind} tensors")
 
 
+def _offset(tensor: torch.Tensor) -> int:
+    """In `_MEMORY`."""
+    if address := tensor.data_ptr():
+        return address - 1
+    if tensor.numel():
+        raise RuntimeError(f"a tensor of the shape {tuple(tensor.shape)} has no memory: its storage was freed")
+    return 0
+
+
 def borrowed(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
     """The memory of a contiguous tensor, which the caller keeps alive."""
-    return np.ndarray(tensor.shape, DTYPES[tensor.dtype], _MEMORY, (tensor.data_ptr() or 1) - 1)
+    return np.ndarray(tensor.shape, DTYPES[tensor.dtype], _MEMORY, _offset(tensor))
 
 
 def owned(tensor: torch.Tensor) -> Owned:
     """An array of the tensor's values, in its own memory and strides."""
     tensor = tensor.detach().resolve_conj().resolve_neg()
+    if tensor._is_zerotensor():
+        tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
     strides = [stride * tensor.element_size() for stride in tensor.stride()]
-    array = Owned(tensor.shape, DTYPES[tensor.dtype], _MEMORY, (tensor.data_ptr() or 1) - 1, strides)
+    array = Owned(tensor.shape, DTYPES[tensor.dtype], _MEMORY, _offset(tensor), strides)
     array.tensor = tensor
     return array
 
@@ -51,7 +62,7 @@ def owned(tensor: torch.Tensor) -> Owned:
 def allocate(shape: tuple[int, ...], dtype: Any) -> Owned:
     """Results are PyTorch's own, to write into and to resize."""
     tensor = torch.empty(shape, dtype=_TORCH_DTYPES[dtype], device="cpu")
-    array = Owned(shape, dtype, _MEMORY, (tensor.data_ptr() or 1) - 1)
+    array = Owned(shape, dtype, _MEMORY, _offset(tensor))
     array.tensor = tensor
     return array
 

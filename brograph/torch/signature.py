@@ -22,7 +22,7 @@ _NOTHING = np.empty((0, 0), np.uint8)
 
 
 class Signature:
-    """The program takes an empty tensor for each symbol, a key, the other tensors and floats, and then the `weights`."""
+    """The program takes an empty tensor for each symbol, a key, the other tensors and floats, then the `weights`."""
 
     def __init__(self, nodes: Sequence[Node], weights: Collection[int]) -> None:
         self._nodes, self._fakes = nodes, [node.meta.get("val") for node in nodes]
@@ -104,6 +104,9 @@ class Signature:
 def _densifier(fake: Any, order: tuple[int, ...]) -> Callable[[Any], torch.Tensor]:
     if not isinstance(fake, torch.Tensor):
         return lambda value: torch.tensor(value, dtype=torch.float64, device="cpu")
+    if list(map(str, fake.shape)) == ["0"]:
+        # The tokens that order effects are traced as this, and passed as None.
+        return lambda _: torch.empty(0, dtype=fake.dtype, device="cpu")
     if order == tuple(range(fake.ndim)) and not fake.is_conj() and not fake.is_neg():
         return torch.Tensor.contiguous
     return lambda tensor: tensor.resolve_conj().resolve_neg().permute(order).contiguous()

@@ -138,7 +138,9 @@ class Training:
         dense = dict(zip(self._reread, signature.dense(arguments, self._reread), strict=True))
         arrays = [*signature.leading(draws=False)[:-1], np.array(key, np.int64)]
         arrays += [memory.borrowed(dense[each]) if each in dense else UNUSED for each in signature.arguments]
-        given = [np.zeros((), np.int64), *map(memory.owned, others[len(self._saved) :])]
+        # An empty cotangent may come as None.
+        zero, tangents = np.zeros((), np.int64), others[len(self._saved) :]
+        given = [zero, *(zero if each is None else memory.owned(each) for each in tangents)]
         again = torch._C._autograd._get_current_graph_task_keep_graph()
         run.paused = paused if again else None
         try:

@@ -33,6 +33,13 @@ def on_images(name, reference, *operands, batched=1, **options):
     return case(name, by_sample(reference, batched, **options), *operands, never_empty="m", **options)
 
 
+def grid_sample(x, grid):
+    """Each pixel counts by how near it is to the point."""
+    sides = zip(np.moveaxis(grid, -1, 0), x.shape[:1:-1], strict=True)
+    across, down = (np.maximum(1 - abs(((at[..., None] + 1) * n - 1) / 2 - np.arange(n)), 0) for at, n in sides)
+    return np.einsum("nchw,nijh,nijw->ncij", x, down, across)
+
+
 def causal_conv1d(x, weight):
     line = np.pad(x, [(0, 0), (0, 0), (2, 0)])
     return images.conv(line, weight), line[..., -2:]
@@ -80,6 +87,8 @@ IMAGES = [
     on_images("conv3d", images.conv, ("n", 3, 3, 5, "m"), (*FILTERS, 3), stride=(1, 2, 1)),
     on_images("conv_transpose1d", images.conv_transpose, LINE, (3, 5, 3), stride=2),
     on_images("conv_transpose2d", images.conv_transpose, IMAGE, (3, 5, 3, 3), stride=2, padding=1),
+    on_images("conv_transpose3d", images.conv_transpose, ("n", 3, 2, 3, "m"), (3, 5, 2, 3, 3), stride=2, padding=1),
+    on_images("grid_sample", grid_sample, ("n", 3, 7, "m"), ("n", 4, "m", 2), batched=2),
     on_images("causal_conv1d", causal_conv1d, LINE, FILTERS[:3]),
     on_images(
         "deform_conv2d", images.deform_conv2d, ("n", 1, 1, "m"), ("n", 18, 1, "m"), (5, 1, 3, 3), batched=2, padding=1

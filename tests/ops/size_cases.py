@@ -173,6 +173,13 @@ INDEXING = [
         call=lambda op, x, rows: op(x, 0, -1 - bg.arange(x.shape[0]), rows),
     ),
     case(
+        "scatter",
+        lambda x, y: np.maximum(x, y[::-1]),
+        X,
+        X,
+        call=lambda op, x, y: op(x, 0, bg.broadcast_to(-1 - bg.arange(x.shape[0])[:, None], x.shape), y, reduce="amax"),
+    ),
+    case(
         "slice_scatter",
         lambda x, y: replaced(x, np.s_[:, ::2], y[:, ::2]),
         X,

@@ -8,6 +8,8 @@ from brograph.ir.indexing import without_reshapes
 from brograph.ir.lengths import Length, at_most, estimate, total
 from brograph.ir.matrices import left_matrices
 from brograph.ir.node import Kind, Node, stretch
+from brograph.ir.passes.fold import fixed_nodes
+from brograph.ir.primitives.elementwise import copy
 
 # How much elementwise work may lie between a product and the slices of it. This bounds the recursion below.
 _MAX_DEPTH = 8
@@ -22,7 +24,7 @@ def shape_products(graph: Graph) -> Graph:
     """
     if not any(node.name == "matmul" for node in graph.nodes):
         return graph
-    outputs = set(graph.results)
+    outputs, fixed = set(graph.results), fixed_nodes(graph)
 
     def leads_to_product(node: Node, depth: int) -> bool:
         if node.name == "matmul":
@@ -65,12 +67,32 @@ def shape_products(graph: Graph) -> Graph:
         if node.name == "slice" and node.operands[0] in divided:
             window = node.attributes
             return columns(node.operands[0], (window.starts[-1], window.shape[-1], window.steps[-1]), new, _MAX_DEPTH)
+        is_fixed = node.name == "matmul" and node.operands[1] in fixed
         node = node.with_operands(tuple(new[operand] for operand in node.operands))
         if node.name != "matmul":
             return node
-        return _summed_if_one_column(node) if node.shape[-1] == 1 else _in_parts(node)
+        if node.shape[-1] == 1:
+            return _summed_if_one_column(node)
+        return _in_parts(node if is_fixed else _copied_by_columns(node))
 
     return graph.rebuilt(rule)
+
+
+def _copied_by_columns(node: Node) -> Node:
+    """A right side that needs a copy, as filters in PyTorch's order do, keeps its columns outermost if they are so.
+
+    The copy, and the packing after it, then go through memory once and in order.
+    """
+    left, right = node.operands
+    turned = without_reshapes(right)
+    if right.ndim != 2 or turned.name != "permute" or turned.shape[-1] != right.shape[-1]:
+        return node
+    (x,), (*depth, columns) = turned.operands, turned.attributes.axes
+    long = [axis for axis in depth if x.shape[axis] != 1]
+    if columns != 0 or long == sorted(long):
+        return node
+    by_columns = copy(build.permute(x, (0, *depth)))
+    return node.with_operands((left, build.transpose(build.reshape(by_columns, right.shape[::-1]))))
 
 
 def _takes_columns(node: Node) -> bool:

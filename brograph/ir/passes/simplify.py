@@ -71,7 +71,7 @@ def _view(node: Node) -> Node:
     if node.name == "gather":
         return node
     if node.name == "concat":
-        return build.concat([piece for piece in node.operands if 0 not in piece.shape], node.attributes.axis)
+        return _joined([piece for piece in node.operands if 0 not in piece.shape], node)
     (x,) = node.operands
     if x.name == "full":
         return x.primitive.make((), x.attributes._replace(shape=node.shape))
@@ -96,6 +96,16 @@ def _view(node: Node) -> Node:
     if node.name == "broadcast":
         return stretch(x.operands[0] if x.name == "broadcast" else x, node.shape)
     return x if node.attributes == ((0,) * x.ndim, (1,) * x.ndim, x.shape) else _as_columns(node)
+
+
+def _joined(pieces: list[Node], like: Node) -> Node:
+    """Heads that are merged and then joined are joined first, so that no position has to be divided into the two."""
+    axis = like.attributes.axis
+    parts = [piece.operands[0] for piece in pieces if piece.name == "reshape" and piece.operands[0].name == "permute"]
+    splits_last = len(parts) == len(pieces) and all(part.shape[:-2] == like.shape[:-1] for part in parts)
+    if axis == like.ndim - 1 and splits_last and len({part.shape[axis + 1 :] for part in parts}) == 1:
+        return build.reshape(build.concat(parts, axis), like.shape)
+    return build.concat(pieces, axis)
 
 
 def _as_columns(node: Node) -> Node:

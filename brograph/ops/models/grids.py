@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 from brograph.ir import build, dtypes
+from brograph.ir.requirements import require_at_most
 from brograph.ops.array import elementwise
 from brograph.ops.array.elementwise import clip, floor, where
 from brograph.ops.array.gather import take_along_axis
@@ -69,6 +70,8 @@ def grid_sample(
     node, places = as_node(op, x), float_node(op, "grid", grid)
     require_rank(op, "x", node, 3)
     require_rank(op, "grid", places, 2)
+    for length in node.shape[2:]:
+        require_at_most(1, length, f"{op}: the image must not be empty, but x has the shape {node.shape}")
     image = Tensor(node)
     samples, channels, *lengths = image.shape
     points = Tensor(build.widen(shaped_as(op, "grid", places, (node.shape[0], *places.shape[1:-1], len(lengths)))))

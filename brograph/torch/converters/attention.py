@@ -67,7 +67,7 @@ def flash_attention_backward(
     *_, p, is_causal = others
     _require_no_dropout(p)
     mask = None if attn_mask is None else widened(attn_mask)
-    return pulled_back(lambda *qkv: _attend(*qkv, mask, is_causal, scale), *map(widened, (g, q, k, v)))
+    return pulled_back(lambda q, k, v: _attend(q, k, v, mask, is_causal, scale), *map(widened, (g, q, k, v)))
 
 
 @converts("_native_multi_head_attention")
@@ -106,10 +106,11 @@ def multi_head_attention(
 @converts("_transformer_encoder_layer_fwd")
 def encoder_layer(x: Tensor, width: int, heads: int, *others: Any) -> Tensor:
     projections, (uses_gelu, norm_first, eps), (mask, mask_type) = others[:4], others[4:7], others[15:]
+    settings: Any = (width, heads, *projections, mask, False, False, mask_type)
     norms, (up, down) = (others[7:9], others[9:11]), (others[11:13], others[13:15])
 
     def attend(x: Tensor) -> Tensor:
-        return multi_head_attention(x, x, x, width, heads, *projections, mask, mask_type=mask_type)[0]
+        return multi_head_attention(x, x, x, *settings)[0]
 
     def feed_forward(x: Tensor) -> Tensor:
         return bg.linear((bg.gelu if uses_gelu else bg.relu)(bg.linear(x, *up)), *down)

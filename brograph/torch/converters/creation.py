@@ -14,6 +14,7 @@ def _filled(value: Any, call: Call) -> Tensor:
 
 _EMPTY = "empty empty_like empty_strided empty_permuted new_empty new_empty_strided prims::empty_strided"
 converts(*_EMPTY.split(), "zero", "zeros", "zeros_like", "new_zeros")(lambda *_, call: _filled(0, call))
+converts("_efficientzerotensor")(lambda *_, call: _filled(0, call))
 converts("ones", "ones_like", "new_ones")(lambda *_, call: _filled(1, call))
 converts("full", "full_like", "new_full", "fill", "scalar_tensor")(lambda *given, call: _filled(given[-1], call))
 

@@ -151,7 +151,8 @@ def _in_dtype(combine: Callable[..., Tensor], dtype: Any = None) -> Callable[...
 
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     converts(*_with_prims(_name))(_comparing(getattr(operator, _name)))
-for _name, _combine in {"and": operator.and_, "or": operator.or_, "xor": operator.xor, "not": operator.invert}.items():
+for _name in ("and", "or", "xor", "not"):
+    _combine = getattr(operator, "invert" if _name == "not" else f"__{_name}__")
     converts(*_with_prims(f"bitwise_{_name}"), f"__{_name}__")(_in_dtype(_combine))
     converts(f"logical_{_name}")(_in_dtype(_combine, bg.bool))
 converts("bitwise_left_shift", "__lshift__", "prims::shift_left")(_in_dtype(operator.lshift))

@@ -22,7 +22,7 @@ def _gradients(g: Tensor, x: Tensor, mean: Tensor, scale: Tensor, axes: tuple[in
     return (g - g.mean(axis=axes, keepdims=True) - y * (g * y).mean(axis=axes, keepdims=True)) * scale, y
 
 
-def _affine(y: Tensor, weight: Parameter, bias: Parameter) -> Tensor:
+def _affine(y: Tensor, weight: Parameter, bias: Parameter = None) -> Tensor:
     y = y if weight is None else y * weight.astype(y.dtype)
     return y if bias is None else y + bias.astype(y.dtype)
 
@@ -48,7 +48,7 @@ def layer_norm_backward(
     g: Tensor, x: Tensor, shape: Sequence[Any], mean: Tensor, scale: Tensor, weight: Parameter, _bias: Any, mask: Any
 ) -> list[Any]:
     g, x, first = widened(g), widened(x), x.ndim - len(shape)
-    by_x, y = _gradients(_affine(g, weight, None), x, widened(mean), widened(scale), tuple(range(first, x.ndim)))
+    by_x, y = _gradients(_affine(g, weight), x, widened(mean), widened(scale), tuple(range(first, x.ndim)))
     return wanted([by_x, *(each.sum(axis=tuple(range(first))) for each in (g * y, g))], mask)
 
 
@@ -72,7 +72,7 @@ def group_norm_backward(g: Tensor, x: Tensor, mean: Tensor, scale: Tensor, weigh
     *_, groups, mask = settings
     g, (runs, axes) = widened(g), _in_groups(x, groups)
     mean, scale = (widened(each).reshape((*runs.shape[:2], *[1] * len(axes))) for each in (mean, scale))
-    by_x, y = _gradients(_affine(g, *_by_channel(x, weight), None).reshape(runs.shape), runs, mean, scale, axes)
+    by_x, y = _gradients(_affine(g, *_by_channel(x, weight)).reshape(runs.shape), runs, mean, scale, axes)
     return wanted(
         [by_x.reshape(x.shape), *(each.sum(axis=_other_axes(x)) for each in (g * y.reshape(x.shape), g))], mask
     )
@@ -135,7 +135,7 @@ def batch_norm_backward(
     if training:
         count = bg.asarray(x.size // x.shape[1], dtype=x.dtype)
         g = g - by_bias / count - y * (by_weight / count)
-    by_x = g * _affine(scale, *_by_channel(x, weight), None)
+    by_x = g * _affine(scale, *_by_channel(x, weight))
     return wanted([by_x, by_weight.reshape(x.shape[1:2]), by_bias.reshape(x.shape[1:2])], mask)
 
 

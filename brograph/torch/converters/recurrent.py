@@ -79,8 +79,8 @@ def lstm_layer(*arguments: Any, call: Call) -> list[Any]:
 
 @converts("mkldnn_rnn_layer_backward")
 def lstm_layer_backward(*arguments: Any, call: Call) -> list[Tensor]:
-    tensors, cotangents, reverse, biased = arguments[:7], arguments[10:13], arguments[13], arguments[17]
-    cotangents = [None if each is None else widened(each) for each in cotangents]
+    tensors, given, reverse, biased = arguments[:7], arguments[10:13], arguments[13], arguments[17]
+    cotangents = [None if each is None else widened(each) for each in given]
     found = pulled_back(partial(_layer, reverse, biased), cotangents, *map(widened, tensors))
     # Without biases, it is given matrices of zeros in their place.
     shapes = map(call.shape_of, call.fake)

@@ -75,3 +75,6 @@ converts("bucketize")(lambda x, edges, *, out_int32=False, right=False: search(e
 def unique(x: Tensor, _sorted: bool, with_inverse: bool, with_counts: bool) -> list[Tensor]:
     found, nothing = bg.unique_all(x), bg.zeros((0,), dtype=bg.int64)
     return [found.values, found.inverse_indices if with_inverse else nothing, found.counts if with_counts else nothing]
+
+
+converts("_unique")(lambda x, is_sorted, with_inverse: unique(x, is_sorted, with_inverse, False)[:2])

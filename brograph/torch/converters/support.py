@@ -25,7 +25,7 @@ def is_float(dtype: Any) -> bool:
 
 
 def as_tensor(value: Any, dtype: Any) -> Tensor:
-    """A tensor, a length or a number in `dtype`. An int that does not fit wraps, and a complex number may lose a part."""
+    """A tensor, a length or a number in `dtype`. An int may wrap, and a complex number lose a part."""
     if isinstance(value, Tensor) and value.dtype == bg.complex64 and dtype not in (bg.complex64, bg.bool):
         value = bg.real(value)
     if isinstance(value, Tensor | bg.Dim):

@@ -1,6 +1,6 @@
 """Runs PyTorch's own OpInfo entries through the back end, in `float32`, and counts how they fare.
 
-python tests/peers/pytorch/op_infos.py [--samples N] [--part I/N] [NAME ...]
+python tests/peers/pytorch/op_infos.py [--samples N] [--part I/N] [--gradients] [NAME ...]
 """
 
 import argparse
@@ -37,16 +37,17 @@ def copied(sample):
 
     def copy(tensor):
         if tensor.layout != torch.strided:
-            return tensor.clone()
+            return tensor.detach().clone()
         whole = torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage().clone())
-        return whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        view = whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        return view.detach().requires_grad_(tensor.requires_grad)
 
     sample = sample.transform(lambda each: copy(each) if isinstance(each, torch.Tensor) else each)
     return (sample.input, *sample.args), sample.kwargs
 
 
 def run(entry, sample, backend=None):
-    """The results, and the arguments as they are afterwards."""
+    """The results, the arguments as they are afterwards, and any gradients."""
 
     def function(*arguments, **options):
         return entry.op(*arguments, **options)
@@ -56,7 +57,18 @@ def run(entry, sample, backend=None):
         torch.compiler.reset()
         function = torch.compile(function, backend=backend, fullgraph=True, dynamic=False)
     results = function(*arguments, **options)
-    return [each for each in pytree.tree_leaves((results, arguments)) if isinstance(each, torch.Tensor | int | float)]
+    ends, starts = (
+        [each for each in pytree.tree_leaves(tree) if is_differentiable(each)] for tree in (results, arguments)
+    )
+    draw = torch.Generator().manual_seed(0)
+    cotangents = [torch.randn(each.shape, dtype=each.dtype, generator=draw) for each in ends]
+    gradients = torch.autograd.grad(ends, starts, cotangents, materialize_grads=True) if ends and starts else ()
+    leaves = pytree.tree_leaves((results, arguments, gradients))
+    return [each for each in leaves if isinstance(each, torch.Tensor | int | float)]
+
+
+def is_differentiable(value):
+    return isinstance(value, torch.Tensor) and value.requires_grad
 
 
 def compare(ours, theirs):
@@ -72,13 +84,18 @@ def agrees(entry, sample, backend, expected):
     return None
 
 
-def verdict(entry, count):
+def verdict(entry, count, gradients=False):
     """One of "native", "in PyTorch", "differs" and "left out", and why."""
     torch.manual_seed(0)
-    samples = list(entry.sample_inputs("cpu", torch.float32))
+    if gradients and not (entry.supports_autograd and torch.float32 in entry.supported_backward_dtypes("cpu")):
+        return "left out", "it has no gradient"
+    samples = list(entry.sample_inputs("cpu", torch.float32, requires_grad=gradients))
     found = "left out", "it has no samples"
     for sample in random.Random(entry.full_name).sample(samples, min(count, len(samples))):
-        expected, before = run(entry, sample), bg.stats().eager_ops
+        try:
+            expected, before = run(entry, sample), bg.stats().eager_ops
+        except RuntimeError:
+            return "left out", "it fails in eager PyTorch"
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             problem = agrees(entry, sample, "brograph", expected)
@@ -98,11 +115,12 @@ def main():
     parser.add_argument("names", nargs="*", default=list(ENTRIES))
     parser.add_argument("--samples", type=int, default=3, help="of each entry, drawn with a fixed seed")
     parser.add_argument("--part", default="0/1", help="every Nth entry, from the Ith")
+    parser.add_argument("--gradients", action="store_true", help="compare those too")
     options = parser.parse_args()
     first, step = map(int, options.part.split("/"))
     counts = collections.Counter()
     for name in options.names[first::step]:
-        kind, reason = verdict(ENTRIES[name], options.samples)
+        kind, reason = verdict(ENTRIES[name], options.samples, options.gradients)
         counts[kind] += 1
         print(f"{kind}: {name}: {' '.join(reason.split())[:500]}", flush=True)
     print(dict(counts))

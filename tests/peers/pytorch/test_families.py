@@ -8,6 +8,7 @@ import pytest
 import brograph as bg
 
 torch = pytest.importorskip("torch")
+pytest.importorskip("transformers")
 from families import FAMILIES  # noqa: E402
 
 pytestmark = [pytest.mark.peers, pytest.mark.filterwarnings("error:brograph")]

@@ -37,6 +37,8 @@ STREAMED_ROWS = 6
 # So much of a panel is multiplied by all of a block's rows at a time, and is then mostly read from the L1 cache.
 _PANEL_BLOCK_BYTES = 2**15
 MAX_DEPTH_BLOCK = 512
+# A right side of this size is soon all in the cache.
+_CACHED_ELEMENTS = 2**14
 # Decoded weights may be used only once, and then should go no further than the L1 cache.
 _DECODED_DEPTH_BLOCK = 96
 
@@ -68,6 +70,8 @@ class Right(NamedTuple):
     format: str = ""
     # What does without the copy, if the rows turn out to be few.
     stream: Stream | RowDots | None = None
+    # Whether what the next panel is copied from is fetched while this one is multiplied.
+    is_foreseen: bool = False
 
 
 class Product(NamedTuple):
@@ -87,7 +91,10 @@ class Product(NamedTuple):
         if left.order == "whole" or left.order == "collected" or left.order == "transposed":
             return Multiply(dot, tile, "rows", left.order != "transposed", right.panel, tile.dtype, has_epilogue=True)
         stored = tile.dtype if right.pack else right.stored
-        return Multiply(dot, tile, left.order, left.unit_step, right.panel, stored, has_epilogue=True)
+        coming = tile.width * right.stored.itemsize * right.is_foreseen
+        return Multiply(
+            dot, tile, left.order, left.unit_step, right.panel, stored, has_epilogue=True, coming_bytes=coming
+        )
 
 
 def has_encoded_matrix(node: Node) -> bool:
@@ -161,7 +168,10 @@ def _right_side(
             stream = Stream(dot, matrix.dtype)
         elif pack.order == "depth" and left.unit_step and not lengths.at_most(depth, dot.lanes - 1):
             stream = RowDots(dot, matrix.dtype)
-    return Right("copied", matrix.dtype, start, pack, stream=stream), pointer, depth_stride, column_stride
+    is_foreseen = pack.order == "columns" or (pack.order == "depth" and column_stride == depth)
+    is_foreseen &= not lengths.at_most(depth * columns, _CACHED_ELEMENTS)
+    right = Right("copied", matrix.dtype, start, pack, stream=stream, is_foreseen=is_foreseen)
+    return right, pointer, depth_stride, column_stride
 
 
 def _product_of_codes(body: KernelBody, node: Node, dot: Dot) -> tuple[Product, Arguments]:

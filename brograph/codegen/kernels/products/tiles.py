@@ -145,6 +145,8 @@ class Multiply(DotRoutine):
     stored: DType
     # Whether it also fetches the rows that an epilogue will read and write, which are too far apart for the CPU to.
     has_epilogue: bool = False
+    # Of each piece of the matrix that the next panel will be copied from, if it is to fetch those meanwhile.
+    coming_bytes: int = 0
 
     @property
     def is_scaled(self) -> bool:
@@ -164,6 +166,7 @@ class Multiply(DotRoutine):
         text += ", i64 %panel_stride" if self.right == "in_place" else ""
         text += ", ptr %row_scales, ptr %column_scales" if self.is_scaled else ""
         text += ", ptr %pairings, ptr %spare" if self.dot.saturates else ""
+        text += ", ptr %coming, i64 %coming_stride, i64 %coming_count" if self.coming_bytes else ""
         return text + (", ptr %wanted, i64 %wanted_count" if self.has_epilogue else "")
 
     def source(self, target: Target) -> str:
