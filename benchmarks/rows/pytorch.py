@@ -68,10 +68,9 @@ def _inference(side: str, name: str, freeze: bool, threads: int) -> Run:
     return lambda: module(**inputs)[0].numpy()
 
 
-def _gpt() -> tuple[Any, list[tuple[np.ndarray, np.ndarray]]]:
+def _gpt(size: training.Size) -> tuple[Any, list[tuple[np.ndarray, np.ndarray]]]:
     from benchmarks.torch_gpt import GPT
 
-    size = training.MAIN
     batches = list(itertools.islice(training._batches(size), training.BATCHES))
     return GPT(size.words, size.context, size.layers, size.width, size.heads), batches
 
@@ -94,7 +93,7 @@ def _resnet_18() -> tuple[Any, list[tuple[np.ndarray, np.ndarray]]]:
     return Classifier(), batches
 
 
-TRAINED = {training.MAIN.name: _gpt, "resnet-18": _resnet_18}
+TRAINED = {size.name: partial(_gpt, size) for size in (training.MAIN, training.LARGE)} | {"resnet-18": _resnet_18}
 
 
 def _training(side: str, name: str, threads: int) -> Run:

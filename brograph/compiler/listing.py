@@ -99,6 +99,8 @@ def where_stored(decided: Schedule, node: Node, names: Mapping[Node, str]) -> st
     owner = decided.order.owner(node)
     if owner.name == "input":
         return f"place of {names[owner]}"
+    if owner in decided.arena.offset_of:
+        return f"slot {decided.arena.slot_of[owner]}, from byte {decided.arena.offset_of[owner]}"
     return f"slot {decided.arena.slot_of[owner]}" if owner in decided.arena.slot_of else "an output"
 
 

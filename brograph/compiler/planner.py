@@ -167,8 +167,12 @@ class _Scope:
             weight, weights = Weight(self.sources[owner], pointer.layout), self.planner.weights
             start = Place("weight", weights.setdefault(weight, len(weights)))
         else:
-            start = self.outside.get(owner) or self._slots[self.schedule.arena.slot_of[owner]]
+            start = self.outside.get(owner) or self._in_arena(owner)
         return self.planner.sizer.moved(start, pointer.offset * pointer.node.dtype.itemsize)
+
+    def _in_arena(self, owner: Node) -> Place:
+        arena = self.schedule.arena
+        return self._slots[arena.slot_of[owner]]._replace(offset=arena.offset_of.get(owner, 0))
 
     def _new_slot(self, number: int) -> Place:
         sizes: Any = self.schedule.arena.slots[number]

@@ -65,7 +65,7 @@ class Sizer:
 
     def moved(self, place: Place, offset: Length) -> Place:
         if isinstance(offset, int):
-            return place._replace(offset=offset)
+            return place._replace(offset=place.offset + offset)
         parts = [self.word(offset), *([Cell(place.cell)] if place.cell else [])]
         return place._replace(cell=self._in_cell(self._fold(Operation.ADD, parts)))
 

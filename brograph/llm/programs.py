@@ -1,6 +1,5 @@
 """A transformer's compiled programs. Each takes any number of tokens, so one serves a prompt and what follows."""
 
-import ctypes
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -10,6 +9,7 @@ import numpy as np
 
 import brograph as bg
 from brograph.llm.transformer import Transformer
+from brograph.system.heap import release_freed_memory
 from brograph.system.recent import Recent
 
 _IDS, _INTEGER = bg.Spec(("tokens",), "int64"), bg.Spec((), "int64")
@@ -99,9 +99,8 @@ class Programs:
             # A call that was interrupted may have left the cache without a value.
             self._transformer.release_cache()
             raise
-        # glibc would keep what the tokenizer, compiling and the first call have freed, which is megabytes.
-        if is_new and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-            trim(0)
+        if is_new:
+            release_freed_memory()
         return result
 
     def _compile(self, function: Callable[..., Any], inputs: _Inputs) -> bg.Program:

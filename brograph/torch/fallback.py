@@ -52,7 +52,7 @@ def in_pytorch(node: torch.fx.Node, values: Any, fakes: Any, lengths: Lengths, t
 
     shapes = [getattr(results[number], "shape", ()) for number in wanted]
     if not all(lengths.knows(length) for shape in shapes for length in shape):
-        token, operands, compute = _measured(compute, token, operands, shapes, lengths)
+        token, operands, compute = _measured(op, compute, token, operands, shapes, lengths)
     specs = [bg.Spec(tuple(map(lengths.of, shape)), dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
 
     def run(token: Any, *arrays: Any) -> tuple[Any, ...]:
@@ -76,13 +76,16 @@ def _unused(node: torch.fx.Node) -> set[int]:
 
 
 def _measured(
-    compute: Callable[..., list[Any]], token: bg.Tensor, operands: list[bg.Tensor], shapes: list[Any], lengths: Lengths
+    op: Any, compute: Callable[..., Any], token: bg.Tensor, operands: list[Any], shapes: list[Any], lengths: Lengths
 ) -> tuple[bg.Tensor, list[bg.Tensor], Callable[..., list[Any]]]:
     """Runs the op for its results' lengths. Gives what a second step takes to fetch the results themselves."""
-    every = [length for shape in shapes for length in shape]
+    every, traced = [length for shape in shapes for length in shape], ", ".join(str(tuple(each)) for each in shapes)
 
     def measure(_: Any, *arrays: Any) -> tuple[Any, Any]:
-        results = _waiting[(ticket := next(_tickets))] = compute(arrays)
+        results = compute(arrays)
+        if [each.ndim for each in results] != list(map(len, shapes)):
+            raise RuntimeError(f"PyTorch traced {op} with results of the shapes {traced}, but they have other ranks")
+        _waiting[(ticket := next(_tickets))] = results
         return np.int64(ticket), np.array([length for each in results for length in each.shape], np.int64)
 
     ticket, found = bg.custom_op(measure, lambda *_: (_TOKEN, bg.Spec((len(every),), bg.int64)))(token, *operands)

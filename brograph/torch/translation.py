@@ -14,6 +14,7 @@ from brograph.ir.buffer import Buffer
 from brograph.ir.graph import Graph
 from brograph.ir.lengths import typically
 from brograph.runtime.executable import Executable
+from brograph.system.heap import release_freed_memory
 from brograph.system.recent import Recent
 from brograph.tensor import encoding
 from brograph.torch import memory
@@ -86,7 +87,9 @@ class Translation:
 
     def load(self, weights: Sequence[Buffer]) -> Loaded:
         with bg.options(**self.settings.options):
-            return Loaded(encoding.build(self.graph, [*weights, *self._constants], specialise=True), self.settings)
+            executable = encoding.build(self.graph, [*weights, *self._constants], specialise=True)
+        release_freed_memory()
+        return Loaded(executable, self.settings)
 
 
 def _with_weights(graph: Graph, inputs: int, count: int) -> Graph:

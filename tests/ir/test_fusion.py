@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import re
 
 import numpy as np
@@ -210,6 +211,29 @@ def test_the_arena_does_not_grow_with_depth():
         return sum(map(max, scheduled(encoder(depth)(weight(2, 64, 48))).arena.slots))
 
     assert arena_bytes(12) == arena_bytes(2) <= 5 * normal(2, 64, 48).nbytes
+
+
+def test_large_values_of_many_sizes_take_little_more_than_those_alive_at_once():
+    widths = [256, 1024, 512, 2048, 256, 1536, 768, 256]
+    matrices = [normal(before, after) / 32 for before, after in itertools.pairwise(widths)]
+
+    def network(x, tanh=bg.tanh):
+        first = x = tanh(x @ matrices[0][:, :256])
+        for matrix in matrices:
+            x = tanh(x @ matrix)
+        return x + first
+
+    def in_a_loop(x):
+        return (
+            bg.scan(lambda carry, _: (network(carry), None), bg.sin(x), bg.arange(2))[0]
+            + bg.sin(x) @ matrices[4][:, :256]
+        )
+
+    x = normal(256, 256)
+    arena = scheduled(network(bg.asarray(x))).arena
+    assert len(arena.offset_of) == 7 and max(arena.slots[0]) <= 256 * 4 * (256 + 1024 + 512 + 2048)
+    expected = network(network(np.sin(x), np.tanh), np.tanh) + np.sin(x) @ matrices[4][:, :256]
+    np.testing.assert_allclose(bg.compile(in_a_loop, x)(x).numpy(), expected, atol=1e-4)
 
 
 def test_a_slot_is_not_shared_with_a_value_that_is_still_needed():

@@ -1,5 +1,6 @@
 """Puts the groups in order, so that states are updated in place and only after every check that can come first."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -18,6 +19,7 @@ from brograph.ir.schedule.groups import SAME, Group
 # A state of this size is worth a copy if that lets a check which depends on its new value run before it is written.
 _CHEAP_COPY_BYTES = 2**20
 _MAX_JOINED = 4
+_REARRANGING = ("map", "to_tiles")
 
 
 @dataclass
@@ -58,10 +60,7 @@ def put_in_order(fusion: Fusion) -> Order:
             order.owners[node] = order.owner(without_reshapes(node.operands[0].operands[node.attributes.position]))
     spared = _update_states(order, dependencies, group_of)
 
-    # Products of one left side, such as Q, K and V, take the rank of the first, which brings them together.
-    ranks: dict[Node | Group, int] = {}
-    for rank, group in enumerate(dependencies):
-        ranks[group] = ranks.setdefault(_left_side(group) or group, rank)
+    ranks = _ranks(dependencies)
     # The last step's groups, and those with no kernel that wait for them: an order may also pass through one of these.
     unfinished: set[Group] = set()
     for group in nx.lexicographical_topological_sort(dependencies, key=ranks.__getitem__):
@@ -76,6 +75,30 @@ def put_in_order(fusion: Fusion) -> Order:
             order.steps.append([group])
             unfinished = {group}
     return order
+
+
+def _ranks(dependencies: nx.DiGraph) -> dict[Group, float]:
+    """Of the groups that are ready, that of the lowest rank runs."""
+    ranks = _with_products_together(dependencies)
+    # A merged group has the rank of its first part. While it waited for the others, all that is ready would run.
+    for group in reversed(list(nx.topological_sort(dependencies))):
+        ranks[group] = min(ranks[each] for each in (group, *dependencies.successors(group)))
+    ranks = _with_products_together(nx.lexicographical_topological_sort(dependencies, key=ranks.__getitem__))
+    # What only rearranges inputs, such as trained filters, frees no memory, and so waits until it is needed.
+    waiting: dict[Group, None] = {}
+    for group in ranks:
+        if group.kind in _REARRANGING and all(each in waiting for each in dependencies.predecessors(group)):
+            waiting[group] = None
+    for group in reversed(waiting):
+        needed = min((ranks[each] for each in dependencies.successors(group)), default=ranks[group])
+        ranks[group] = math.ceil(needed) - 0.5
+    return ranks
+
+
+def _with_products_together(groups: Iterable[Group]) -> dict[Group, float]:
+    """Their positions, but products of one left side, such as Q, K and V, take that of the first."""
+    first: dict[Node | Group, int] = {}
+    return {group: first.setdefault(_left_side(group) or group, rank) for rank, group in enumerate(groups)}
 
 
 def _left_side(group: Group) -> Node | None:

@@ -1,0 +1,9 @@
+"""The C library's heap."""
+
+import ctypes
+
+
+def release_freed_memory() -> None:
+    """glibc would keep what tracing and compiling have freed, which is tens of megabytes."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
