@@ -93,3 +93,8 @@ def test_a_sliced_transpose_of_two_equal_symbolic_lengths_compiles():
     x = np.arange(100, dtype=np.float32).reshape(2, 5, 2, 5)
     program = bg.compile(function, bg.Spec((2, "n", 2, "n"), "float32"))
     np.testing.assert_array_equal(program(x), x.transpose(0, 2, 3, 1)[:, 1:, 1:, 1:] + 1)
+
+
+def test_one_row_of_16_bit_floats_by_a_wide_matrix():
+    x, matrix = np.float16([1, 2]), (np.arange(2200) % 7).astype(np.float16).reshape(2, 1100)
+    np.testing.assert_array_equal(bg.jit(lambda x, matrix: x @ matrix)(x, matrix).numpy(), x @ matrix)

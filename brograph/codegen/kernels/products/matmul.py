@@ -172,7 +172,7 @@ def lower(group: Group, target: Target) -> Launch:
     depth = maximum(lengths.total(node.operands[0].shape[-1] for node in nodes), 16)
     sharing: Length = 1
     if any(each.left.is_staged for each in products):
-        sharing = even_blocks(spans, maximum(_STAGED_COLUMNS // span, units // _STAGING_TASKS), 1)
+        sharing = even_blocks(spans, maximum(maximum(_STAGED_COLUMNS // span, 1), units // _STAGING_TASKS), 1)
     per_task = maximum(_TASK_PRODUCTS // (block_rows * span * depth), sharing)
     arguments |= {"rows": rows, "block_rows": block_rows, "blocks": blocks, "spans": spans}
     arguments |= {"units": units, "units_per_task": per_task}
