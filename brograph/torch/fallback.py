@@ -12,9 +12,8 @@ from torch.utils import _pytree as pytree
 import brograph as bg
 from brograph.torch import memory
 from brograph.torch.decompositions import is_traced
-from brograph.torch.lengths import Lengths
+from brograph.torch.lengths import SCALAR_DTYPES, Lengths
 
-_SCALARS = {torch.SymInt: bg.int64, torch.SymFloat: bg.float64, torch.SymBool: bg.bool}
 _TOKEN = bg.Spec((), bg.int64)
 _tickets = itertools.count()
 # The results of ops whose lengths are being measured.
@@ -30,7 +29,7 @@ def in_pytorch(node: torch.fx.Node, values: Any, fakes: Any, lengths: Lengths, t
     kinds = [type(leaf) if is_traced(leaf) else None for leaf in leaves]
     given = structure.flatten_up_to(values)
     operands = [
-        each if isinstance(each, bg.Tensor) else bg.asarray(each, dtype=_SCALARS[kind])
+        each if isinstance(each, bg.Tensor) else bg.asarray(each, dtype=SCALAR_DTYPES[kind])
         for each, kind in zip(given, kinds, strict=True)
         if kind
     ]
@@ -40,7 +39,7 @@ def in_pytorch(node: torch.fx.Node, values: Any, fakes: Any, lengths: Lengths, t
     unused = _unused(node) if result_structure.num_children == len(results) else set()
     results = [None if number in unused else each for number, each in enumerate(results)]
     wanted = [number for number, each in enumerate(results) if is_traced(each)]
-    dtypes = [_SCALARS.get(type(results[n])) or memory.DTYPES[results[n].dtype] for n in wanted]
+    dtypes = [SCALAR_DTYPES.get(type(results[n])) or memory.DTYPES[results[n].dtype] for n in wanted]
 
     def compute(arrays: Sequence[Any]) -> list[Any]:
         remaining = iter(arrays)
@@ -96,7 +95,7 @@ def _measured(
 
 
 def _operand(array: Any, kind: type) -> Any:
-    return array.item() if kind in _SCALARS else memory.copied(array)
+    return array.item() if kind in SCALAR_DTYPES else memory.copied(array)
 
 
 def _array(result: Any, dtype: Any) -> Any:

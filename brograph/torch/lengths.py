@@ -13,6 +13,8 @@ import torch
 import brograph as bg
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+# In which a symbolic number is passed to or from a program.
+SCALAR_DTYPES = {torch.SymInt: bg.int64, torch.SymFloat: bg.float64, torch.SymBool: bg.bool}
 # For a length that depends on data.
 _GUESS = 64
 # Beyond these, a bound only says that a length is an int64.

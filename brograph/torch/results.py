@@ -13,7 +13,7 @@ from brograph.torch import memory
 from brograph.torch.decompositions import is_mutating
 from brograph.torch.errors import UnsupportedError
 from brograph.torch.interpreter import Frame
-from brograph.torch.lengths import SYMBOLIC
+from brograph.torch.lengths import SCALAR_DTYPES, SYMBOLIC
 
 
 class _Made(NamedTuple):
@@ -26,7 +26,6 @@ class _Made(NamedTuple):
 
 
 _Maker: TypeAlias = Callable[[_Made], Any]
-_SCALARS = {torch.SymInt: bg.int64, torch.SymFloat: bg.float64, torch.SymBool: bg.bool}
 
 
 class Results:
@@ -84,7 +83,7 @@ class Results:
     def _by_value(self, frame: Frame, output: Any, fake: Any) -> _Maker:
         value = frame.values[output] if isinstance(output, Node) else output
         if isinstance(fake, SYMBOLIC):
-            place = self.compute(bg.asarray(value, dtype=_SCALARS[type(fake)]))
+            place = self.compute(bg.asarray(value, dtype=SCALAR_DTYPES[type(fake)]))
             return lambda made: made.tensors[place].item()
         if not isinstance(value, bg.Tensor):
             return lambda _: value

@@ -8,7 +8,7 @@ from typing import Any
 
 import brograph as bg
 from brograph import Tensor
-from brograph.torch.converters.support import along, as_tensor, at_least_1d, axis_of, laid_along, line
+from brograph.torch.converters.support import along, as_tensor, at_least_1d, axis_of, laid_along, line, pulled_back
 from brograph.torch.registry import Call, converts
 
 # PyTorch's way to say "to the end".
@@ -152,7 +152,7 @@ for _name, _mode in (("reflection", "reflect"), ("replication", "replicate")):
 
 @converts(*(f"replication_pad{rank}d_backward" for rank in (1, 2, 3)))
 def replication_backward(g: Tensor, x: Tensor, widths: Sequence[Any]) -> Tensor:
-    return bg.vjp(lambda x: _pad_from_edges("replicate", x, widths), x)[1](g)[0]
+    return pulled_back(lambda x: _pad_from_edges("replicate", x, widths), g, x)[0]
 
 
 @converts(*_with_copies("unfold"))
