@@ -95,8 +95,8 @@ def why_stored(decided: Schedule, node: Node) -> str:
     return decided.fusion.reasons.get(node, "it is the new value of a state")
 
 
-def where_stored(decided: Schedule, node: Node, names: Mapping[Node, str]) -> str:
-    owner = decided.order.owner(node)
+def where_stored(decided: Schedule, node: Node, step: int, names: Mapping[Node, str]) -> str:
+    owner = decided.order.owner(node, step)
     if owner.name == "input":
         return f"place of {names[owner]}"
     if owner in decided.arena.offset_of:
@@ -118,7 +118,8 @@ def _kernels_text(decided: Schedule) -> str:
             for node in sorted(nodes_of(group), key=rank.__getitem__):
                 lines.append(print_node(node, names))
                 if node in group.writes:
-                    lines[-1] += f"  # stored in {where_stored(decided, node, names)}: {why_stored(decided, node)}"
+                    place = where_stored(decided, node, number, names)
+                    lines[-1] += f"  # stored in {place}: {why_stored(decided, node)}"
                 if node in decided.bodies:
                     lines[-1] += f" {{\n{textwrap.indent(_kernels_text(decided.bodies[node]), '    ')}}}"
     return "\n".join(lines) + "\n"

@@ -34,8 +34,8 @@ class Planned:
     units: dict[str, Unit]
     # Its order has a step for each of the plan's spans.
     schedule: Schedule
-    # Where a stored node is kept.
-    place: Callable[[Pointer], Place]
+    # Where a stored node is kept at a step.
+    place: Callable[[Pointer, int], Place]
 
 
 def tuned_for(graph: Graph, target: Target) -> Graph:
@@ -88,7 +88,7 @@ def make_plan(graph: Graph, target: Target, steady: SteadySizes | None = None) -
         first_write=ends[[*writes, True].index(True)],
         extras=tuple(sorted({extra for unit in planner.symbols for extra in unit.extras(target)})),
     )
-    return Planned(plan, {symbol: unit for unit, symbol in planner.symbols.items()}, decided, scope.place)
+    return Planned(plan, {symbol: unit for unit, symbol in planner.symbols.items()}, decided, scope.place_at)
 
 
 class _Planner:
@@ -132,9 +132,10 @@ class _Scope:
         self.pending = list(self.order.graph.requirements)
         self._unknown = {name for node in self.order.graph.nodes for name in defined_by(node)}
         self._slots = [self._new_slot(number) for number in range(len(decided.arena.slots))]
+        self._step = 0
 
     def steps_for(self, number: int) -> list[_Step]:
-        groups, arena = self.order.steps[number], self.schedule.arena
+        groups, arena, self._step = self.order.steps[number], self.schedule.arena, number
         for slot in arena.opened[number]:
             if self._slots[slot].kind == "heap":
                 self.planner.sizer.allocate(self._slots[slot], arena.slots[slot])
@@ -162,7 +163,10 @@ class _Scope:
                 self.pending.append(requirement)
 
     def place(self, pointer: Pointer) -> Place:
-        owner = self.order.owner(pointer.node)
+        return self.place_at(pointer, self._step)
+
+    def place_at(self, pointer: Pointer, step: int) -> Place:
+        owner = self.order.owner(pointer.node, step)
         if owner in self.sources:
             weight, weights = Weight(self.sources[owner], pointer.layout), self.planner.weights
             start = Place("weight", weights.setdefault(weight, len(weights)))

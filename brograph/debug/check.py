@@ -191,7 +191,7 @@ class _KernelCheck:
         self.view = next(pauses)
 
         def memory(node: Node) -> Array:
-            return self.view(self.planned.place(Pointer(node)), node.shape, node.dtype)
+            return self.view(self.planned.place(Pointer(node), number), node.shape, node.dtype)
 
         for number, step in enumerate(self.steps):
             yield from self._check_operands(number, reads[number], memory)
@@ -233,12 +233,14 @@ class _KernelCheck:
             is_weight = node.name == "input" and node.attributes.weight
             if not is_weight and memory(node).tobytes() != np.asarray(self.values[node]).tobytes():
                 detail = f"{self.names[node]} is overwritten, or not yet written, when kernel {number} reads it"
-                is_in_arena = self.planned.place(Pointer(node)).kind in ("slot", "heap")
+                is_in_arena = self.planned.place(Pointer(node), number).kind in ("slot", "heap")
                 yield Finding("pass", "memory" if is_in_arena else "order", node.source, detail)
 
     def _check_results(self, number: int, step: list[Group], memory: Callable[[Node], Array]) -> Iterator[Finding]:
         written = [node for group in step for node in group.writes]
         reads = {node for group in step for node in group.reads}
+        for node in written:
+            self.values.pop(node, None)  # It may be stored a second time.
         reference, summary = Reference(self.values, written, self.view.symbols), summarise(step)
         for position, node in enumerate(written):
             got, name = memory(node).copy(), self.names[node]

@@ -53,7 +53,7 @@ class _Description:
         steps = zip(self.schedule.order.steps, self.planned.plan.span_symbols(), strict=True)
         return {
             "nodes": list(map(self._node, self.names)),
-            "kernels": [self._kernel(groups, symbol) for groups, symbol in steps],
+            "kernels": [self._kernel(number, groups, symbol) for number, (groups, symbol) in enumerate(steps)],
             "files": [{"path": file, "lines": _excerpt(file, lines)} for file, lines in self.lines.items()],
             "code": self._code(),
         }
@@ -70,7 +70,7 @@ class _Description:
             "isOutput": node in self.outputs,
         }
 
-    def _kernel(self, groups: list[Group], symbol: str | None) -> dict[str, Any]:
+    def _kernel(self, number: int, groups: list[Group], symbol: str | None) -> dict[str, Any]:
         summary = summarise(groups)
         return {
             "kind": summary.kind,
@@ -83,7 +83,7 @@ class _Description:
                 {
                     "node": self.numbers[node],
                     "reason": why_stored(self.schedule, node),
-                    "place": where_stored(self.schedule, node, self.names),
+                    "place": where_stored(self.schedule, node, number, self.names),
                 }
                 for group in groups
                 for node in group.writes

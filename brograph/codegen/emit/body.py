@@ -73,9 +73,8 @@ class KernelBody:
         scratch_bytes: Length = SCRATCH_HEADER,
     ) -> Launch:
         """Adds the template's own arguments to those of the body."""
-        is_product = self.group.has_epilogue or bool(self.group.strided)
-        arguments = {**self.arguments, **sizes, **others}
-        return Launch(spec, arguments, self.sizes | set(sizes), tasks, scratch_bytes, self.checks, is_product)
+        arguments, flushes = {**self.arguments, **sizes, **others}, self.group.flushes_subnormals
+        return Launch(spec, arguments, self.sizes | set(sizes), tasks, scratch_bytes, self.checks, flushes)
 
     def compute(self, root: Node, position: Length) -> int:
         """The value of a root, which the group's later roots then read."""

@@ -40,6 +40,8 @@ class Group:
     strided: dict[tuple[Node, int], tuple[Node, Matrices]] = field(default_factory=dict)
     # The roots that are needed outside.
     writes: list[Node] = field(default_factory=list)
+    # Whether it computes again what a product's kernel did, and so must round as that does.
+    repeats_product: bool = False
 
     @property
     def products(self) -> list[Node]:
@@ -48,6 +50,10 @@ class Group:
     @property
     def has_epilogue(self) -> bool:
         return any(root.primitive.has_epilogue for root in self.roots)
+
+    @property
+    def flushes_subnormals(self) -> bool:
+        return self.has_epilogue or bool(self.strided) or self.repeats_product
 
     def named(self, name: str) -> list[Node]:
         """The roots and inlined nodes of one primitive."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from brograph.ir.bodies import is_sized_apart
 from brograph.ir.lengths import Length, estimate
 from brograph.ir.node import Node
+from brograph.ir.schedule.groups import SAME
 from brograph.ir.schedule.order import Order
 
 # Only the slots that were freed last are looked at: that keeps the pass linear, and they are still in the cache.
@@ -33,13 +34,10 @@ def plan_memory(order: Order, held: Collection[Node] = ()) -> Arena:
     """`held` are the owners of the outputs that nobody can make room for beforehand, and that stay in the arena."""
     outside = {*order.graph.inputs, *map(order.owner, order.outputs)}.difference(held)
     alone = {*held, *order.resized()}
-    touched = [
-        [owner for owner in dict.fromkeys(map(order.owner, nodes)) if owner not in outside]
-        for nodes in ([node for group in step for node in (*group.reads, *group.writes)] for step in order.steps)
-    ]
+    touched = [[each for each in _owners(order, number) if each not in outside] for number in range(len(order.steps))]
     last_step = {node: number for number, nodes in enumerate(touched) for node in nodes}
     arena = Arena([], {}, [[] for _ in touched], set())
-    _place_large_values(arena, touched, last_step, alone)
+    _place_large_values(arena, order, touched, last_step, alone)
     typical = [0] * len(arena.slots)
     free: list[int] = []
     # A slot's room is settled before its first use, so later sizings can give an earlier slot only what is fixed.
@@ -73,21 +71,47 @@ def plan_memory(order: Order, held: Collection[Node] = ()) -> Arena:
     return arena
 
 
-def _place_large_values(arena: Arena, touched: list[list[Node]], last_step: dict[Node, int], alone: set[Node]) -> None:
-    """Each takes the smallest gap that holds it, or else goes after the others."""
+def _owners(order: Order, number: int) -> dict[Node, None]:
+    """Those of all that a step reads and writes."""
+    return {order.owner(node, number): None for group in order.steps[number] for node in (*group.reads, *group.writes)}
+
+
+def _overwritable(order: Order, number: int, result: Node) -> list[Node]:
+    """The owners of the operands of which a step reads each element only where it writes that of `result`."""
+    group = order.steps[number][0]
+    if group.kind not in ("map", "rows") or result not in group.writes or result.size != group.size:
+        return []
+    owners = [order.owner(node, number) for node in group.reads]
+    return [
+        owner
+        for owner, (node, relations) in zip(owners, group.reads.items(), strict=True)
+        if relations == {SAME} and (node.size, node.dtype) == (result.size, result.dtype) and owners.count(owner) == 1
+    ]
+
+
+def _place_large_values(
+    arena: Arena, order: Order, touched: list[list[Node]], last_step: dict[Node, int], alone: set[Node]
+) -> None:
+    """Each replaces an operand that ends, or takes the smallest gap that holds it, or else goes after the others."""
     taken: list[tuple[int, int]] = []
     spans: dict[Node, tuple[int, int]] = {}
     for number, nodes in enumerate(touched):
+        ending = [node for node in nodes if last_step[node] == number]
         for node in nodes:
             size = node.size * node.dtype.itemsize
-            if node not in spans and node not in alone and isinstance(size, int) and size >= _LARGE_BYTES:
+            if node in spans or node in alone or not isinstance(size, int) or size < _LARGE_BYTES:
+                continue
+            if replaced := [each for each in _overwritable(order, number, node) if each in ending and each in spans]:
+                spans[node] = spans[replaced[0]]
+                ending.remove(replaced[0])
+            else:
                 ends = [0, *(end for _, end in taken)]
                 gaps = [(start - end, end) for end, (start, _) in zip(ends, taken, strict=False) if start - end >= size]
                 start = min(gaps)[1] if gaps else ends[-1]
                 spans[node] = start, start + size + -size % _PAGE_BYTES
                 bisect.insort(taken, spans[node])
-        for node in nodes:
-            if node in spans and last_step[node] == number:
+        for node in ending:
+            if node in spans:
                 taken.remove(spans[node])
     if spans:
         arena.slots.append({max(end for _, end in spans.values()): None})

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import networkx as nx
 
@@ -31,8 +31,12 @@ class Order:
     owners: dict[Node, Node]
     # The stored node that is each output.
     outputs: list[Node]
+    # For each node that is stored twice: the step that does so again, and a stand-in that owns the second buffer.
+    recomputed: dict[Node, tuple[int, Node]] = field(default_factory=dict)
 
-    def owner(self, node: Node) -> Node:
+    def owner(self, node: Node, step: int = 0) -> Node:
+        if node in self.recomputed and step >= self.recomputed[node][0]:
+            return self.recomputed[node][1]
         return self.owners.get(node, node)
 
     def resized(self) -> set[Node]:
@@ -84,6 +88,7 @@ def _ranks(dependencies: nx.DiGraph) -> dict[Group, float]:
     for group in reversed(list(nx.topological_sort(dependencies))):
         ranks[group] = min(ranks[each] for each in (group, *dependencies.successors(group)))
     ranks = _with_products_together(nx.lexicographical_topological_sort(dependencies, key=ranks.__getitem__))
+    _finish_branches_early(ranks, dependencies)
     # What only rearranges inputs, such as trained filters, frees no memory, and so waits until it is needed.
     waiting: dict[Group, None] = {}
     for group in ranks:
@@ -93,6 +98,25 @@ def _ranks(dependencies: nx.DiGraph) -> dict[Group, float]:
         needed = min((ranks[each] for each in dependencies.successors(group)), default=ranks[group])
         ranks[group] = math.ceil(needed) - 0.5
     return ranks
+
+
+def _finish_branches_early(ranks: dict[Group, float], dependencies: nx.DiGraph) -> None:
+    """What serves only one output, as a weight's gradient does, runs as soon as it can and lets go of what it reads.
+
+    The groups in `ranks` are in an order in which they could run.
+    """
+    users, places = dependencies.succ, {group: place for place, group in enumerate(ranks)}
+    # For each group, the last place of those that it needs and shares with others.
+    forks: dict[Group, int] = {}
+    for group in ranks:
+        sources = dependencies.pred[group]
+        forks[group] = max((places[each] if len(users[each]) > 1 else forks[each] for each in sources), default=-1)
+    branches: dict[Group, int] = {}
+    for group in reversed(places):
+        if len(users[group]) <= 1:
+            fork = next((branches.get(user, -1) for user in users[group]), forks[group])
+            if fork >= 0:
+                branches[group], ranks[group] = fork, min(ranks[group], fork + 0.5)
 
 
 def _with_products_together(groups: Iterable[Group]) -> dict[Group, float]:

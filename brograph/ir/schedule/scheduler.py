@@ -12,6 +12,7 @@ from brograph.ir.passes.pipeline import after_each_pass
 from brograph.ir.schedule.fuse import Fusion, fuse
 from brograph.ir.schedule.memory import Arena, plan_memory
 from brograph.ir.schedule.order import Order, put_in_order
+from brograph.ir.schedule.recompute import recompute_across_peak
 
 
 @dataclass
@@ -32,6 +33,7 @@ def schedule(graph: Graph, is_body: bool = False) -> Schedule:
     with typically(graph.typical):
         fusion = fuse(graph)
         order = put_in_order(fusion)
+        recompute_across_peak(order)
         loops = {node: _body_graph(node, graph) for node in graph.nodes if node.name == "loop"}
         bodies = {node: schedule(body, is_body=True) for node, body in loops.items()}
         return Schedule(folded, fusion, order, plan_memory(order, _held(order, is_body)), bodies)
