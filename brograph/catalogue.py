@@ -131,7 +131,7 @@ from brograph.ops.array.namespace import (
     isdtype as isdtype,
     result_type as result_type,
 )
-from brograph.ops.array.products import linear as linear, matmul as matmul
+from brograph.ops.array.products import indexed_linear as indexed_linear, linear as linear, matmul as matmul
 from brograph.ops.array.quantized import (
     dequantize as dequantize,
     from_blocks as from_blocks,

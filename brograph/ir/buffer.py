@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import mmap
 import weakref
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple, TypeAlias
@@ -24,6 +25,11 @@ def aligned_empty(shape: tuple[int, ...], dtype: DType, alignment: int = ALIGNME
         size *= length
     memory = np.empty(size + alignment, np.uint8)
     return np.ndarray(shape, dtype, memory, -ctypes.addressof(_first_byte(memory)) % alignment)
+
+
+def untouched_zeros(shape: tuple[int, ...], dtype: DType) -> Array:
+    """Zeros that take memory a page at a time, as they are written. NumPy's would take it in huge pages."""
+    return np.ndarray(shape, dtype, mmap.mmap(-1, math.prod(shape) * dtype.itemsize, access=mmap.ACCESS_COPY))
 
 
 def bytes_of(array: Array) -> memoryview:

@@ -117,6 +117,8 @@ class Primitive:
     strided: tuple[bool, ...] = ()
     # Whether the kernel computes its other operands where it needs them, as opposed to reading them from memory.
     computes_operands: bool = False
+    # Whether it is a product whose last operand chooses a matrix for each row.
+    is_indexed: bool = False
     # How the kernel wants operands that are weights. None if a view of one will do.
     weights: WeightUse | None = None
     # How much larger than the weights behind it a folded result may be, or with `weights` a folded operand.

@@ -1,6 +1,7 @@
 """The only mutable thing, and the rules that let a compiled call write it in place."""
 
 import itertools
+import math
 import operator
 import signal
 import threading
@@ -8,10 +9,11 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn, TypeAlias, TypeVar
 
-from brograph.ir.buffer import aligned_empty
+from brograph.ir import dtypes
+from brograph.ir.buffer import aligned_empty, untouched_zeros
 from brograph.ir.dtypes import DType
 from brograph.ir.node import Array, Node, type_text
-from brograph.ir.primitives.leaves import constant
+from brograph.ir.primitives.leaves import Full, constant
 from brograph.runtime.executable import Outcome, Progress, followed
 from brograph.system.forks import repair_in_child
 from brograph.system.interrupts import handlers_delayed
@@ -25,6 +27,7 @@ Result = TypeVar("Result")
 _Run: TypeAlias = Callable[[list[Array]], list[Array]]
 
 _PATIENCE_SECONDS = 1.0
+_LEAST_BLANK_BYTES = 2**20
 _lock_of = operator.attrgetter("_lock")
 _is_shared = operator.attrgetter("_shared")
 _release = operator.methodcaller("release")
@@ -34,7 +37,8 @@ class State:
     """A variable that holds a tensor: a parameter, an optimiser's moment, a cache or a counter.
 
     Read and assign `value`. Under `jit` and `compile`, the states that a function touches are found by tracing and are
-    updated in place. A tensor or a NumPy view that was read earlier keeps its old value.
+    updated in place. A tensor or a NumPy view that was read earlier keeps its old value. A large one that starts as
+    `zeros` takes memory only where it is written.
     """
 
     __slots__ = ("__weakref__", "_absence", "_dtype", "_lock", "_shape", "_shared", "_tensor", "_update", "name")
@@ -122,9 +126,19 @@ class State:
     def _writable(self, keep_contents: bool) -> Array:
         if self._tensor is not None and not self._shared:
             return self._tensor._value  # type: ignore[return-value]
-        if keep_contents:
-            return aligned_copy(self._current().numpy(), self.dtype)
-        return aligned_empty(self.shape, self.dtype)
+        if not keep_contents:
+            return aligned_empty(self.shape, self.dtype)
+        if self._is_blank():
+            return untouched_zeros(self.shape, self.dtype)
+        return aligned_copy(self._current().numpy(), self.dtype)
+
+    def _is_blank(self) -> bool:
+        """Whether it holds many zeros that have not been computed."""
+        node = self._current()._value
+        if not isinstance(node, Node) or math.prod(self.shape) * self.dtype.itemsize < _LEAST_BLANK_BYTES:
+            return False
+        # Another thread may be settling the node, so its attributes are read once.
+        return isinstance(filled := node.attributes, Full) and dtypes.bits_of(filled.value, self.dtype) == 0
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
         raise TypeError(f"{self!r} is not a tensor: use its .value")
@@ -155,7 +169,8 @@ class _Update(Progress):
     def perform(self) -> list[Array]:
         _complete_updates(self.states)
         if any(map(_is_shared, self.states)):
-            realize([state._current() for state in itertools.compress(self.states, self.keep_contents)])
+            kept = itertools.compress(self.states, self.keep_contents)
+            realize([state._current() for state in kept if not state._is_blank()])
         key = 0
         try:
             for state in self.states:

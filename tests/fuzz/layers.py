@@ -184,6 +184,36 @@ def quantized_product(w):
         w.let(f"bg.embedding({w.leaf([w.length()], 'int32', (0, columns - 1))}, {matrix})", Known(1.5, False, 1e-6))
 
 
+def indexed_product(w):
+    count, rows, depth = w.one_of(1, 3, 8), _sized(w, 1, 2, 4, 13, 140), w.one_of(32, 96, 256)
+    x = _matrices(w, [], rows, depth, dtypes.float32)
+    indices = w.leaf((rows,), "int32", (0, w.one_of(0, count - 1, count - 1)))
+    rounds, columns = w.chance(0.5) and not x.known.error, w.one_of(64, 64, 128, 19)
+    for _ in range(w.one_of(1, 2)):
+        format = w.one_of("q8_0", "q4_0", "q5_1", "q6_k" if depth == 256 else "iq4_nl")
+        stack = f"quantized('{format}', {columns}, {depth}, {w.below(3)}, {count})"
+        if w.chance(0.3):
+            stack = w.leaf(
+                (count, columns, depth), w.one_of("float32", "float16"), (-1, 1), w.one_of("weight", "input")
+            )
+        known = summed(multiplied(x.known, Known(1.5)), depth)
+        w.let(f"{'rounding_linear' if rounds else 'bg.indexed_linear'}({x}, {stack}, {indices})", known)
+
+
+def paged_heads(w):
+    batch, rows, depth = _sized(w, 1, 3), _sized(w, 1, 2, 5, 70), w.one_of(8, 19, 64)
+    pages, length, shared = w.one_of(1, 5), w.one_of(1, 7, 64, 270), w.one_of(1, 2, 4)
+    q = _matrices(w, [batch, 4], rows, depth, dtypes.float32)
+    k, v = (_matrices(w, [pages, shared], length, depth, dtypes.float32) for _ in range(2))
+    table = w.leaf((batch, w.one_of(1, 3)), "int32", (0, pages - 1))
+    scores = summed(multiplied(q.known, k.known), depth)
+    scale = 12 / scores.bound
+    known = Known(v.known.bound + 1, False, v.known.error + 2 * (scale * scores.error + 1e-5) * v.known.bound)
+    options = ", ".join(each for each in ["is_causal=True", "window_size=(70, 3)", "kv_len=100"] if w.chance(0.4))
+    options = f"scale={scale}, enable_gqa=True, page_table={table}, {options}"
+    w.let(f"bg.scaled_dot_product_attention({q}, {k}, {v}, {options})", known)
+
+
 def dequantized_product(w):
     """With a weight that is written as `(codes - zero) * scale`, and perhaps a left side that is too."""
 
@@ -262,6 +292,8 @@ LAYERS = {
     deep_product: 5,
     product_in_shorts: 1,
     quantized_product: 4,
+    indexed_product: 4,
+    paged_heads: 2,
     dequantized_product: 3,
     dequantized_convolution: 4,
     heads: 5,

@@ -154,14 +154,15 @@ def _words(expression):
 
 
 @functools.lru_cache(16)
-def quantized(format, rows, columns, seed):
+def quantized(format, rows, columns, seed, *stack):
+    values = np.random.default_rng(seed).uniform(-1, 1, (*stack, rows, columns))
     with bg.options(eager=True):
-        return bg.quantize(np.random.default_rng(seed).uniform(-1, 1, (rows, columns)).astype(np.float32), format)
+        return bg.quantize(values.astype(np.float32), format)
 
 
-def rounding_linear(x, weight):
+def rounding_linear(x, weight, *indices):
     with bg.options(int8_activations=True):
-        return bg.linear(x, weight)
+        return (bg.indexed_linear if indices else bg.linear)(x, weight, *indices)
 
 
 def in_shorts(left, right, width):

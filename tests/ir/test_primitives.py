@@ -10,11 +10,11 @@ from brograph.ir.node import PRIMITIVES, Kind
 
 SAMPLED = [name for name, primitive in PRIMITIVES.items() if primitive.samples]
 # Their gradients are by design not those of their values.
-REDEFINED = {"stop_gradient", "straight_through", "integer_matmul"}
+REDEFINED = {"stop_gradient", "straight_through", "integer_matmul", "indexed_integer_matmul"}
 # No forward graph has these: they are made by a pass.
 NEVER_FORWARD = {"short_matmul", "depthwise", "planar", "pool", "to_tiles", "from_tiles"}
-# It has no float64 form, and a test of its own.
-FLOAT32_ONLY = {"quantized_matmul"}
+# They have no float64 form, and a test of their own.
+FLOAT32_ONLY = {"quantized_matmul", "indexed_quantized_matmul"}
 STEP = 1e-6
 
 
@@ -102,9 +102,10 @@ def test_first_and_second_gradients_match_finite_differences(name):
         checked_gradients(checked_gradients([node], draw), draw)
 
 
-def test_the_gradient_of_a_quantized_product_is_its_transpose():
+@pytest.mark.parametrize("name", sorted(FLOAT32_ONLY))
+def test_the_gradient_of_a_quantized_product_is_its_transpose(name):
     draw = Draw()
-    for sample in float_samples("quantized_matmul", draw):
+    for sample in float_samples(name, draw):
         x, cotangent = sample.operands[0], draw(sample.shape)
         y, gradient = evaluate([sample, *autodiff.gradients([sample], [x], [cotangent])], draw.arrays)
         np.testing.assert_allclose(np.sum(gradient * draw.arrays[x]), np.sum(y * draw.arrays[cotangent]), rtol=1e-4)

@@ -36,7 +36,7 @@ def use_shorts(graph: Graph) -> Graph:
             # The first is the fastest, and a later one is taken if it saves a good part of the work.
             costs = {each: -(-columns // each) * each * 1.08**n for n, each in enumerate(graph.short_widths)}
             return short_product(result.operands[0], result.operands[1], min(costs, key=costs.__getitem__))
-        if node.name == "attention" and _attention_gains(*node.operands[:3]):
+        if node.name == "attention" and _attention_gains(*node.operands[:4]):
             return node.primitive.make(result.operands, node.attributes._replace(in_shorts=True))
         return result
 
@@ -53,7 +53,7 @@ def _product_gains(node: Node, has_weight: bool) -> bool:
     return has_runs or (layout.is_even and layout.rows.strides == (1,))
 
 
-def _attention_gains(queries: Node, keys: Node, values: Node) -> bool:
-    depths = queries.shape[-1], values.shape[-1]
+def _attention_gains(queries: Node, keys: Node, values: Node, bias: Node) -> bool:
+    depths = keys.shape[-1], values.shape[-1]
     is_deep = all(isinstance(each, int) and _LEAST_HEAD <= each <= PART for each in depths)
-    return is_deep and min(estimate(queries.shape[-2]), estimate(keys.shape[-2])) >= _LEAST_TOKENS
+    return is_deep and min(estimate(queries.shape[-2]), estimate(bias.shape[-1])) >= _LEAST_TOKENS

@@ -130,6 +130,8 @@ def _transposes(node: Node) -> bool:
 
 def _with_shared_heads(attention: Node) -> Node:
     """Gives an axis of its own to the query heads that share a key and value head, so that those need no copies."""
+    if attention.attributes.paged:
+        return attention
     keys, values = attention.operands[1:3]
     groups = set()
     for stored in (keys, values):

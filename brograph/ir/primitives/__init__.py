@@ -11,6 +11,7 @@ from brograph.ir.primitives import (
     elementwise,
     fourier,
     functions,
+    indexed,
     leaves,
     philox,
     products,

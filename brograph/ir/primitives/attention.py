@@ -12,6 +12,7 @@ from brograph.ir.primitives import composites
 from brograph.ir.primitives.elementwise import tanh
 from brograph.ir.primitives.products import matmul
 from brograph.ir.primitives.rules import expect, expect_dtype
+from brograph.ir.primitives.views import clamp_positions, gather
 
 HIDING_BIAS = -1e30
 
@@ -26,6 +27,8 @@ class Attention(NamedTuple):
     blind_is_nan: bool = False
     # Whether its two products may be done in 16-bit integers.
     in_shorts: bool = False
+    # Whether keys and values lie in pages, (..., pages, page length, features), of which the last operand lists some.
+    paged: bool = False
 
 
 class AttentionOperands(NamedTuple):
@@ -42,8 +45,31 @@ class AttentionOperands(NamedTuple):
     sinks: Any = None  # (..., q), if given: the score of one more key, whose value is zeros
 
 
-def _attention_type(_: Attention, *operands: Node) -> tuple[Shape, DType]:
-    queries, keys, values, bias, first, stop, scale, cap, *sinks = operands
+def _in_sequence(attributes: Attention, operands: tuple[Node, ...]) -> tuple[Node, ...]:
+    """The operands without pages. As with `gather`, ops put a `check` in front of their table."""
+    if not attributes.paged:
+        return operands
+    queries, *pools, table = (*operands[:3], operands[-1])
+    expect_dtype("attention", [dtypes.int64], table)
+    fits = table.ndim > 0 and all(pool.shape[:-3] == table.shape[:-1] and pool.ndim == table.ndim + 2 for pool in pools)
+    expect(fits and pools[0].shape[:-1] == pools[1].shape[:-1], "attention", "pages must fit their table", *operands)
+    return queries, *(listed_pages(pool, table) for pool in pools), *operands[3:-1]
+
+
+def listed_pages(pool: Node, table: Node) -> Node:
+    """`(..., n * rows, d)`: the pages of `pool`, `(..., pages, rows, d)`, that `table`, `(..., n)`, lists."""
+    positions = build.broadcast(build.reshape(table, (*table.shape, 1, 1)), (*table.shape, *pool.shape[-2:]))
+    pages = gather(pool, positions, axis=pool.ndim - 3)
+    return build.reshape(pages, (*table.shape[:-1], table.shape[-1] * pool.shape[-2], pool.shape[-1]))
+
+
+def _listed_pages(pool: Array, table: Array) -> Array:
+    pages = np.take_along_axis(pool, clamp_positions(table, pool.shape[-3])[..., None, None], -3)
+    return pages.reshape(*table.shape[:-1], table.shape[-1] * pool.shape[-2], pool.shape[-1])
+
+
+def _attention_type(attributes: Attention, *operands: Node) -> tuple[Shape, DType]:
+    queries, keys, values, bias, first, stop, scale, cap, *sinks = _in_sequence(attributes, operands)
     expect_dtype("attention", dtypes.WIDE_FLOATS, queries, bias, scale, cap, *sinks)
     for stored in (keys, values):
         if dtypes.computed_in(stored.dtype) != queries.dtype:
@@ -63,6 +89,8 @@ def _attention_type(_: Attention, *operands: Node) -> tuple[Shape, DType]:
 
 
 def _attention(attributes: Attention, *operands: Array) -> Array:
+    if attributes.paged:
+        operands = (operands[0], *(_listed_pages(pool, operands[-1]) for pool in operands[1:3]), *operands[3:-1])
     queries, keys, values, bias, first, stop, scale, cap, sinks = AttentionOperands(*operands)
     position = np.arange(keys.shape[-2])
     in_range = (first[..., None] <= position) & (position < stop[..., None])
@@ -84,7 +112,7 @@ def _attention(attributes: Attention, *operands: Array) -> Array:
 
 def _attention_from_primitives(attributes: Attention, *operands: Node) -> Node:
     """Stores the scores. What the kernel never reads is replaced by zeros, since a weight of 0 does not cancel NaN."""
-    queries, keys, values, bias, first, stop, scale, cap, sinks = AttentionOperands(*operands)
+    queries, keys, values, bias, first, stop, scale, cap, sinks = AttentionOperands(*_in_sequence(attributes, operands))
     first, stop = (build.reshape(end, (*end.shape, 1)) for end in (first, stop))
     is_read = build.positions(keys.shape, -2) < build.reduce(stop, "maximum", [-2])
     keys, values = (build.where(is_read, build.widen(stored), 0) for stored in (keys, values))
@@ -107,8 +135,8 @@ def _attention_from_primitives(attributes: Attention, *operands: Node) -> Node:
 
 
 def _attention_rule(step: Backward) -> Gradients:
-    queries, keys, values, bias, first, stop, scale, _, sinks = AttentionOperands(*step.operands)
-    if sinks is not None or any(step.attributes) or any(step.wanted[3:]):
+    queries, keys, values, bias, first, stop, scale, _, *extras = step.operands
+    if extras or any(step.attributes) or any(step.wanted[3:]):
         return autodiff.through(_attention_from_primitives, step)
     parts = _three_gradients(queries, keys, values, step.cotangent, bias, first, stop, scale)
     return [*(build.convert(part, like.dtype) for part, like in zip(parts, step.operands, strict=False)), *[None] * 5]
@@ -120,7 +148,11 @@ def _attention_samples(draw: Any) -> list[Node]:
     scalars = (full(0.4, (), dtypes.float32), full(1.5, (), dtypes.float32))
     one_query = (draw((2, 1, 37)), draw((2, 70, 37), "float16"), draw((2, 70, 64), "float16"), draw((2, 1, 70)))
     its_bounds = (draw((2, 1), "int64", -3, 20), draw((2, 1), "int64", 40, 80))
+    pools = (draw((2, 9, 14, 5)), draw((2, 9, 14, 19)))
     return [
+        attention(
+            tensors[0], *pools, tensors[3], *bounds, *scalars, draw((2, 5), "int64", 0, 8), capped=False, paged=True
+        ),
         *(attention(*tensors, *bounds, *scalars, capped=capped) for capped in (False, True)),
         attention(*one_query, *its_bounds, *scalars, capped=False),
         attention(*tensors, *bounds, *scalars, draw((2, 11)), capped=False),
@@ -129,9 +161,10 @@ def _attention_samples(draw: Any) -> list[Node]:
 
 def _flops(node: Node, by_keys: int, by_values: int) -> Length:
     """As if every query saw every key, in so many products as deep as the keys and so many as deep as the values."""
-    queries, keys, values, *_ = node.operands
+    queries, keys, values, *others = node.operands
     depth = by_keys * keys.shape[-1] + by_values * values.shape[-1]
-    return 2 * product(queries.shape[:-1]) * keys.shape[-2] * depth
+    pages = others[-1].shape[-1] if getattr(node.attributes, "paged", False) else 1
+    return 2 * product(queries.shape[:-1]) * pages * keys.shape[-2] * depth
 
 
 # softmax(scores) @ values over the keys that each query sees, and zeros where it sees none.

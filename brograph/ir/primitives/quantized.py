@@ -51,7 +51,7 @@ def _values(attributes: Quantized, packed: Array) -> Array:
     return storage.decode(storage.unpack(packed, attributes.scheme), attributes.scheme)[: attributes.rows]
 
 
-def _draw_matrix(draw: Any, format: str, rows: int, depth: int) -> Node:
+def draw_matrix(draw: Any, format: str, rows: int, depth: int) -> Node:
     """Random bytes. Those of the scales are such that they are ordinary floats, and the same goes for 8-bit floats."""
     scheme = SCHEMES[format]
     shape = (round_up(rows, ROW_MULTIPLE) // PANEL, depth // scheme.block)
@@ -81,7 +81,7 @@ decoded_rows: Primitive = Primitive(
     _decoded_rows,
     Quantized,
     lambda draw: [
-        decoded_rows(_draw_matrix(draw, name, 37, 512), draw((5,), "int64", 0, 36), format=name, rows=37)
+        decoded_rows(draw_matrix(draw, name, 37, 512), draw((5,), "int64", 0, 36), format=name, rows=37)
         for name in SCHEMES
     ],
     gradient=no_gradient,
@@ -116,7 +116,7 @@ quantized_matmul: Primitive = Primitive(
     lambda a, x, packed: x @ _values(a, packed)[:, : x.shape[1]].T,
     Quantized,
     lambda draw: [
-        quantized_matmul(draw((3, 256), low=-0.01, high=0.01), _draw_matrix(draw, name, 70, 256), format=name, rows=70)
+        quantized_matmul(draw((3, 256), low=-0.01, high=0.01), draw_matrix(draw, name, 70, 256), format=name, rows=70)
         for name in SCHEMES
     ],
     gradient=_product_gradient,
@@ -177,33 +177,41 @@ def _paired_codes(chunks: Node) -> tuple[Node, Node, Node]:
     return build.convert((low & 255) | (high << 8), int16), low + high, scales
 
 
-def _rounded_product(attributes: Rounded, x: Node, packed: Node) -> Node:
-    """Rounds each chunk of `x` to 8 bits. A chunk with NaN or an infinity makes its results NaN."""
+def _suits_pairs(format: str) -> bool:
+    """A whole chunk of products with 4 bits fits 16 bits as it is."""
+    return SCHEMES[format].bits > 4
+
+
+def rounded_rows(x: Node, format: str, in_pairs: bool | None = None) -> list[Node]:
+    """The codes, sums and scales of `x` with each chunk in 8 bits. NaN or an infinity makes a chunk's results NaN."""
+    in_pairs = _suits_pairs(format) if in_pairs is None else in_pairs
     x = build.pad(x, 1, 0, round_up(x.shape[1], CHUNK) - x.shape[1])
-    count, chunks, groups = x.shape[0], x.shape[1] // CHUNK, attributes.scheme.groups
-    rounding = _paired_codes if attributes.in_pairs else _single_codes
+    count, chunks, groups = x.shape[0], x.shape[1] // CHUNK, SCHEMES[format].groups
+    rounding = _paired_codes if in_pairs else _single_codes
     codes, terms, scales = rounding(build.reshape(x, (count, chunks, CHUNK)))
     totals = build.reduce(build.reshape(terms, (count, chunks, groups, terms.shape[2] // groups)), "add", [3])
     sums = build.convert(totals, float32) * build.reshape(scales, (*scales.shape, 1))
-    rows = [build.reshape(each, (count, product(each.shape[1:]))) for each in (codes, sums, scales)]
-    return integer_matmul(rows[0], packed, *rows[1:], format=attributes.format, rows=attributes.rows)
+    return [build.reshape(each, (count, product(each.shape[1:]))) for each in (codes, sums, scales)]
+
+
+def _rounded_product(attributes: Rounded, x: Node, packed: Node) -> Node:
+    codes, *factors = rounded_rows(x, attributes.format, attributes.in_pairs)
+    return integer_matmul(codes, packed, *factors, format=attributes.format, rows=attributes.rows)
 
 
 def product_with_rounding(x: Node, packed: Node, *, format: str, rows: Length) -> Node:
     """`quantized_matmul` in integers, unless the format holds floats."""
-    scheme = SCHEMES[format]
-    if scheme.is_float:
+    if SCHEMES[format].is_float:
         return quantized_matmul(x, packed, format=format, rows=rows)
-    # A whole chunk of products with 4 bits fits 16 bits as it is.
-    return rounded_matmul(x, packed, format=format, rows=rows, in_pairs=scheme.bits > 4)
+    return rounded_matmul(x, packed, format=format, rows=rows, in_pairs=_suits_pairs(format))
 
 
 def _integer_samples(draw: Any) -> list[Node]:
     x = build.convert(draw((7, 256), "int8", -127, 127), float32) * 1e-4
     names = [name for name, scheme in SCHEMES.items() if not scheme.is_float]
     ways = [Rounded(name, 70) for name in names] + [Rounded(name, 70, True) for name in ("q8_0", "q6_k", "iq4_nl")]
-    rounded = [_rounded_product(way, x, _draw_matrix(draw, way.format, 70, 256)) for way in ways]
-    return [*rounded, exact_product(draw((9, 40), "int8", -128, 127), _draw_matrix(draw, "int8", 70, 64), 70)]
+    rounded = [_rounded_product(way, x, draw_matrix(draw, way.format, 70, 256)) for way in ways]
+    return [*rounded, exact_product(draw((9, 40), "int8", -128, 127), draw_matrix(draw, "int8", 70, 64), 70)]
 
 
 # The same product for a left side of `int8` codes. After the matrix come either the sum of each group's values and the

@@ -121,7 +121,7 @@ class _Merger:
                 return f"{first.kind} and {second.kind} need different loops"
             if first.kind == "matmul":
                 products = first.products + second.products
-                if len(products) > _MAX_PRODUCTS or len({(node.name, node.shape, node.dtype) for node in products}) > 1:
+                if len(products) > _MAX_PRODUCTS or len(set(map(_tiling, products))) > 1:
                     return "the products cannot share their tiles"
         if _operations(first) + _operations(second) > _MAX_MERGED_OPERATIONS:
             return "the kernel would be too large"
@@ -186,6 +186,10 @@ def is_plain_copy(group: Group) -> bool:
     """Whether the group does nothing but copy an input."""
     root = group.roots[0]
     return len(group.roots) == 1 and root.name == "copy" and without_reshapes(root.operands[0]).name == "input"
+
+
+def _tiling(product: Node) -> tuple[object, ...]:
+    return product.name, product.shape, product.dtype, product.primitive.is_indexed and product.operands[-1]
 
 
 def _is_thin_byte_product(node: Node) -> bool:

@@ -4,10 +4,11 @@ from brograph.ir import build, dtypes
 from brograph.ir.dtypes import DType
 from brograph.ir.lengths import product
 from brograph.ir.node import Node
-from brograph.ir.primitives import products
-from brograph.ops.array.quantized import is_direct, times_transpose, weight_node
-from brograph.ops.support.broadcasting import common_length, expand, joint_shape, restate, shaped_as
-from brograph.ops.support.operands import TensorLike, float_node, require_rank, rounded
+from brograph.ir.primitives import indexed, products
+from brograph.ops.array.quantized import is_direct, is_direct_stack, times_indexed, times_transpose, weight_node
+from brograph.ops.support.broadcasting import aligned_to, common_length, expand, joint_shape, restate, shaped_as
+from brograph.ops.support.operands import TensorLike, float_node, integer_node, require_rank, rounded
+from brograph.ops.support.positions import checked_positions
 from brograph.tensor.backlog import watched
 from brograph.tensor.quantized import QuantizedTensor
 from brograph.tensor.tensor import Tensor
@@ -74,3 +75,27 @@ def linear(x: TensorLike, weight: TensorLike, bias: TensorLike = None) -> Tensor
         offsets = shaped_as("linear", "bias", float_node("linear", "bias", bias), matrix.shape[:1])
         result = result + build.broadcast(build.convert(offsets, left.dtype), result.shape)
     return watched(rounded(result, node.dtype))
+
+
+def indexed_linear(x: TensorLike, weight: TensorLike, indices: TensorLike) -> Tensor:
+    """`linear` of each row of `x`, `(..., in)`, with the matrix `weight[index]`, as in a mixture of experts.
+
+    `weight` is a float or quantised stack `(count, out, in)`, and `indices` broadcast to the leading axes of `x`. No
+    matrix is copied, and neighbouring rows of one index share the reading of theirs, so sort many rows by index first.
+    A quantised stack is decoded at each call unless it has a block format and `out` is a multiple of 64.
+    """
+    op = "indexed_linear"
+    node, stack = float_node(op, "x", x), weight_node(op, "weight", weight)
+    mismatch = f"{op}: x must be (..., in) and weight (count, out, in), but got shapes {node.shape} and {stack.shape}"
+    if node.ndim < 1 or stack.ndim != 3 or not isinstance(stack.shape[0], int) or not stack.shape[0]:
+        raise ValueError(mismatch)
+    leading, depth = node.shape[:-1], common_length(node.shape[-1], stack.shape[2], mismatch)
+    chosen = checked_positions(op, integer_node(op, "indices", indices), stack.shape[0])
+    chosen = build.reshape(build.broadcast(aligned_to(op, "indices", chosen, leading), leading), (product(leading),))
+    rows = build.reshape(restate(build.widen(node), (*leading, depth)), (product(leading), depth))
+    if is_direct_stack(weight, rows.dtype):
+        result = times_indexed(rows, weight, chosen)
+    else:
+        matrices = restate(_right_side(stack, rows.dtype), (*stack.shape[:2], depth))
+        result = indexed.indexed_matmul(rows, build.transpose(matrices), chosen)
+    return watched(rounded(build.reshape(result, (*leading, stack.shape[1])), node.dtype))

@@ -9,11 +9,12 @@ from brograph.ir import build, dtypes
 from brograph.ir.dtypes import DType, float32
 from brograph.ir.node import Array, Node, full
 from brograph.ir.primitives import leaves
+from brograph.ir.primitives.indexed import indexed_product_with_rounding, indexed_quantized_matmul
 from brograph.ir.primitives.quantized import decoded_rows, product_with_rounding, quantized_matmul
 from brograph.ir.quantized import blocks, packing
 from brograph.ir.quantized.blocks import BLOCKS
 from brograph.ir.quantized.encoders import FORMATS, ROW_LIMITS
-from brograph.ir.quantized.storage import SCHEMES
+from brograph.ir.quantized.storage import ROW_MULTIPLE, SCHEMES
 from brograph.ops.support.arguments import as_dtype, as_int, as_sequence, require_choice
 from brograph.ops.support.operands import TensorLike, as_node, float_node, rounded
 from brograph.ops.support.positions import select
@@ -154,3 +155,15 @@ def times_transpose(x: Node, q: QuantizedTensor) -> Node:
     multiply = product_with_rounding if INT8_ACTIVATIONS.get() else quantized_matmul
     result = multiply(x, q._packed._node, format=q.format, rows=q.shape[0])
     return result if q._scales is None else result * build.broadcast(q._scales._node, result.shape)
+
+
+def is_direct_stack(weight: Any, dtype: DType) -> bool:
+    """As `is_direct`, for `times_indexed`. Each matrix must start at a panel, and end where a tile does."""
+    is_stack = isinstance(weight, QuantizedTensor) and weight.format in BLOCKS and weight.size > 0
+    return is_stack and weight.shape[1] % ROW_MULTIPLE == 0 and dtype == float32
+
+
+def times_indexed(x: Node, q: QuantizedTensor, indices: Node) -> Node:
+    """As `times_transpose`, with the matrix of a stack that each row's index chooses."""
+    multiply = indexed_product_with_rounding if INT8_ACTIVATIONS.get() else indexed_quantized_matmul
+    return multiply(x, q._packed._node, indices, format=q.format, rows=q.shape[1])

@@ -14,12 +14,13 @@ from brograph.ir.dtypes import DType
 from brograph.ir.lengths import Length, Shape
 from brograph.ir.node import Node, elementwise, full
 from brograph.ir.primitives import composites, products, views
-from brograph.ir.primitives.attention import attention
+from brograph.ir.primitives.attention import attention, listed_pages
 from brograph.ir.primitives.elementwise import sqrt, tanh
 from brograph.ir.requirements import require_at_most, require_equal
 from brograph.ops.support.arguments import as_float, as_int, as_sequence
-from brograph.ops.support.broadcasting import aligned_to, common_length, common_shape, expand
+from brograph.ops.support.broadcasting import aligned_to, common_length, common_shape, expand, shaped_as
 from brograph.ops.support.operands import TensorLike, as_node, float_node, parameter, require_rank, rounded
+from brograph.ops.support.pages import by_head, checked_table
 from brograph.ops.support.positions import boundaries_passed, checked_boundaries, step_integer
 from brograph.tensor.tensor import Tensor
 
@@ -210,6 +211,7 @@ def scaled_dot_product_attention(
     cu_seqlens_q: TensorLike = None,
     cu_seqlens_k: TensorLike = None,
     sinks: TensorLike = None,
+    page_table: TensorLike = None,
 ) -> Tensor:
     """`softmax(scale * q @ k.mT + attn_mask) @ v` over the keys that each query sees; zeros if it sees none.
 
@@ -225,16 +227,30 @@ def scaled_dot_product_attention(
 
     `kv_len` and `q_offset` are ints, or integer tensors that broadcast to the axes before the heads. `sinks`, which
     broadcasts to `(..., H)`, is the score of one more key that every query sees, and whose value is zeros.
+
+    With a `page_table`, `(..., n)`, `k` and `v` are pools of pages, `(pages, Hkv, P, D)`, which sequences may share. A
+    sequence's `n * P` keys are those of the pages that it lists, and are read where they lie.
     """
     op = "scaled_dot_product_attention"
     options = is_causal, scale, enable_gqa, (kv_len, q_offset), window_size, softcap, (cu_seqlens_q, cu_seqlens_k)
+    if page_table is not None:
+        queries, *pools = (float_node(op, name, each) for name, each in {"q": q, "k": k, "v": v}.items())
+        require_rank(op, "q", queries, 3)
+        table = checked_table(op, page_table, pools[0], queries.shape[:-3])
+        pools[1] = shaped_as(op, "v", pools[1], (*pools[0].shape[:-1], *pools[1].shape[-1:]))
+        # These stand for the pools while the shapes are checked.
+        k, v = (Tensor(listed_pages(*by_head(pool, table, (*table.shape[:-1], pool.shape[1])))) for pool in pools)
     problem = _checked(op, {"q": q, "k": k, "v": v}, attn_mask, *options)
     rows, extra = problem.first.shape, []
     if sinks is not None:
         scores = aligned_to(op, "sinks", build.convert(float_node(op, "sinks", sinks), problem.scale.dtype), rows[:-1])
         extra = [build.broadcast(build.reshape(scores, (*scores.shape, 1)), rows)]
     grouped = _in_groups(problem, *extra)
-    result = attention(*grouped[:6], problem.scale, problem.softcap, *grouped[6:], capped=softcap is not None)
+    if page_table is not None:
+        (grouped[1], listed), (grouped[2], _) = (by_head(pool, table, grouped[0].shape[:-2]) for pool in pools)
+        grouped.append(listed)
+    kinds = {"capped": softcap is not None, "paged": page_table is not None}
+    result = attention(*grouped[:6], problem.scale, problem.softcap, *grouped[6:], **kinds)
     return rounded(build.reshape(result, (*rows, result.shape[-1])), problem.dtype)
 
 

@@ -16,6 +16,7 @@ from brograph.codegen.lower import lowers
 from brograph.codegen.target import Target
 from brograph.codegen.units import Kernel, KernelSpec, Launch, Op, Pointer, Unit
 from brograph.ir import dtypes, lengths
+from brograph.ir.indexing import Strided
 from brograph.ir.lengths import Length, ceil_div, maximum, minimum, product, round_up
 from brograph.ir.primitives.attention import HIDING_BIAS, AttentionOperands
 from brograph.ir.primitives.shorts import PART
@@ -32,7 +33,7 @@ _MOST_SUMS = 12
 _TASK_PRODUCTS = 2**16
 _ENOUGH_UNITS = 8
 _LEAST_HALVED = 12
-_LOOPS = ("outer", "inner", "key", "lane")
+_LOOPS = ("outer", "slot", "inner", "key", "lane")
 
 
 class Scoring(NamedTuple):
@@ -93,6 +94,8 @@ class Attention(KernelSpec):
     sink: int | None
     # If its products are in shorts: what rounds queries and weights, a panel of keys, and one of values.
     shorten: tuple[ShortenRows, ShortenPanel, ShortenPanel] | None
+    # If keys and values lie in pages, the op that gives the page in the place `slot` of the table.
+    page: int | None
 
     def callees(self) -> tuple[Unit, ...]:
         routines = self.pack_keys, self.score, self.pack_values, self.weigh, self.dots, self.weigh_in_place
@@ -107,6 +110,10 @@ class Attention(KernelSpec):
             query = batch.inside(inner=Register("%inner"))
             query.hoist([self.sink])
             code["sink"] = query.take(), query.values[self.sink].text
+        if self.page is not None:
+            listed = batch.inside(slot=Register("%slot"))
+            listed.hoist([self.page])
+            code["page"] = listed.take(), listed.values[self.page].text
         return emitter.render(
             "attention", row=row, step=steps, few_rows=_FEW_QUERIES, fewest_rows=_FEWEST_QUERIES, **code
         )
@@ -141,13 +148,13 @@ class _Lowering:
         (self.node,) = group.named(group.kind)
         self.dtype, self.body = self.node.dtype, KernelBody(group, _LOOPS)
         *batch, self.rows, self.depth = operands.queries.shape
-        self.batch, (self.key_count, self.columns) = product(batch), operands.values.shape[-2:]
+        self.batch, self.key_count, self.columns = product(batch), operands.bias.shape[-1], operands.values.shape[-1]
         self.stored = {name: operand.dtype for name, operand in zip(names, self.node.operands, strict=False)}
         self.arguments: dict[str, Pointer | Length] = {"rows": self.rows, "key_count": self.key_count}
         self.strides: dict[str, tuple[Length, Length]] = {}
         starts = []
         for position, name in enumerate(names):
-            pointer, start, down, across = matrix_operand(self.body, self.node, position)
+            pointer, start, down, across = self._operand(name, position)
             self.arguments |= {name: pointer, f"{name}_stride": down, f"{name}_step": across}
             self.strides[name] = down, across
             starts.append(start)
@@ -168,6 +175,17 @@ class _Lowering:
             units = self.batch * blocks
             blocks += minimum(minimum(units % 2, maximum(_ENOUGH_UNITS - units, 0)), self.rows // _LEAST_HALVED)
         self.block_rows = ceil_div(maximum(self.rows, 1), blocks)
+
+    def _operand(self, name: str, position: int) -> tuple[Pointer, int, Length, Length]:
+        """As `matrix_operand`. In a pool, a batch entry starts with the page 0."""
+        operand = self.node.operands[position]
+        if operand.ndim == self.node.operands[0].ndim:
+            return matrix_operand(self.body, self.node, position)
+        base, (batch, rows, columns) = self.body.group.strided[self.node, position]
+        self.arguments |= {f"{name}_page_stride": batch.strides[-1], "page_length": operand.shape[-2]}
+        self.arguments["last_page"] = operand.shape[-3] - 1
+        start = Strided(batch.shape[:-1], batch.strides[:-1]).at(lengths.index("outer", self.batch))
+        return Pointer(base, batch.offset), self.body.integer(start), rows.strides[-1], columns.strides[-1]
 
     def _scoring(self, operands: AttentionOperands, starts: tuple[int, ...]) -> Scoring:
         body, dtype, row = self.body, self.dtype, self.row
@@ -226,10 +244,16 @@ class _Lowering:
 @lowers("attention")
 def lower(group: Group, target: Target) -> Launch:
     (node,) = group.named("attention")
-    operands, attributes = AttentionOperands(*node.operands), node.attributes
+    attributes = node.attributes
+    operands = AttentionOperands(*node.operands[: -1 if attributes.paged else None])
     operands = operands if attributes.capped else operands._replace(cap=None)
     shared = _Lowering(group, operands, ("queries", "keys", "values"), target)
     sink = None if operands.sinks is None else shared.body.value(operands.sinks, shared.row)
+    page = None
+    if attributes.paged:
+        table = node.operands[-1]
+        place = lengths.index("outer", shared.batch) * table.shape[-1] + lengths.index("slot", table.shape[-1])
+        page = shared.body.value(table, place)
     epilogue_start = len(shared.body.ops)
     lower_epilogue(shared.body, [node])
     key_tile, value_tile = shared.key_tile, choose_tile(shared.columns, shared.dot, target)
@@ -246,7 +270,7 @@ def lower(group: Group, target: Target) -> Launch:
         for name, depth in (("query", shared.depth), ("weight", block_keys)):
             shared.arguments[f"{name}_codes_stride"] = stride = in_odd_lines(ceil_div(depth, 2))
             regions |= {f"{name}_codes": shared.block_rows * stride, f"{name}_scales": shared.block_rows}
-    rules: Any = attributes.drops_nan, attributes.blind_is_nan, sink, shorten
+    rules: Any = attributes.drops_nan, attributes.blind_is_nan, sink, shorten, page
     return shared.launch(
         Attention(tuple(shared.body.ops), shared.scoring, *routines, *in_place, epilogue_start, *rules),
         shared.batch * blocks,

@@ -22,9 +22,11 @@ from brograph.codegen.lower import lowers
 from brograph.codegen.target import Target
 from brograph.codegen.units import Kernel, KernelSpec, Launch, Op, Pointer, Unit
 from brograph.ir import dtypes, lengths
+from brograph.ir.indexing import without_reshapes
 from brograph.ir.lengths import Length, ceil_div, maximum, minimum, product, round_up
 from brograph.ir.node import Node
 from brograph.ir.primitives.bytes import PAIRED_COLUMNS
+from brograph.ir.primitives.indexed import entries
 from brograph.ir.primitives.shorts import PART
 from brograph.ir.schedule.groups import Group
 
@@ -48,7 +50,7 @@ _TASK_PRODUCTS = 2**17
 # Of the buffers that an epilogue touches, so many are fetched ahead.
 _MAX_WANTED = 4
 # Where that may not be the dtype of the left side.
-_MULTIPLIED_AS = {"short_matmul": dtypes.int16, "integer_matmul": dtypes.int8}
+_MULTIPLIED_AS = {"short_matmul": dtypes.int16, "integer_matmul": dtypes.int8, "indexed_integer_matmul": dtypes.int8}
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,8 @@ class Matmul(KernelSpec):
     lanes: int
     # For each product, if there may turn out to be only one row and all have a wider tile for that.
     for_one_row: tuple[IntegerMultiply, ...] = ()
+    # Whether an index chooses each row's right side.
+    is_indexed: bool = False
 
     def callees(self) -> tuple[Unit, ...]:
         units = (
@@ -72,7 +76,7 @@ class Matmul(KernelSpec):
         roots = effects(self.ops)
         entry = Scope(emitter)
         entry.hoist(range(len(self.ops)))
-        batch = entry.inside(outer=Register("%outer"))
+        batch = entry.inside(outer=Register("%outer"), choice=Register("%choice"))
         batch.hoist([*roots, *(start for each in self.products for start in each.starts.values())])
         code = [_product_code(batch, n, each) for n, each in enumerate(self.products)]
         row, step = epilogue(batch, roots, len(self.products))
@@ -153,7 +157,7 @@ def lower(group: Group, target: Target) -> Launch:
         tile = tile_of_panels(dtype, dot, target)
     else:
         tile = choose_tile(columns, dot, target, lengths.at_most(product(batch) * rows, _MIN_BLOCK_ROWS))
-    body = KernelBody(group, ("outer", "segment", "inner", "lane"), aligned="lane")
+    body = KernelBody(group, ("outer", "choice", "segment", "inner", "lane"), aligned="lane")
     products = []
     arguments: dict[str, Pointer | Length] = {}
     for n, node in enumerate(nodes):
@@ -165,8 +169,16 @@ def lower(group: Group, target: Target) -> Launch:
     lower_epilogue(body, nodes)
 
     block_rows, span = _unit(nodes, products, tile)
-    if for_one_row := () if lengths.at_most(2, rows) else _for_one_row(products, tile):
-        span += is_at_most(rows, 1) * (for_one_row[0].tile.width - span)
+    # With no more rows than this, each is multiplied by itself.
+    single: Length = 1
+    if is_indexed := nodes[0].primitive.is_indexed:
+        count, _ = entries(nodes[0].attributes, nodes[0].operands[1].shape)
+        arguments |= {"indices": Pointer(without_reshapes(nodes[0].operands[-1])), "last_choice": count - 1}
+        single = maximum(count // 2, 1)
+        block_rows += is_at_most(rows, single) * (1 - block_rows)
+        arguments["one_by_one"] = is_at_most(rows, single)
+    if for_one_row := () if lengths.at_most(single + 1, rows) else _for_one_row(products, tile):
+        span += is_at_most(rows, single) * (for_one_row[0].tile.width - span)
     blocks, spans = ceil_div(rows, block_rows), ceil_div(columns, span)
     units = product(batch) * blocks * spans
     depth = maximum(lengths.total(node.operands[0].shape[-1] for node in nodes), 16)
@@ -191,7 +203,7 @@ def lower(group: Group, target: Target) -> Launch:
             regions |= {f"{name}{n}": size for name, size in own_regions.items()}
     offsets, scratch = scratch_regions(**regions)
     lanes = epilogue_lanes(group, tile.lanes, tile.width, columns)
-    spec = Matmul(tuple(body.ops), tile, tuple(products), lanes, for_one_row)
+    spec = Matmul(tuple(body.ops), tile, tuple(products), lanes, for_one_row, is_indexed)
     return body.launch(
         spec, ceil_div(units, per_task), {"columns": columns, "span": span}, arguments | offsets, scratch
     )

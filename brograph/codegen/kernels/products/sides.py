@@ -26,6 +26,7 @@ from brograph.ir.indexing import Strided, without_reshapes
 from brograph.ir.lengths import Length, ceil_div, maximum, minimum, product, round_up
 from brograph.ir.node import Node, WeightUse
 from brograph.ir.passes.fold import packable
+from brograph.ir.primitives.indexed import entries
 from brograph.ir.primitives.shorts import PART
 from brograph.ir.quantized.storage import CHUNK, PANEL
 from brograph.ir.schedule.groups import Group
@@ -101,10 +102,12 @@ def has_encoded_matrix(node: Node) -> bool:
     return node.primitive.weights is WeightUse.ENCODED
 
 
-def matrix_operand(body: KernelBody, node: Node, position: int) -> tuple[Pointer, int, Length, Length]:
+def matrix_operand(
+    body: KernelBody, node: Node, position: int, entry: str = "outer"
+) -> tuple[Pointer, int, Length, Length]:
     """An operand's buffer, the op that gives where the batch entry starts in it, and its innermost strides."""
     base, (batch, rows, columns) = body.group.strided[node, position]
-    start = batch.at(lengths.index("outer", product(batch.shape))) - batch.offset
+    start = batch.at(lengths.index(entry, product(batch.shape))) - batch.offset
     return Pointer(base, batch.offset), body.integer(start), rows.strides[-1], columns.strides[-1]
 
 
@@ -150,17 +153,17 @@ def _right_side(
     body: KernelBody, node: Node, dot: Dot, tile: Tile, left: Left
 ) -> tuple[Right, Pointer, Length, Length]:
     """With it come its buffer, and its strides along the depth and the columns."""
-    matrix = node.operands[1]
+    matrix, entry = node.operands[1], "choice" if node.primitive.is_indexed else "outer"
     if has_encoded_matrix(node):
-        right = Right("copied", matrix.dtype, body.integer(0), Decode(tile, node.attributes.format))
+        right = Right("copied", matrix.dtype, _encoded_start(body, node), Decode(tile, node.attributes.format))
         return right, Pointer(without_reshapes(matrix)), 0, _row_bytes(matrix)
     *batch, depth, columns = matrix.shape
     weight = packable(matrix)
     if weight is not None and weight[0] is body.group.strided[node, 1][0]:
-        start = body.integer(lengths.index("outer", product(batch)) * depth * round_up(columns, tile.width))
+        start = body.integer(lengths.index(entry, product(batch)) * depth * round_up(columns, tile.width))
         pointer = Pointer(weight[0], 0, Panels(tile.width, transposed=weight[1]))
         return Right("packed", matrix.dtype, start), pointer, tile.width, depth
-    pointer, start, depth_stride, column_stride = matrix_operand(body, node, 1)
+    pointer, start, depth_stride, column_stride = matrix_operand(body, node, 1, entry)
     pack = Pack.for_strides(tile, matrix.dtype, depth_stride, column_stride)
     stream: Stream | RowDots | None = None
     if left.order == "rows" and dot.depth == 1 and not lengths.at_most(STREAMED_ROWS + 1, node.shape[-2]):
@@ -174,14 +177,21 @@ def _right_side(
     return right, pointer, depth_stride, column_stride
 
 
+def _encoded_start(body: KernelBody, node: Node) -> int:
+    if not node.primitive.is_indexed:
+        return body.integer(0)
+    count, entry = entries(node.attributes, node.operands[1].shape)
+    return body.integer(lengths.index("choice", count) * product(entry))
+
+
 def _product_of_codes(body: KernelBody, node: Node, dot: Dot) -> tuple[Product, Arguments]:
-    codes, matrix, *factors = node.operands
+    codes, matrix, *factors = node.operands[: -1 if node.primitive.is_indexed else None]
     pointers = {"codes": codes, "sums": factors[0], "scales": factors[-1], "right": matrix}
     arguments: Arguments = {name: Pointer(without_reshapes(each)) for name, each in pointers.items()}
     arguments |= {"column_stride": _row_bytes(matrix), "groups": factors[0].shape[1]}
     depth = codes.shape[1] * codes.dtype.itemsize
     arguments |= {"panel_bytes": _row_bytes(matrix) * PANEL, "depth": depth, "chunks": depth // CHUNK}
-    right = Right("encoded", matrix.dtype, format=node.attributes.format)
+    right = Right("encoded", matrix.dtype, _encoded_start(body, node), format=node.attributes.format)
     return Product(Left("rows", codes.dtype), right, dot), arguments
 
 
