@@ -26,8 +26,10 @@ MAX_BRACKETS = 64
 # Of a symbolic length, or of the number of a tensor's elements, once it is multiplied out.
 MAX_TERMS = 1024
 MAX_LENGTH_CHARACTERS = 2**20
-# Of a language model's layers, and of the features in one of its heads.
-MAX_LAYERS = MAX_HEAD_SIZE = 2**16
+# Of a language model's layers, of the experts in one, and of the features in one of its heads.
+MAX_LAYERS = MAX_EXPERTS = MAX_HEAD_SIZE = 2**16
+# Of the files that a GGUF file is split into.
+MAX_PARTS = 2**12
 # Of what rendering a chat template takes and writes. The last two grow by 64 and 8 for each byte that it is given.
 MAX_TEMPLATE_SECONDS = 3
 MAX_TEMPLATE_BYTES = 2**29

@@ -21,8 +21,9 @@ Feed = Callable[[list[int], int], int]
 
 
 def _brograph(file: Path, threads: int) -> Feed:
-    from brograph import llm
     from brograph.llm.programs import Sampling
+
+    from brograph import llm
 
     # What `generate_ids` calls for each token. Unlike that, it can go back to a position.
     programs = llm.load(file, context=CONTEXT)._programs

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import typer
 
-from brograph.cli import cache, check, compile, demo, export, generate, info, ir, profile, run
+from brograph.cli import cache, check, compile, demo, export, info, ir, profile, run
+from brograph.cli.language import chat, generate, serve
 from brograph.cli.output import UserError, print_error, warnings_as_text
 from brograph.cli.overwriting import noting_reads
 from brograph.compiler.options import get_options
@@ -23,6 +24,8 @@ app.command("info")(info.info)
 app.add_typer(cache.app, name="cache")
 app.command("export")(export.export)
 app.command("generate")(generate.generate)
+app.command("chat")(chat.chat)
+app.command("serve")(serve.serve)
 
 
 @app.callback(help="A graph-compiling tensor runtime for CPUs.")

@@ -1,6 +1,9 @@
-"""Language models of the Llama and Qwen families, from GGUF files, Hugging Face folders or the hub."""
+"""Language models, from GGUF files, Hugging Face folders or the hub."""
 
+from brograph.llm.engine.sampler import Logprob
+from brograph.llm.generation import Generation, Usage
 from brograph.llm.loading import load
 from brograph.llm.model import Model
+from brograph.llm.text.tools import ToolCall
 
-__all__ = ["Model", "load"]
+__all__ = ["Generation", "Logprob", "Model", "ToolCall", "Usage", "load"]

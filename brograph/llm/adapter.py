@@ -10,9 +10,10 @@ import numpy as np
 
 import brograph as bg
 from brograph.llm import known_keys
-from brograph.llm.checkpoint import Checkpoint, Config
-from brograph.llm.from_folder import gguf_name
+from brograph.llm.checkpoint import Checkpoint
+from brograph.llm.families.decoder import Decoder
 from brograph.llm.settings import Settings, read_json
+from brograph.llm.weights import Weight, with_pairs_together
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 # The other ways of starting an adapter, such as PiSSA, also change the base model.
@@ -34,7 +35,7 @@ def merged(checkpoint: Checkpoint, folder: Path, ignore: Collection[str]) -> Che
         settings.refuse("alpha_pattern", "whose keys are not all plain names")
     settings.refuse_unread(known_keys.ADAPTER, known_keys.NEUTRAL_ADAPTER)
 
-    config, weights = checkpoint.config, dict(checkpoint.weights)
+    decoder, weights = checkpoint.decoder, dict(checkpoint.decoder.weights)
     # Tied matrices part when either is adapted.
     weights.setdefault("output.weight", weights["token_embd.weight"])
     factors: dict[str, dict[str, np.ndarray]] = {}
@@ -44,38 +45,42 @@ def merged(checkpoint: Checkpoint, folder: Path, ignore: Collection[str]) -> Che
             factors.setdefault(found[1], {})[found[2] or found[3]] = tensor.numpy().astype(np.float32)
             continue
         # Any other tensor replaces the model's.
-        name = gguf_name(name.replace(".base_layer.", "."))
-        if name not in weights or tensor.shape[1:] != weights[name].shape[1:]:
-            raise ValueError(f"has the tensor {stored!r}, which fits no part of the model")
-        weights[name] = bg.asarray(_in_file_order(tensor.numpy(), name, config))
+        name = decoder.name_of(name.replace(".base_layer.", "."))
+        for part, value in _as_held(decoder, name, decoder.converted(name, bg.asarray(tensor.numpy()))).items():
+            if part not in weights or value.shape[1:] != weights[part].shape[1:]:
+                raise ValueError(f"has the tensor {stored!r}, which fits no part of the model")
+            weights[part] = value
     for module, pair in factors.items():
-        name = gguf_name(f"{module}.weight")
-        base, down, up = weights.get(name), pair.get("A"), pair.get("B")
-        if isinstance(base, bg.QuantizedTensor):
-            raise ValueError(f"cannot be merged into the quantised {name}: load a float model, with quantize if wanted")
-        if (
-            base is None
-            or down is None
-            or up is None
-            or not up.ndim == down.ndim == 2
-            or not 0 < len(down) == up.shape[1]
-        ):
+        name, down, up = decoder.name_of(f"{module}.weight"), pair.get("A"), pair.get("B")
+        if down is None or up is None or not up.ndim == down.ndim == 2 or not 0 < len(down) == up.shape[1]:
             raise ValueError(f"its factors for {module!r} fit no part of the model")
-        change = (up @ down).T if name == "token_embd.weight" else up @ down
-        if change.shape != base.shape:
-            raise ValueError(
-                f"its factors for {module!r} make a matrix of {change.shape}, but the model has {base.shape}"
-            )
+        whole = (up @ down).T if name.endswith("_embd.weight") else up @ down
         own = next((alphas.get(key, int | float) for key in alphas if re.fullmatch(rf"(.*\.)?({key})", module)), alpha)
-        change *= own / (math.sqrt(len(down)) if is_stabilised else len(down))
-        weights[name] = bg.asarray(base.numpy().astype(np.float32) + _in_file_order(change, name, config))
+        whole *= own / (math.sqrt(len(down)) if is_stabilised else len(down))
+        if expert := re.fullmatch(r"(.*)\.(\d+)\.weight", name):
+            raise ValueError(f"its factors for {module!r} are those of expert {expert[2]}: merge it with PEFT first")
+        for part, change in _as_held(decoder, name, bg.asarray(whole)).items():
+            if isinstance(base := weights.get(part), bg.QuantizedTensor):
+                raise ValueError(
+                    f"cannot be merged into the quantised {part}: load a float model, with quantize if wanted"
+                )
+            if base is None:
+                raise ValueError(f"its factors for {module!r} fit no part of the model")
+            if change.shape != base.shape:
+                raise ValueError(
+                    f"its factors for {module!r} make a matrix of {change.shape}, but the model has {base.shape}"
+                )
+            weights[part] = (base.astype(bg.float32) + change).realize()
     if weights["output.weight"] is weights["token_embd.weight"]:
         del weights["output.weight"]
-    return dataclasses.replace(checkpoint, weights=weights)
+    return dataclasses.replace(checkpoint, decoder=dataclasses.replace(decoder, weights=weights))
 
 
-def _in_file_order(rows: np.ndarray, name: str, config: Config) -> np.ndarray:
-    """A Llama's GGUF file has side by side the two rows of Q or K that RoPE turns together."""
-    if not config.interleaved_rope or not re.search(r"\.attn_[qk]\.", name):
-        return rows
-    return rows.reshape(-1, 2, config.head_size // 2, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
+def _as_held(decoder: Decoder, name: str, tensor: bg.Tensor) -> dict[str, Weight]:
+    """A tensor in a folder's order, in the parts and the order that the model has it."""
+    parts = decoder.separated({name: tensor})
+    for part, value in parts.items():
+        is_turned = decoder.has_pairs_together and re.search(r"\.attn_[qk]\.", part)
+        if is_turned and part in decoder.weights and value.shape == decoder.weights[part].shape:
+            parts[part] = with_pairs_together(value, decoder.head_size)
+    return parts

@@ -1,44 +1,18 @@
-"""A model as a file describes it, whatever the file's format. Weights go by the names that GGUF gives them."""
+"""A model as a file describes it, whatever the file's format."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 import brograph as bg
-from brograph.llm.text import Text
+from brograph.llm.families.decoder import ATTENTION, FEED_FORWARD, Decoder
+from brograph.llm.rope import Rope
+from brograph.llm.text.tokens import Text
 
 
-class Rope(NamedTuple):
-    # Radians for each position, for each pair of features.
-    frequencies: np.ndarray
-    # Of the cosines and sines.
-    magnitude: float = 1.0
-    # The context that the scaling is meant for, if it says.
-    context: int = 0
-
-
-@dataclass(frozen=True)
-class Config:
-    architecture: str
-    layers: int
-    width: int
-    hidden: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    # The most tokens that the model is meant for.
-    context: int
-    eps: float
-    rope: Rope
-    interleaved_rope: bool
-    has_head_norms: bool
-    # For each layer that has a limit, how many of the last tokens it attends to.
-    windows: Mapping[int, int]
-
-
-class Generation(NamedTuple):
+class Defaults(NamedTuple):
     """What a model's files say of generating, for calls that do not."""
 
     end_tokens: frozenset[int]
@@ -57,22 +31,23 @@ class Generation(NamedTuple):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    config: Config
-    weights: dict[str, Any]
-    generation: Generation
+    decoder: Decoder
+    defaults: Defaults
     # Called only if text is wanted: a model can work on token ids without a tokenizer.
     read_text: Callable[[], Text]
-    # Whether the tokenizer may know of end tokens that `generation` lacks.
+    has_tokenizer: bool
+    # Whether the tokenizer may know of end tokens that `defaults` lacks.
     text_has_ends: bool = False
 
     def __post_init__(self) -> None:
-        config, unused = self.config, dict(self.weights)
-        if config.heads % config.kv_heads:
-            raise ValueError(f"its {config.heads} heads cannot share {config.kv_heads} key and value heads")
-        if not np.all(np.abs([*config.rope.frequencies, config.rope.magnitude]) <= np.finfo(np.float32).max):
-            raise ValueError("its RoPE settings give frequencies that are not finite")
+        decoder, unused = self.decoder, dict(self.decoder.weights)
+        if decoder.heads % decoder.kv_heads:
+            raise ValueError(f"its {decoder.heads} heads cannot share {decoder.kv_heads} key and value heads")
+        for rope in (each for each in vars(decoder).values() if isinstance(each, Rope)):
+            if not np.all(np.abs([*rope.frequencies, rope.magnitude]) <= np.finfo(np.float32).max):
+                raise ValueError("its RoPE settings give frequencies that are not finite")
 
-        def take(name: str, *shape: int, required: bool = True) -> None:
+        def take(name: str, shape: tuple[int, ...], required: bool = True) -> None:
             weight = unused.pop(name, None)
             if weight is None and required:
                 raise ValueError(f"lacks the tensor {name}")
@@ -83,23 +58,15 @@ class Checkpoint:
                 kind = weight.dtype if isinstance(weight, bg.Tensor) else weight.format
                 raise ValueError(f"the tensor {name} must be of floats, but is {kind}")
 
-        width, queries, keys = config.width, config.heads * config.head_size, config.kv_heads * config.head_size
-        vocabulary = next(iter(np.shape(unused.get("token_embd.weight", 0))), 0)
-        take("token_embd.weight", vocabulary, width)
-        take("output.weight", vocabulary, width, required=False)
-        take("output.bias", vocabulary, required=False)
-        take("output_norm.weight", width)
-        norms = {"attn_norm": width, "ffn_norm": width}
-        norms |= {"attn_q_norm": config.head_size, "attn_k_norm": config.head_size} if config.has_head_norms else {}
-        matrices = {"attn_q": (queries, width), "attn_k": (keys, width), "attn_v": (keys, width)}
-        matrices |= {"attn_output": (width, queries), "ffn_down": (width, config.hidden)}
-        matrices |= {"ffn_gate": (config.hidden, width), "ffn_up": (config.hidden, width)}
-        for layer in range(config.layers):
-            for name, size in norms.items():
-                take(f"blk.{layer}.{name}.weight", size)
-            for name, shape in matrices.items():
-                take(f"blk.{layer}.{name}.weight", *shape)
-                take(f"blk.{layer}.{name}.bias", shape[0], required=False)
+        for name, shape in decoder.outer_shapes().items():
+            take(name, shape)
+        take("output.weight", (decoder.vocabulary, decoder.width), required=False)
+        take("output.bias", (decoder.vocabulary,), required=False)
+        for layer in range(decoder.layers):
+            for name, shape in decoder.layer_shapes(layer).items():
+                take(f"blk.{layer}.{name}", shape)
+                if (part := name.removesuffix(".weight")) in (*ATTENTION, *FEED_FORWARD):
+                    take(f"blk.{layer}.{part}.bias", shape[:1], required=False)
         # To ignore one would be to compute some other model.
         if unused:
             raise ValueError(f"has the tensor {min(unused)}, which is no part of its architecture")

@@ -20,6 +20,7 @@ CONFIG = (
     tie_encoder_decoder is_llama_config transformers.js_config transformers_weights base_model_* max_window_layers
     use_sliding_window sliding_window dual_chunk_attention_config max_seq_length n_positions num_logits_to_keep
     keys_to_ignore_at_inference use_gradient_checkpointing use_liger* fuse_* use_fused_* layer_norm_eps tp_plan
+    cache_implementation router_aux_loss_coef router_jitter_noise
     """
 )
 NEUTRAL_CONFIG = {
@@ -60,19 +61,19 @@ NEUTRAL_GENERATION = {
 TOKENIZER = "*"
 NEUTRAL_TOKENIZER = {"split_special_tokens": False, "auto_map": None}
 
-# Which layers an adapter changes, and its ranks, are seen from its tensors.
+# Which layers an adapter changes, and its ranks, are seen from its tensors. The family knows how its matrices lie.
 ADAPTER = (
     _BOOKKEEPING
     + """
     base_model_name_or_path revision auto_mapping inference_mode lora_dropout r rank_pattern target_modules
     exclude_modules modules_to_save layers_to_transform layers_pattern bias megatron_core qalora_group_size eva_config
-    runtime_config
+    runtime_config fan_in_fan_out
     """
 )
 NEUTRAL_ADAPTER = {
     "peft_type": "LORA",
     "task_type": "CAUSAL_LM",
-    **dict.fromkeys(["fan_in_fan_out", "use_dora", "use_qalora", "use_bdlora", "lora_bias"], False),
+    **dict.fromkeys(["use_dora", "use_qalora", "use_bdlora", "lora_bias"], False),
     "ensure_weight_tying": False,
 }
 
@@ -84,7 +85,7 @@ NEUTRAL_GGUF_NETWORK = {
     "rope.scaling.yarn_ext_factor": 1,
     **dict.fromkeys(["expert_count", "expert_used_count", "pooling_type", "nextn_predict_layers"], 0),
     **dict.fromkeys(["attention.max_alibi_bias", "attention.clamp_kqv", "attention.scale"], 0),
-    "rope.scaling.yarn_log_multiplier": 0,
+    **dict.fromkeys(["rope.scaling.yarn_log_multiplier", "expert_shared_feed_forward_length"], 0),
 }
 # Under `general.sampling.`.
 GGUF_SAMPLING = "temp xtc_threshold mirostat_tau mirostat_eta"
@@ -93,6 +94,7 @@ NEUTRAL_GGUF_SAMPLING = {"xtc_probability": 0, "mirostat": 0}
 GGUF_TOKENIZER = """
     ggml.*_token_id ggml.*_token_ids ggml.pre ggml.scores ggml.merges ggml.add_space_prefix ggml.add_sep_token
     ggml.token_type_count ggml.clean_spaces ggml.remove_extra_whitespaces ggml.precompiled_charsmap
-    ggml.suppress_tokens ggml.normalizer.nfc huggingface.json chat_templates
+    ggml.add_padding_token ggml.add_unknown_token ggml.suppress_tokens ggml.normalizer.nfc huggingface.json
+    chat_templates
 """
 NEUTRAL_GGUF_TOKENIZER = {"ggml.normalizer.lowercase": False, "ggml.normalizer.strip_accents": False}

@@ -138,7 +138,8 @@ class State:
         if not isinstance(node, Node) or math.prod(self.shape) * self.dtype.itemsize < _LEAST_BLANK_BYTES:
             return False
         # Another thread may be settling the node, so its attributes are read once.
-        return isinstance(filled := node.attributes, Full) and dtypes.bits_of(filled.value, self.dtype) == 0
+        value: Any = filled.value if isinstance(filled := node.attributes, Full) else 1
+        return dtypes.bits_of(value, self.dtype) == 0
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
         raise TypeError(f"{self!r} is not a tensor: use its .value")

@@ -141,8 +141,9 @@ def test_smollm2_gives_the_same_answer(torch, smollm2):
 
 
 def test_smollm2s_tokenizer_from_its_folder_and_from_a_gguf_vocabulary(smollm2):
-    from brograph.llm.settings import Settings
     from brograph.llm.vocabulary import read_text
+
+    from brograph.llm.settings import Settings
 
     ours, _, tokenizer = smollm2
     tokens = tokenizer.convert_ids_to_tokens(range(len(tokenizer)))

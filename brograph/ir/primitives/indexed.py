@@ -19,7 +19,7 @@ from brograph.ir.primitives.views import clamp_positions
 from brograph.ir.quantized.storage import PANEL, ROW_MULTIPLE
 
 
-def entries(attributes: Any, stack: Shape) -> tuple[Length, Shape]:
+def entries(attributes: Any, stack: Shape) -> tuple[Any, Any]:
     """How many matrices a stack of this shape holds, and the shape of one."""
     if not attributes:
         return stack[0], stack[1:]
@@ -44,7 +44,7 @@ def _indexed(plain: Primitive, **rules: Any) -> Primitive:
     def reference(attributes: Any, x: Array, stack: Array, *others: Array) -> Array:
         *factors, indices = others
         count, entry = entries(attributes, stack.shape)
-        chosen = clamp_positions(indices, int(count))
+        chosen = clamp_positions(indices, count)
         matrices = stack[: count * entry[0]].reshape(count, *entry) if attributes else stack
         result = np.empty((len(x), attributes.rows if attributes else entry[-1]), np.float64)
         assert plain.reference is not None

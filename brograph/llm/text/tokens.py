@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, decoders
 
-from brograph.llm.chat import plain_data, prompt_text
-from brograph.llm.quoting import Quoting
+from brograph.llm.text.chat import plain_data, prompt_text
+from brograph.llm.text.quoting import Quoting
 
 # Files often name fewer end tokens than their models use, so these are known by their text, as in llama.cpp.
 END_NAMES = frozenset(
@@ -21,6 +21,11 @@ _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 # The most tokens that one character is spread over.
 _CHARACTER_TOKENS = 4
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
+SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+# In a byte-level vocabulary a visible byte stands for itself, and the others for the characters from 256 on.
+_VISIBLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+_BYTES = {chr(byte): byte for byte in _VISIBLE}
+_BYTES |= {chr(256 + number): byte for number, byte in enumerate(sorted(set(range(256)) - _VISIBLE))}
 
 
 class Piece(NamedTuple):
@@ -40,6 +45,7 @@ class Text:
     start: Sequence[int] = ()
     end: Sequence[int] = ()
     _quoting: Quoting | None = field(default=None, init=False)
+    _added: frozenset[int] | None = field(default=None, init=False)
 
     def encode(self, text: str) -> list[int]:
         return [*self.start, *self.tokenizer.encode(_whole("encode", text)).ids, *self.end]
@@ -58,11 +64,23 @@ class Text:
                 tokens += run
         return self.tokenizer.decoder.decode(tokens)
 
-    def stream(self, ids: Iterable[int], after: Sequence[int] = (), stop: Sequence[str] = ()) -> Iterator[str]:
-        """The text of `pieces`."""
-        return (piece.text for piece in self.pieces(ids, after, stop) if piece.text)
+    def token_bytes(self, number: int) -> bytes:
+        """What one token adds to a text, which may be part of a character."""
+        token = self.tokenizer.id_to_token(number) or ""
+        if number in self._added_ids():
+            return token.encode()
+        if getattr(self.tokenizer.model, "byte_fallback", False):
+            return bytes([int(token[3:5], 16)]) if _BYTE_TOKEN.fullmatch(token) else token.replace(SPACE, " ").encode()
+        if isinstance(self.tokenizer.decoder, decoders.ByteLevel) and all(each in _BYTES for each in token):
+            return bytes(_BYTES[each] for each in token)
+        return self.decode([number]).encode()
 
-    def pieces(self, ids: Iterable[int], after: Sequence[int], stop: Sequence[str]) -> Iterator[Piece]:
+    def _added_ids(self) -> frozenset[int]:
+        if self._added is None:
+            self._added = frozenset(self.tokenizer.get_added_tokens_decoder())
+        return self._added
+
+    def pieces(self, ids: Iterable[int], after: Sequence[int] = (), stop: Sequence[str] = ()) -> Iterator[Piece]:
         """`ids` and their text, which continues that of `after`, up to the first of the strings in `stop`.
 
         A piece is held back while it may be the start of one. The last has no ids if one begins within it.
@@ -106,10 +124,7 @@ class Text:
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], /, **variables: Any) -> list[int]:
         """A conversation, up to where the assistant's answer starts."""
-        if not isinstance(messages, list | tuple) or not all(isinstance(each, Mapping) for each in messages):
-            raise TypeError(f"chat: messages must be a list of dicts with a role and content, but got {messages!r:.80}")
-        if not messages or not all("role" in each for each in messages):
-            raise ValueError(f"chat: needs at least one message, each with a role, but got {messages!r:.80}")
+        require_messages(messages)
         quoting = self._quoting = self._quoting or Quoting(self.tokenizer, self.end_tokens)
         turns = plain_data(messages, quoting.quote)
         # A variable such as `bos_token` is meant as a token.
@@ -124,6 +139,13 @@ class Text:
         ids = quoting.encode(_whole("chat", text))
         start = () if ids[: len(self.start)] == list(self.start) else self.start
         return [*start, *ids, *self.end]
+
+
+def require_messages(messages: Any) -> None:
+    if not isinstance(messages, list | tuple) or not all(isinstance(each, Mapping) for each in messages):
+        raise TypeError(f"chat: messages must be a list of dicts with a role and content, but got {messages!r:.80}")
+    if not messages or not all("role" in each for each in messages):
+        raise ValueError(f"chat: needs at least one message, each with a role, but got {messages!r:.80}")
 
 
 def _whole(caller: str, text: str) -> str:

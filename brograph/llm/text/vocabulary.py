@@ -7,13 +7,12 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 
 from brograph.llm import known_keys
 from brograph.llm.settings import Settings
-from brograph.llm.text import END_NAMES, Text
+from brograph.llm.text.tokens import END_NAMES, SPACE, Text
 
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 # Code models write these between files.
 _FILE_END_NAMES = {"<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<reponame>"}
 _FILE_END_NAMES |= {"<|file_sep|>"}
-SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 
 
 class _Splitting(NamedTuple):
@@ -32,13 +31,18 @@ _WORDS, _BLANKS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|" + _LEAD + r"\p{L}+", r"\s*[\r
 _LLAMA3 = _WORDS + r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _BLANKS
 _QWEN2 = _WORDS + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _BLANKS
 TEKKEN = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*" + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _BLANKS
-_SPLITTINGS = {
+_ENDING = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+_GPT4O = f"{_LEAD}{_UPPER}*{_LOWER}+{_ENDING}|{_LEAD}{_UPPER}+{_LOWER}*{_ENDING}"
+_GPT4O += r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _BLANKS
+SPLITTINGS = {
     "default": _Splitting((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
     "gpt-2": _Splitting((_GPT2,)),
-    "smollm": _Splitting((r"\p{N}", _GPT2)),
+    **dict.fromkeys(["smollm", "refact", "starcoder"], _Splitting((r"\p{N}", _GPT2))),
+    **dict.fromkeys(["smaug-bpe", "dbrx"], _Splitting((_LLAMA3,))),
     **dict.fromkeys(["llama-bpe", "llama-v3", "llama3"], _Splitting((_LLAMA3,), whole_words=True, adds_start=True)),
     **dict.fromkeys(["qwen2", "deepseek-r1-qwen"], _Splitting((_QWEN2,), composes_accents=True)),
     "tekken": _Splitting((TEKKEN,), whole_words=True, adds_start=True),
+    "gpt-4o": _Splitting((_GPT4O,)),
 }
 
 
@@ -52,7 +56,7 @@ def end_tokens(settings: Settings) -> frozenset[int]:
     # In a byte-level vocabulary, `</s>` can be a piece of HTML that merges make.
     if settings.get("ggml.model", str, None) == "gpt2":
         kinds = settings.get("ggml.token_type", np.ndarray, ())
-        named -= {each for each in named if tokens[each] == "</s>" and each < len(kinds) and kinds[each] == _NORMAL}
+        named -= {each for each in named if tokens[each] == "</s>" and each < len(kinds) and kinds[each] == NORMAL}
     return frozenset(ends | named)
 
 
@@ -60,22 +64,20 @@ def read_text(settings: Settings, model_name: str = "") -> Text:
     model, tokens = settings.get("ggml.model", str, "none"), _strings(settings, "ggml.tokens")
     if model not in ("gpt2", "llama") or not tokens:
         raise ValueError(f"its tokenizer is {model!r} with {len(tokens)} tokens, but text needs 'gpt2' or 'llama'")
-    kinds, ends = _for_each_token(settings, "ggml.token_type", tokens, _NORMAL), end_tokens(settings)
+    kinds, ends = _for_each_token(settings, "ggml.token_type", tokens, NORMAL), end_tokens(settings)
     # Older files give some end tokens the wrong type.
     for number in ends:
         if 0 <= number < len(tokens) and tokens[number] in END_NAMES | _FILE_END_NAMES:
-            kinds[number] = _CONTROL
+            kinds[number] = CONTROL
     tokenizer, adds_start = _byte_level(settings, tokens) if model == "gpt2" else _pieces(settings, tokens, kinds)
     # Phi-3's tokens take the white space after them. Only the model's name says so, and llama.cpp goes by that.
     strips = "phi-3" in model_name.lower() or "phi3" in model_name.lower()
     keep_space = ("<unk>", "<s>", "<|endoftext|>")
     tokenizer.add_tokens(
         [
-            AddedToken(
-                token, normalized=False, special=kind != _USER_DEFINED, rstrip=strips and token not in keep_space
-            )
+            AddedToken(token, normalized=False, special=kind != USER_DEFINED, rstrip=strips and token not in keep_space)
             for token, kind in zip(tokens, kinds, strict=True)
-            if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
+            if kind in (UNKNOWN, CONTROL, USER_DEFINED)
         ]
     )
     # A file may leave out the ids that SentencePiece uses by default.
@@ -117,9 +119,9 @@ def _merging(tokens: list[str], merges: list[Any], **options: Any) -> Tokenizer:
 def _byte_level(settings: Settings, tokens: list[str]) -> tuple[Tokenizer, bool]:
     """The tokenizer, and whether text starts with a token unless the file says otherwise."""
     name = settings.get("ggml.pre", str, "") or "default"
-    if name not in _SPLITTINGS:
-        raise ValueError(f"its pre-tokenizer, {name!r}, is not one of {', '.join(_SPLITTINGS)}")
-    splitting = _SPLITTINGS[name]
+    if name not in SPLITTINGS:
+        raise ValueError(f"its pre-tokenizer, {name!r}, is not one of {', '.join(SPLITTINGS)}")
+    splitting = SPLITTINGS[name]
     merges = [tuple(merge.split(" ")) for merge in _strings(settings, "ggml.merges")]
     tokenizer = _merging(tokens, merges, ignore_merges=splitting.whole_words)
     if settings.get("ggml.normalizer.nfc", bool, splitting.composes_accents):
@@ -136,14 +138,14 @@ def byte_splitter(*patterns: str) -> pre_tokenizers.PreTokenizer:
 def _pieces(settings: Settings, tokens: list[str], kinds: list[int]) -> tuple[Tokenizer, bool]:
     """As `_byte_level`, for SentencePiece, which joins first the two neighbours whose union has the best score."""
     scores = _for_each_token(settings, "ggml.scores", tokens, 0)
-    pieces = {token: score for token, score, kind in zip(tokens, scores, kinds, strict=True) if kind == _NORMAL}
+    pieces = {token: score for token, score, kind in zip(tokens, scores, kinds, strict=True) if kind == NORMAL}
     merges = [
         (piece[:cut], piece[cut:])
         for piece in sorted(pieces, key=lambda piece: -pieces[piece])
         for cut in range(1, len(piece))
         if piece[:cut] in pieces and piece[cut:] in pieces
     ]
-    unknown = {"unk_token": tokens[kinds.index(_UNKNOWN)]} if _UNKNOWN in kinds else {}
+    unknown = {"unk_token": tokens[kinds.index(UNKNOWN)]} if UNKNOWN in kinds else {}
     tokenizer = _merging(tokens, merges, byte_fallback=True, fuse_unk=True, **unknown)
     adds_space = settings.get("ggml.add_space_prefix", bool, True)
     prefix = [normalizers.Prepend(SPACE)] if adds_space else []

@@ -1,24 +1,14 @@
 """From a conversation to the text of a prompt, by a template that came with the model and is not trusted."""
 
 import dataclasses
-import importlib.util
-import json
-import marshal
 import secrets
-import signal
-import subprocess
-import sys
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from brograph import limits
-from brograph.system import forks
-
-# Only for a renderer that neither computes nor ends. A busy machine must not make a good template fail.
-_MOST_WAIT_SECONDS = 120
+from brograph.llm.text.rendering import rendered
 
 
 def plain_data(value: Any, for_strings: Callable[[str], str], depth: int = 0) -> Any:
@@ -56,45 +46,13 @@ def prompt_text(templates: Mapping[str, str], messages: list[dict[str, Any]], va
     continues = bool(variables.pop("continue_final_message", False))
     variables = {"tools": None, "documents": None, "add_generation_prompt": not continues, **variables}
     if not continues:
-        return _rendered(templates[name], variables | {"messages": messages})
+        return rendered(templates[name], variables | {"messages": messages})
     if variables["add_generation_prompt"] or not isinstance(messages[-1].get("content"), str):
         raise ValueError("chat: continue_final_message needs a string as the last content, and no generation prompt")
     end = str(secrets.randbits(96))
     messages[-1]["content"] += end + " "
-    text, found, rest = _rendered(templates[name], variables | {"messages": messages}).rpartition(end)
+    text, found, rest = rendered(templates[name], variables | {"messages": messages}).rpartition(end)
     if not found:
         raise ValueError("chat: the model's chat template leaves out the final message, so it cannot be continued")
     # A template that trimmed the space after the mark would have trimmed the message.
     return text if rest.startswith(" ") else text.rstrip()
-
-
-def _rendered(source: str, variables: dict[str, Any]) -> str:
-    size = len(marshal.dumps(variables))
-    packages = (importlib.util.find_spec(name) for name in ("jinja2", "markupsafe"))
-    request = {
-        "source": source.removeprefix("\N{BYTE ORDER MARK}"),
-        "variables": variables,
-        "path": [str(Path(package.origin).parent.parent) for package in packages if package and package.origin],
-        "seconds": limits.MAX_TEMPLATE_SECONDS,
-        "bytes": limits.MAX_TEMPLATE_BYTES + 64 * size,
-        "characters": limits.MAX_TEMPLATE_CHARACTERS + 8 * size,
-    }
-    command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("renderer.py"))]
-    with forks.SUBPROCESS:
-        process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
-    with process:
-        try:
-            output, complaint = process.communicate(marshal.dumps(request), _MOST_WAIT_SECONDS)
-        except subprocess.TimeoutExpired:
-            raise ValueError(f"chat: the model's chat template did not end in {_MOST_WAIT_SECONDS} seconds") from None
-        finally:
-            process.kill()
-    if process.returncode in (-signal.SIGKILL, -signal.SIGXCPU):
-        answer = {"error": f"it computes for over {limits.MAX_TEMPLATE_SECONDS} seconds"}
-    elif process.returncode or not output:
-        answer = {"error": f"its process ended with {process.returncode}: {complaint[-200:].decode(errors='replace')}"}
-    else:
-        answer = json.loads(output)
-    if "error" in answer:
-        raise ValueError(f"chat: the model's chat template failed: {answer['error']}")
-    return answer["text"]

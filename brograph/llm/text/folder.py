@@ -8,14 +8,19 @@ from tokenizers import AddedToken, Tokenizer, pre_tokenizers
 
 from brograph.llm import known_keys
 from brograph.llm.settings import Settings, blamed_on, read_file, read_json
-from brograph.llm.text import END_NAMES, Text
-from brograph.llm.vocabulary import SPACE, TEKKEN, byte_splitter, piece_decoder
+from brograph.llm.text.tokens import END_NAMES, SPACE, Text
+from brograph.llm.text.vocabulary import TEKKEN, byte_splitter, piece_decoder
 
 # For each `tokenizer_class`, the tokens that need not be named.
 _USUAL_TOKENS = {
     "LlamaTokenizer": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
     "Qwen2Tokenizer": dict.fromkeys(["eos_token", "unk_token", "pad_token"], "<|endoftext|>"),
+    "GPT2Tokenizer": dict.fromkeys(["bos_token", "eos_token", "unk_token"], "<|endoftext|>"),
+    "GemmaTokenizer": {f"{name}_token": f"<{name}>" for name in ("bos", "eos", "unk", "pad")},
 }
+# For a folder that names no class, by how its `model_type` starts.
+_USUAL_CLASSES = {"qwen": "Qwen2Tokenizer", "gpt2": "GPT2Tokenizer", "gemma": "GemmaTokenizer"}
+_MISTRAL = ("mistral", "mixtral")
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -28,9 +33,10 @@ def read_text(folder: Path, architecture: str, ignore: Collection[str]) -> Text:
     listed = read_json(folder / "added_tokens.json") if is_old else {}
     with blamed_on(folder / "tokenizer_config.json"):
         settings = Settings(values, ignore=ignore)
-        kind = settings.get("tokenizer_class", str, "Qwen2Tokenizer" if architecture.startswith("qwen") else "")
+        usual = next((name for start, name in _USUAL_CLASSES.items() if architecture.startswith(start)), "")
+        kind = settings.get("tokenizer_class", str, usual)
         # For Mistral, transformers takes `tokenizer.json` as it is, whichever class is named.
-        kind = "" if architecture == "mistral" else kind.removesuffix("Fast")
+        kind = "" if architecture in _MISTRAL else kind.removesuffix("Fast")
         _apply_splitting(tokenizer, settings, kind, architecture)
         named = _add_tokens(tokenizer, settings, kind, Settings(listed))
         templates = _templates(folder, settings)
@@ -57,7 +63,7 @@ def _tokenizer(file: Path) -> Tokenizer:
 
 def _apply_splitting(tokenizer: Tokenizer, settings: Settings, kind: str, architecture: str) -> None:
     """The settings that take the place of what `tokenizer.json` says of spaces and words."""
-    if architecture == "mistral":
+    if architecture in _MISTRAL:
         if settings.get("fix_mistral_regex", bool, False) and not getattr(tokenizer.model, "byte_fallback", True):
             tokenizer.pre_tokenizer = byte_splitter(TEKKEN)
     elif kind == "LlamaTokenizer" and getattr(tokenizer.model, "byte_fallback", False):

@@ -1,19 +1,24 @@
-"""Renders a chat template. This file is a script, which `chat.py` runs in a process of its own.
+"""Renders a chat template. This file is a script, which `rendering.py` runs in a process of its own.
 
 Jinja's sandbox keeps a template from Python's objects, but not from taking any amount of time or memory, in more ways
-than can be listed. The system's limits on a process cover them all. The request comes on stdin, and the answer is JSON.
+than can be listed. The system's limits on a process cover them all. Requests come on stdin, and each answer is
+a line of JSON.
 """
 
 import contextlib
+import functools
 import json
 import marshal
+import math
 import resource
+import signal
 import sys
 import time
 from typing import Any, NoReturn
 
 
-def render(source: str, variables: dict[str, Any]) -> str:
+@functools.lru_cache(4)
+def compiled(source: str) -> Any:
     """A template gets what transformers gives it, and nothing else."""
     from jinja2 import ext, nodes, sandbox
 
@@ -38,27 +43,37 @@ def render(source: str, variables: dict[str, Any]) -> str:
     )
     environment.filters["tojson"] = to_json
     environment.globals.update(raise_exception=refuse, strftime_now=lambda format: time.strftime(format))
-    return environment.from_string(source).render(variables)
+    return environment.from_string(source)
+
+
+def limit(seconds: int, size: int) -> None:
+    bounds = {resource.RLIMIT_CPU: seconds, resource.RLIMIT_AS: size, resource.RLIMIT_CORE: 0}
+    for kind, most in bounds.items():
+        # Fails where the hard limit is lower already.
+        with contextlib.suppress(ValueError):
+            resource.setrlimit(kind, (most, resource.getrlimit(kind)[1]))
+
+
+def answer_to(request: dict[str, Any]) -> dict[str, str]:
+    limit(math.ceil(time.process_time()) + request["seconds"], request["bytes"])
+    try:
+        text = compiled(request["source"]).render(request["variables"])
+        is_too_long = len(text) > request["characters"]
+        return {"error": f"it wrote over {request['characters']:,} characters"} if is_too_long else {"text": text}
+    except MemoryError:
+        return {"error": f"it needs over {request['bytes'] >> 20:,} MiB of memory"}
+    # A template is a program, and can fail in any way.
+    except Exception as error:
+        return {"error": f"{error!s:.1000}"}
 
 
 def main() -> None:
-    request = marshal.load(sys.stdin.buffer)
-    sys.path += request["path"]
-    bounds = {resource.RLIMIT_CPU: request["seconds"], resource.RLIMIT_AS: request["bytes"], resource.RLIMIT_CORE: 0}
-    for kind, most in bounds.items():
-        # Fails where the limit is lower already.
-        with contextlib.suppress(ValueError):
-            resource.setrlimit(kind, (most, most))
-    try:
-        text = render(request["source"], request["variables"])
-        is_too_long = len(text) > request["characters"]
-        answer = {"error": f"it wrote over {request['characters']:,} characters"} if is_too_long else {"text": text}
-    except MemoryError:
-        answer = {"error": f"it needs over {request['bytes'] >> 20:,} MiB of memory"}
-    # A template is a program, and can fail in any way.
-    except Exception as error:
-        answer = {"error": f"{error!s:.1000}"}
-    json.dump(answer, sys.stdout)
+    sys.path += sys.argv[1:]
+    # The parent may have ignored it, and it is what ends a template that computes for too long.
+    signal.signal(signal.SIGXCPU, signal.SIG_DFL)
+    with contextlib.suppress(EOFError):
+        while True:
+            print(json.dumps(answer_to(marshal.load(sys.stdin.buffer))), flush=True)
 
 
 if __name__ == "__main__":

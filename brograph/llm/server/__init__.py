@@ -1,0 +1,1 @@
+"""A model behind OpenAI's protocol. It needs the extra `serve`."""

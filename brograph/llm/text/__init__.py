@@ -1,0 +1,1 @@
+"""Text: tokenizers, chat templates, tool calls and grammars."""
