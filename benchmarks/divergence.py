@@ -1,4 +1,4 @@
-"""How far SmolLM2's GGUF files take brograph and llama.cpp from the `float32` model: `python -m benchmarks.divergence`.
+"""How far a model's GGUF files take brograph and llama.cpp from the `float32` model: `python -m benchmarks.divergence`.
 
 The figure is the mean KL divergence of the next token's distribution, in nats. `gguf_models.py` says how to get files.
 """
@@ -8,7 +8,7 @@ from pydoc_data.topics import topics
 
 import numpy as np
 
-from benchmarks.gguf_models import model_file
+from benchmarks.gguf_models import GRANITE, SMOLLM2, model_file
 
 TOKENS = 512
 
@@ -21,7 +21,10 @@ def _log_probabilities(logits: np.ndarray) -> np.ndarray:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.divergence", description=__doc__)
     parser.add_argument("kinds", nargs="*", default=["F16", "Q8_0", "Q4_0", "Q4_K_M"], help="llama.cpp's names")
-    files = {kind: model_file(kind) for kind in parser.parse_args().kinds}
+    parser.add_argument("--experts", action="store_true", help="Granite's mixture of experts, and not SmolLM2")
+    args = parser.parse_args()
+    name = GRANITE if args.experts else SMOLLM2
+    files = {kind: model_file(kind, name) for kind in args.kinds}
 
     import llama_cpp
     import torch
@@ -29,7 +32,6 @@ def main() -> None:
 
     from brograph import llm
 
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     # English prose that comes with Python.
     text = " ".join(topics["objects"].split())
     ids = transformers.AutoTokenizer.from_pretrained(name).encode(text)[:TOKENS]

@@ -8,7 +8,8 @@ Build llama.cpp for this CPU, and convert the model with the script in its sourc
     python llama_cpp_python-*/vendor/llama.cpp/convert_hf_to_gguf.py smollm2 --outtype f16 \\
         --outfile $BENCHMARK_MODELS/SmolLM2-135M-Instruct-F16.gguf
 
-The other files are made there when they are first needed.
+For the mixture of experts, do the same with ibm-granite/granite-3.1-1b-a400m-instruct. The other files are made there
+when they are first needed.
 """
 
 import ctypes
@@ -17,23 +18,23 @@ from pathlib import Path
 
 import numpy as np
 
-RANDOM = "random-1B-"
+SMOLLM2, GRANITE = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"
+RANDOM = "random-1B"
 LAYERS, WIDTH, HIDDEN, HEADS, KV_HEADS, VOCABULARY = 16, 2048, 8192, 32, 8, 32768
 
 
-def model_file(model: str) -> Path:
-    """`model` is a type of SmolLM2's file as llama.cpp names it (F16, Q8_0, Q4_K_M, ...), or `RANDOM` and a format."""
-    folder = Path(os.environ.get("BENCHMARK_MODELS", ""))
-    original = folder / "SmolLM2-135M-Instruct-F16.gguf"
-    if not original.exists():
+def model_file(kind: str, model: str = SMOLLM2) -> Path:
+    """`kind` is a type of file as llama.cpp names it (F16, Q8_0, Q4_K_M, ...), or for `RANDOM` a block format."""
+    folder, name = Path(os.environ.get("BENCHMARK_MODELS", "")), model.rpartition("/")[2]
+    original, file = (folder / f"{name}-{each}.gguf" for each in ("F16", kind))
+    if "BENCHMARK_MODELS" not in os.environ or not (model == RANDOM or original.exists()):
         raise FileNotFoundError(f"BENCHMARK_MODELS must name a folder with {original.name}: see {__file__}")
-    file = folder / (f"{model}.gguf" if model.startswith(RANDOM) else f"SmolLM2-135M-Instruct-{model}.gguf")
     if not file.exists():
         draft = file.with_suffix(".part")
-        if model.startswith(RANDOM):
-            _write_random(draft, model.removeprefix(RANDOM))
+        if model == RANDOM:
+            _write_random(draft, kind)
         else:
-            _quantize(original, draft, model)
+            _quantize(original, draft, kind)
         draft.rename(file)
     return file
 

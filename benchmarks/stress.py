@@ -56,7 +56,7 @@ def busy(effort: float) -> Iterator[Figure]:
         "minilm-1x16": lambda: partial(encoder._brograph, encoder._checkpoint(), (1, 16)),
         "minilm-1x128": lambda: partial(encoder._brograph, encoder._checkpoint(), (1, 128)),
         "decode": lambda: partial(
-            language._decode, language.PROMPT, language._brograph, gguf_models.model_file("Q8_0")
+            language._decode, language.PROMPT, language._brograph, gguf_models.model_file("Q8_0"), language.repeating(7)
         ),
     }
     os.sched_setaffinity(0, cores)

@@ -33,9 +33,9 @@ def random_weights(architecture="llama"):
     return {name: 0.15 * random.standard_normal(shape, np.float32) + ("norm" in name) for name, shape in shapes.items()}
 
 
-def write_gguf(path, tensors, metadata=None, architecture="llama"):
+def write_gguf(path, tensors, metadata=None, architecture="llama", **splitting):
     """A tensor is an array, or its bytes and the name of its type. Metadata that is None is left out."""
-    writer = gguf.GGUFWriter(path, architecture)
+    writer = gguf.GGUFWriter(path, architecture, **splitting)
     for key, value in (metadata or {}).items():
         if value is not None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
@@ -51,7 +51,7 @@ def write_gguf(path, tensors, metadata=None, architecture="llama"):
     return path
 
 
-def write_model(path, weights, architecture="llama", changes=None):
+def write_model(path, weights, architecture="llama", changes=None, **splitting):
     sizes = {"block_count": LAYERS, "embedding_length": WIDTH, "feed_forward_length": HIDDEN, "context_length": CONTEXT}
     sizes |= {"attention.head_count": HEADS, "attention.head_count_kv": KV_HEADS, "rope.freq_base": BASE}
     sizes |= {"attention.layer_norm_rms_epsilon": 1e-5}
@@ -59,7 +59,8 @@ def write_model(path, weights, architecture="llama", changes=None):
     vocabulary |= {"eos_token_id": END, "token_type": [1] * START + [3, 3]}
     metadata = {f"{architecture}.{key}": value for key, value in sizes.items()}
     metadata |= {f"tokenizer.ggml.{key}": value for key, value in vocabulary.items()}
-    return write_gguf(path, weights, metadata | {"tokenizer.chat_template": TEMPLATE} | (changes or {}), architecture)
+    metadata |= {"tokenizer.chat_template": TEMPLATE} | (changes or {})
+    return write_gguf(path, weights, metadata, architecture, **splitting)
 
 
 def folder_weights(weights):
@@ -82,6 +83,34 @@ def write_folder(folder, weights=None, **changes):
     config = {key: value for key, value in (config | changes).items() if value is not ...}
     (folder / "config.json").write_text(json.dumps(config))
     return folder
+
+
+def scripted(model, ids):
+    """Makes the model write `ids`, whatever it reads."""
+    list(model.generate_ids([1], max_tokens=1))
+    _, sampler = model._scheduler._compiled
+    sampler.choose = lambda _logits, _likeliest, _sampling, _tokens, made, _allowed: ids[made]
+    return model
+
+
+def with_experts(weights, count=4, hidden=64):
+    """The same model, with so many experts in each layer."""
+    random = np.random.default_rng(3)
+    shapes = {"gate_inp": (count, WIDTH), "down_exps": (count, WIDTH, hidden)}
+    shapes |= dict.fromkeys(["gate_exps", "up_exps"], (count, hidden, WIDTH))
+    dense = tuple(f"ffn_{part}.weight" for part in ("gate", "up", "down"))
+    return {name: weight for name, weight in weights.items() if not name.endswith(dense)} | {
+        f"blk.{layer}.ffn_{part}.weight": 0.15 * random.standard_normal(shape, np.float32)
+        for layer in range(LAYERS)
+        for part, shape in shapes.items()
+    }
+
+
+def _two_experts(x, router, gates, ups, downs):
+    scores = np.exp(x @ router.T)
+    shares = np.where(scores >= np.sort(scores)[:, -2:-1], scores, 0)
+    gate, up = x @ gates.mT, x @ ups.mT
+    return np.einsum("te,etw->tw", shares / shares.sum(-1, keepdims=True), gate / (1 + np.exp(-gate)) * up @ downs.mT)
 
 
 def reference_logits(weights, ids, interleaved=True, slowdown=1.0, window=CONTEXT, magnitude=1.0):
@@ -110,6 +139,10 @@ def reference_logits(weights, ids, interleaved=True, slowdown=1.0, window=CONTEX
         shares = np.triu(np.tril(np.exp((turned(q) @ turned(k).conj().mT).real / HEAD_SIZE**0.5)), 1 - seen)
         attended = shares / shares.sum(-1, keepdims=True) @ v
         x = x + linear(attended.swapaxes(0, 1).reshape(count, -1), block + "attn_output")
+        if f"{block}ffn_gate_inp.weight" in weights:
+            parts = (weights[f"{block}ffn_{part}.weight"] for part in ("gate_inp", "gate_exps", "up_exps", "down_exps"))
+            x = x + _two_experts(norm(x, block + "ffn_norm"), *parts)
+            continue
         gate, up = (linear(norm(x, block + "ffn_norm"), block + name) for name in ("ffn_gate", "ffn_up"))
         x = x + linear(gate / (1 + np.exp(-gate)) * up, block + "ffn_down")
     return linear(norm(x, "output_norm"), "output" if "output.weight" in weights else "token_embd")

@@ -32,6 +32,7 @@ from brograph.export.table import exported_table
 from brograph.ir.graph import Graph
 from brograph.ir.node import PRIMITIVES
 from brograph.ir.text import parse_graph
+from brograph.llm.engine.network import Network
 from brograph.system.recent import Recent
 from examples.gpt import GPT
 
@@ -92,10 +93,8 @@ def models():
     yield "gpt", graph_of(lambda x, y: optimiser.step(bg.nn.value_and_grad(model, model.loss)(x, y)[1]), ids, ids)
     with tempfile.TemporaryDirectory() as folder:
         path = gguf_models.write_model(Path(folder) / "tiny.gguf", gguf_models.random_weights())
-        transformer = llm.load(path, quantize="q8_0")._programs._transformer
-        specs = bg.Spec(("tokens",), "int64"), bg.Spec((), "int64")
-        with bg.options(int8_activations=True):
-            graph = graph_of(lambda *inputs: transformer.logits(transformer.hidden_states(*inputs)), *specs)
+        with bg.options(eager=True):
+            graph = Network(llm.load(path, quantize="q8_0")._decoder, 4, 16, int8_activations=True).program.graph
     yield "language-model", graph
     yield from products()
 

@@ -14,6 +14,7 @@ import brograph as bg
 import brograph.llm
 from brograph.cli.info import info
 from brograph.formats.gguf_file import GGUFFile, is_gguf
+from brograph.llm.engine.network import Network
 from file_fuzz.damage import FLOATS, STRINGS, damaged_bytes, damaged_json, other_integer, rewritten
 
 RANDOM = np.random.default_rng(0)
@@ -124,11 +125,9 @@ def _any_value(random):
 
 def assert_is_a_model(model):
     """Tracing it is enough to show that its settings and its weights fit each other."""
-    transformer = model._programs._transformer
-    specs = bg.Spec((1,), "int64"), bg.Spec((), "int64")
     with bg.options(eager=True):
-        program = bg.compile(lambda ids, start: transformer.logits(transformer.hidden_states(ids, start)), *specs)
-    assert program.outputs[0].shape == (1, model._vocabulary)
+        program = Network(model._decoder, 2, 4, int8_activations=True).program
+    assert program.outputs[0].shape[1] == model._vocabulary
 
 
 class WeightFiles:

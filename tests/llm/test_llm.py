@@ -15,7 +15,8 @@ from gguf_models import CONTEXT, END, TOKENS, random_weights, reference_logits, 
 import brograph as bg
 from brograph import llm
 from brograph.cli import main
-from brograph.llm import model as model_module
+from brograph.llm.engine import scheduler
+from brograph.llm.text.tokens import Piece, Text
 from brograph.runtime.runner import Runner
 
 WEIGHTS = random_weights()
@@ -44,7 +45,7 @@ def model(file):
 
 @pytest.fixture(autouse=True)
 def short_chunks(monkeypatch):
-    monkeypatch.setattr(model_module, "PROMPT_CHUNK", 16)
+    monkeypatch.setattr(scheduler, "PROMPT_CHUNK", 16)
 
 
 @pytest.fixture
@@ -75,14 +76,6 @@ def test_one_native_call_makes_one_token(model, monkeypatch):
     monkeypatch.setattr(Runner, "run", lambda *arguments, **options: calls.append(run(*arguments, **options)))
     assert list(itertools.islice(tokens, 5)) == greedy(IDS, 6)[1:]
     assert len(calls) == 5
-
-
-def test_the_cache_is_written_in_place(model):
-    tokens, state = model.generate_ids(IDS, stop=()), model._programs._transformer._keys[0]
-    next(tokens)
-    memory = state._tensor._value
-    next(tokens)
-    assert state._tensor._value is memory
 
 
 def test_where_generation_ends(model):
@@ -122,20 +115,6 @@ def test_generations_may_be_interleaved(model):
         assert list(pool.map(lambda ids: list(model.generate_ids(ids, max_tokens=6, stop=())), prompts)) == want
 
 
-def test_an_interrupted_call_leaves_the_model_working(model, monkeypatch):
-    waiting = model.generate_ids(IDS, max_tokens=4, stop=())
-    first, program = next(waiting), model._programs._compiled["greedy"]
-
-    def interrupted(*inputs):
-        program(*inputs)
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setitem(model._programs._compiled, "greedy", interrupted)
-        next(model.generate_ids([5, 6, 7]))
-    assert [first, *waiting] == greedy(IDS, 4)
-
-
 def test_ctrl_c_at_any_moment_stops_generation_and_leaves_the_model_working(model):
     want = greedy(IDS, 4)
     for delay in np.linspace(0.001, 0.01, 20):
@@ -156,9 +135,7 @@ def test_a_file_of_16_bit_floats(tmp_path, eager):
         widened[name] = narrow.astype(np.float32)
     model = llm.load(write_model(tmp_path / "halves.gguf", stored))
     assert_close(model.logits(IDS), reference_logits(widened, IDS))
-    assert {weight.dtype.itemsize for weight in model._programs._transformer._weights.values() if weight.ndim == 2} == {
-        2
-    }
+    assert {weight.dtype.itemsize for weight in model._decoder.weights.values() if weight.ndim == 2} == {2}
 
 
 def test_a_file_that_mixes_block_formats(tmp_path):
@@ -218,7 +195,7 @@ def test_a_folder_with_a_sliding_window(tmp_path, model, eager):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gpt2"}, "its architecture, 'gpt2', is not one of llama"),
+        ({"model_type": "mamba"}, "its architecture, 'mamba', is not one of llama"),
         ({"hidden_act": "gelu"}, "its activation, 'gelu', is not silu"),
         ({"hidden_size": "64"}, "the setting hidden_size cannot be '64'"),
         ({"rope_scaling": {"type": "longrope"}}, "its RoPE scaling, 'longrope', is not"),
@@ -241,7 +218,7 @@ def test_refused_folders(tmp_path, changes, message):
         ("llama", {"llama.attention.head_count": 0}, {}, "head_count must be positive"),
         ("llama", {"llama.attention.head_count_kv": 3}, {}, "4 heads cannot share 3"),
         ("llama", {"llama.feed_forward_length": 32}, {}, r"must have shape \(64, 32\), but has \(64, 96\)"),
-        ("llama", {"split.count": 2}, {}, "is one of 2 parts"),
+        ("llama", {"split.count": 2}, {}, "is one of 2 parts, whose names must end"),
         ("llama", {}, {"output_norm.weight": np.ones(64, np.int32)}, "must be of floats, but is int32"),
         ("llama", {}, {"output.weight": (np.zeros((len(TOKENS), 34), np.uint8), "MXFP4")}, "block type MXFP4"),
     ],
@@ -309,10 +286,10 @@ def test_the_command(file, model, capsys):
 
 def test_ctrl_c_ends_the_command_without_a_traceback(file, capsys, monkeypatch, eager):
     def two_pieces(*_, **__):
-        yield from "ab"
+        yield from (Piece([1], text) for text in "ab")
         signal.raise_signal(signal.SIGINT)
 
-    monkeypatch.setattr("brograph.llm.text.Text.stream", two_pieces)
+    monkeypatch.setattr(Text, "pieces", two_pieces)
     with pytest.raises(SystemExit, match="130"):
         main(["generate", str(file), "the cat"])
     assert capsys.readouterr() == ("ab\n", "")

@@ -8,8 +8,8 @@ import sys
 import threading
 
 import pytest
-from gguf_models import END, START, TEMPLATE, TOKENS, random_weights, write_folder, write_model
-from test_llm_text import SENTENCEPIECE
+from gguf_models import END, START, TEMPLATE, TOKENS, random_weights, scripted, write_folder, write_model
+from test_llm_text import SENTENCEPIECE, streamed
 
 import brograph as bg
 from brograph import limits, llm
@@ -39,12 +39,6 @@ def folder(tmp_path, load):
         return llm.load(tmp_path)
 
     return loaded
-
-
-def scripted(model, ids):
-    """Makes the model write `ids`, whatever it reads."""
-    model._programs.next_token = lambda _ids, _position, _sampling, number: ids[number]
-    return model
 
 
 def test_a_start_token_named_only_in_the_special_tokens_map(folder):
@@ -162,7 +156,7 @@ def test_without_a_pre_tokenizer_punctuation_and_digits_are_split_as_in_llama_cp
 def test_a_stray_byte_spoils_only_itself(load):
     text = load(SENTENCEPIECE)._text
     ids = [3 + byte for byte in b"\xe4" + "中文".encode()]
-    assert text.decode(ids) == "".join(text.stream(ids)) == "\N{REPLACEMENT CHARACTER}中文"
+    assert text.decode(ids) == "".join(streamed(text, ids)) == "\N{REPLACEMENT CHARACTER}中文"
 
 
 def test_the_tokenizers_end_token_stops_it(folder):
@@ -238,10 +232,9 @@ def run(model, monkeypatch, *arguments):
 
 def test_the_command_reads_a_prompt_from_stdin(load, monkeypatch, capsys):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("\ufeffhe the\r\n".encode())))
-    model, prompts = load(), []
-    model._programs.next_token = lambda ids, *_: prompts.append(ids) or END
-    run(model, monkeypatch, "-", "--raw")
-    assert prompts[-1] == model.encode("he the")
+    model = load()
+    run(model, monkeypatch, "-", "--raw", "-n", "6")
+    assert capsys.readouterr().out == "".join(model.generate("he the", max_tokens=6)) + "\n"
 
 
 @pytest.mark.parametrize(("is_terminal", "want"), [(True, "\\x1b[2J\\x9b\\x0d\té\n"), (False, "\x1b[2J\x9b\r\té\n")])
@@ -250,3 +243,38 @@ def test_the_command_sends_no_escape_codes_to_a_terminal(load, monkeypatch, caps
     monkeypatch.setattr(sys.stdout, "isatty", lambda: is_terminal)
     run(scripted(model, model.encode("\x1b[2J\x9b\r\té.b")), monkeypatch, "a", "--stop", ".")
     assert capsys.readouterr().out == want
+
+
+def talk(model, monkeypatch, typed, *arguments):
+    """The conversations that the command asks the model to answer."""
+    asked, chat = [], model.chat
+    model.chat = lambda messages, **options: (
+        asked.append([each["content"] for each in messages]) or chat(messages, **options)
+    )
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(typed.encode())))
+    monkeypatch.setattr(llm, "load", lambda *_, **__: model)
+    with pytest.raises(SystemExit, match="0"):
+        main(["chat", "model", *arguments])
+    return asked
+
+
+def test_a_chat_keeps_its_turns_until_they_are_cleared(load, monkeypatch, capsys):
+    asked = talk(scripted(load(), [HE, END]), monkeypatch, "\ufeffa\r\n\nb\n/clear\nc\n/exit\nd\n", "--system", "s")
+    assert asked == [["s", "a"], ["s", "a", "he", "b"], ["s", "c"]]
+    assert capsys.readouterr().out == "he\n" * 3
+
+
+def test_a_chat_outlives_a_full_context_and_a_message_that_is_too_long(load, monkeypatch, capsys):
+    asked = talk(scripted(load(), [HE, END]), monkeypatch, "a" * 20 + "\n" + "x" * 60 + "\nb\n" + "c" * 20 + "\n")
+    assert asked[2:] == [["a" * 20, "he", "b"], ["c" * 20]]
+    complaints = capsys.readouterr().err
+    assert "the context holds 48" in complaints and "the first 4 messages are left out" in complaints
+
+
+def test_ctrl_c_ends_the_answer_and_not_the_chat(load, monkeypatch, capsys):
+    class Interrupting(list):
+        def __getitem__(self, made):
+            return HE if made < 2 else signal.raise_signal(signal.SIGINT)
+
+    assert talk(scripted(load(), Interrupting()), monkeypatch, "a\nb\n") == [["a"], ["a", "hehe", "b"]]
+    assert capsys.readouterr().out == "hehe\n" * 2

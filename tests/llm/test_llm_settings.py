@@ -53,7 +53,7 @@ def test_a_gguf_files_sliding_window(tmp_path, pattern, window):
 )
 def test_a_window_that_is_absent_is_transformers_default(tmp_path, changes, windows):
     folder = write_folder(tmp_path, QWEN3 if "model_type" in changes else WEIGHTS, head_dim=16, **changes)
-    assert llm.load(folder)._programs._transformer._config.windows == windows
+    assert llm.load(folder)._decoder.windows == windows
 
 
 def test_layer_types(tmp_path):

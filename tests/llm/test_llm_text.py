@@ -18,6 +18,10 @@ SENTENCEPIECE = {
 MESSAGES = [{"role": "user", "content": "he"}]
 
 
+def streamed(text, ids, after=()):
+    return [piece.text for piece in text.pieces(ids, after) if piece.text]
+
+
 @pytest.fixture
 def load(tmp_path):
     return lambda changes=None: llm.load(write_model(tmp_path / "tiny.gguf", random_weights(), changes=changes))
@@ -44,17 +48,17 @@ def test_sentencepiece_merges_by_score_and_falls_back_to_bytes(load):
     assert [tokens[number] for number in ids] == ["<s>", "▁a", "bc", "▁", "<0xC3>", "<0xA9>", "</s>"]
     assert text.decode(ids[1:]) == "abc é</s>"
     # The space that starts a text is dropped, but not one that follows a prompt.
-    assert list(text.stream(ids[1:3])) == ["a", "bc"]
-    assert list(text.stream(ids[1:3], after=ids[:-1])) == [" a", "bc"]
+    assert streamed(text, ids[1:3]) == ["a", "bc"]
+    assert streamed(text, ids[1:3], after=ids[:-1]) == [" a", "bc"]
 
 
 @pytest.mark.parametrize("changes", [{}, SENTENCEPIECE])
 def test_text_streams_in_whole_characters(load, changes):
     text = load(changes)._text
     ids = text.encode("é🙂🙂 東a")[len(text.start) :]
-    assert list(text.stream(ids)) == list("é🙂🙂 東a")
-    assert list(text.stream(ids[-4:], after=ids[:-5])) == list("東a")
-    assert "".join(text.stream(ids[:-2])) == text.decode(ids[:-2])
+    assert streamed(text, ids) == list("é🙂🙂 東a")
+    assert streamed(text, ids[-4:], after=ids[:-5]) == list("東a")
+    assert "".join(streamed(text, ids[:-2])) == text.decode(ids[:-2])
 
 
 def test_a_chat_starts_with_one_start_token(load):

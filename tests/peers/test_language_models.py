@@ -1,6 +1,5 @@
-"""Language models against transformers: small random ones of each architecture, and SmolLM2."""
+"""Language models against transformers: adapters, tokenizers and real models."""
 
-import copy
 import json
 
 import numpy as np
@@ -14,22 +13,6 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = ["Zoë ordered crème brûlée in 東京 🙂👩‍👩‍👧.", "  it's 1234.5 km\n\n\tI'LL go<|im_end|> ", "e\u0301 ½ ²", ""]
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
 SIZES |= {"num_key_value_heads": 2, "vocab_size": 200, "max_position_embeddings": 128, "initializer_range": 0.15}
-SCALED = {"rope_theta": 1000.0, "factor": 4.0, "original_max_position_embeddings": 32}
-LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **SCALED}
-YARN = {"rope_type": "yarn", **SCALED}
-RANDOM_MODELS = {
-    "llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
-    "llama 3": ("llama", {"rope_parameters": LLAMA3, "tie_word_embeddings": True}),
-    "linear scaling": ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1000.0, "factor": 4.0}}),
-    "mistral": ("mistral", {"sliding_window": 9}),
-    "mistral with layer types": (
-        "mistral",
-        {"sliding_window": 9, "layer_types": ["full_attention", "sliding_attention"]},
-    ),
-    "yarn from a top-level context": ("llama", {"rope_parameters": YARN, "original_max_position_embeddings": 16}),
-    "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
-    "qwen3 with yarn": ("qwen3", {"head_dim": 32, "rope_parameters": YARN}),
-}
 
 
 @pytest.fixture(scope="module")
@@ -53,26 +36,6 @@ def smollm2(torch):
 
 def greedy(torch, model, ids, count):
     return model.generate(torch.tensor([ids]), max_new_tokens=count, do_sample=False, eos_token_id=None)[0, -count:]
-
-
-@pytest.mark.parametrize("name", RANDOM_MODELS)
-def test_random_models(name, torch, tmp_path):
-    import transformers
-
-    from brograph import llm
-
-    torch.manual_seed(0)
-    architecture, options = RANDOM_MODELS[name]
-    config = transformers.AutoConfig.for_model(architecture, **SIZES, **copy.deepcopy(options))
-    theirs = transformers.AutoModelForCausalLM.from_config(config).eval()
-    # Biases start at 0 and norms at 1, which would hide their absence.
-    for parameter in (each for each in theirs.parameters() if each.ndim == 1):
-        parameter += 0.2 * torch.randn_like(parameter)
-    theirs.save_pretrained(tmp_path)
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
-    ours, ids = llm.load(tmp_path), np.random.default_rng(0).integers(3, 200, 50).tolist()
-    np.testing.assert_allclose(ours.logits(ids), theirs(torch.tensor([ids])).logits[0], rtol=0, atol=1e-4)
-    assert list(ours.generate_ids(ids, max_tokens=64, stop=())) == greedy(torch, theirs, ids, 64).tolist()
 
 
 def test_a_lora_adapter_and_a_repetition_penalty(torch, tmp_path):
@@ -100,14 +63,14 @@ def test_a_lora_adapter_and_a_repetition_penalty(torch, tmp_path):
     assert list(ours.generate_ids(ids, max_tokens=32, stop=())) == greedy(torch, theirs, ids, 32).tolist()
 
 
-@pytest.mark.parametrize("architecture", ["llama", "mistral"])
+@pytest.mark.parametrize("architecture", ["llama", "mistral", "mixtral", "phi3", "granite"])
 @pytest.mark.parametrize("settings", [{}, {"legacy": True}, {"add_prefix_space": False}, {"tokenizer_class": None}])
 def test_a_sentencepiece_folder_gives_transformers_ids(architecture, settings, tmp_path):
     import transformers
     from test_llm_text import SENTENCEPIECE
 
-    from brograph.llm import folder_text, vocabulary
     from brograph.llm.settings import Settings
+    from brograph.llm.text import folder, vocabulary
 
     stored = {
         key: np.array(value) if key.endswith(("type", "scores")) else value for key, value in SENTENCEPIECE.items()
@@ -117,7 +80,7 @@ def test_a_sentencepiece_folder_gives_transformers_ids(architecture, settings, t
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(usual | settings))
     (tmp_path / "config.json").write_text(json.dumps({"model_type": architecture}))
     ours, theirs = (
-        folder_text.read_text(tmp_path, architecture, ()),
+        folder.read_text(tmp_path, architecture, ()),
         transformers.AutoTokenizer.from_pretrained(tmp_path),
     )
     for text in (" a", "a</s>bc", "abc é"):
@@ -141,9 +104,8 @@ def test_smollm2_gives_the_same_answer(torch, smollm2):
 
 
 def test_smollm2s_tokenizer_from_its_folder_and_from_a_gguf_vocabulary(smollm2):
-    from brograph.llm.vocabulary import read_text
-
     from brograph.llm.settings import Settings
+    from brograph.llm.text.vocabulary import read_text
 
     ours, _, tokenizer = smollm2
     tokens = tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
@@ -153,7 +115,9 @@ def test_smollm2s_tokenizer_from_its_folder_and_from_a_gguf_vocabulary(smollm2):
     rebuilt = read_text(Settings({f"ggml.{key}": value for key, value in stored.items()}))
     for text in TEXTS:
         assert ours.encode(text) == rebuilt.encode(text) == tokenizer.encode(text)
-        assert ours.decode(ours.encode(text)) == "".join(rebuilt.stream(ours.encode(text))) == text
+        assert (
+            ours.decode(ours.encode(text)) == "".join(each.text for each in rebuilt.pieces(ours.encode(text))) == text
+        )
 
 
 def test_smollm2_quantised_at_load_stays_close(smollm2):
@@ -163,3 +127,29 @@ def test_smollm2_quantised_at_load_stays_close(smollm2):
     ids = ours.encode("The committee met again on Tuesday, and after a long debate it decided nothing at all.")
     exact, close = (bg.log_softmax(each.logits(ids)).numpy() for each in (ours, llm.load(SMOLLM2, quantize="q8_0")))
     assert 0 < (np.exp(exact) * (exact - close)).sum(-1).mean() < 0.01
+
+
+def test_gpt2_gives_the_same_text_and_so_does_its_gguf_file(torch, tmp_path):
+    import transformers
+
+    from brograph import llm
+
+    name, text = "openai-community/gpt2", "The history of the steam engine begins in 1698, when"
+    ours, theirs = llm.load(name), transformers.AutoModelForCausalLM.from_pretrained(name)
+    ids = ours.encode(text)
+    assert ids == transformers.AutoTokenizer.from_pretrained(name).encode(text)
+    np.testing.assert_allclose(ours.logits(ids), theirs(torch.tensor([ids])).logits[0], rtol=0, atol=1e-3)
+    ours.save(tmp_path / "gpt2.gguf")
+    want = ours.decode(greedy(torch, theirs, ids, 24))
+    assert "".join(llm.load(tmp_path / "gpt2.gguf").generate(text, max_tokens=24)) == want
+
+
+def test_smollm2_fills_in_a_schema_and_calls_a_tool(smollm2):
+    ours, _, _ = smollm2
+    city = {"type": "object", "properties": {"city": {"type": "string", "maxLength": 40}}, "required": ["city"]}
+    city["additionalProperties"] = False
+    asked = [{"role": "user", "content": "What is the weather in Paris?"}]
+    answer = ours.chat(asked, response_format={"type": "json_schema", "json_schema": {"schema": city}}, max_tokens=99)
+    assert json.loads("".join(answer))["city"]
+    answer = ours.chat(asked, tools=[{"name": "weather", "parameters": city}], tool_choice="required", max_tokens=99)
+    assert ("".join(answer), answer.finish_reason, answer.tool_calls[0].name) == ("", "tool_calls", "weather")

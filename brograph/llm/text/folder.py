@@ -21,6 +21,8 @@ _USUAL_TOKENS = {
 # For a folder that names no class, by how its `model_type` starts.
 _USUAL_CLASSES = {"qwen": "Qwen2Tokenizer", "gpt2": "GPT2Tokenizer", "gemma": "GemmaTokenizer"}
 _MISTRAL = ("mistral", "mixtral")
+# For these, transformers takes `tokenizer.json` as it is, whichever class is named.
+_TAKEN_AS_THEY_ARE = (*_MISTRAL, "phi3", "granite", "granitemoe")
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -35,8 +37,7 @@ def read_text(folder: Path, architecture: str, ignore: Collection[str]) -> Text:
         settings = Settings(values, ignore=ignore)
         usual = next((name for start, name in _USUAL_CLASSES.items() if architecture.startswith(start)), "")
         kind = settings.get("tokenizer_class", str, usual)
-        # For Mistral, transformers takes `tokenizer.json` as it is, whichever class is named.
-        kind = "" if architecture in _MISTRAL else kind.removesuffix("Fast")
+        kind = "" if architecture in _TAKEN_AS_THEY_ARE else kind.removesuffix("Fast")
         _apply_splitting(tokenizer, settings, kind, architecture)
         named = _add_tokens(tokenizer, settings, kind, Settings(listed))
         templates = _templates(folder, settings)

@@ -37,13 +37,15 @@ class Syntax(NamedTuple):
         return "\n".join("".join(self.openings[:1]) + gap + text + gap + self.closing for text in texts)
 
 
+# Llama may put this before a call.
+_LLAMAS_TAG = "<|python_tag|>"
 _TAGS = Syntax(("<tool_call>",), "</tool_call>")
 # By what a template that knows of tools has in its text: Granite's, Qwen's and SmolLM's, Mistral's, and Llama's.
 _SYNTAXES = {
     "<|tool_call|>": Syntax(("<|tool_call|>", "<tool_call>"), is_list=True),
     "</tool_call>": _TAGS,
     "[TOOL_CALLS]": Syntax(("[TOOL_CALLS]",), is_list=True),
-    "<|python_tag|>": Syntax((), key="parameters"),
+    _LLAMAS_TAG: Syntax((), key="parameters"),
 }
 _INSTRUCTIONS = """You can call these functions, each given as a JSON object:
 {tools}
@@ -134,16 +136,16 @@ class CallReader:
         self._held += piece
         if self._has_begun:
             return ""
-        held, triggers = self._held, self._tools.syntax.triggers
+        held, triggers = self._held, (*self._tools.syntax.triggers, _LLAMAS_TAG)
         found = [held.index(each) for each in triggers if each in held]
         undecided = (at for at in range(len(held)) if any(each.startswith(held[at:]) for each in triggers))
-        free = len(held[: min(found) if found else next(undecided, len(held))].rstrip().removesuffix("<|python_tag|>"))
+        free = len(held[: min(found) if found else next(undecided, len(held))].rstrip())
         self._held, self._has_begun = held[free:], bool(found)
         return held[:free]
 
     def finish(self) -> tuple[str, list[ToolCall]]:
         """What was held back: as calls, or as text if it is not all whole calls of the tools."""
-        rest = self._held.lstrip().removeprefix("<|python_tag|>")
+        rest = self._held.lstrip().removeprefix(_LLAMAS_TAG)
         values: list[Any] = []
         while self._has_begun and (rest := self._between.sub("", rest, count=1)):
             try:
