@@ -6,7 +6,7 @@ import random
 
 import numpy as np
 import pytest
-from gguf_models import TOKENS, random_weights, reference_logits, write_model
+from gguf_models import TOKENS, random_weights, reference_logits, with_experts, write_model
 
 import brograph as bg
 from brograph import llm
@@ -219,3 +219,22 @@ def test_draws_beyond_the_leading_tokens():
             assert (
                 token in order[np.searchsorted(mass, (u + np.array([-1e-5, 1e-5])) * mass[-1]).clip(0, len(mass) - 1)]
             )
+
+
+@pytest.mark.parametrize("has_experts", [False, True])
+def test_logits_have_the_same_bits_however_the_tokens_are_read(tmp_path, monkeypatch, has_experts):
+    """Or else a seed would give another text once its prompt is in the cache, since rounding magnifies a last bit."""
+    changes = {
+        "llama.context_length": 600,
+        "llama.attention.sliding_window": 280,
+        "llama.attention.sliding_window_pattern": 2,
+    }
+    changes |= (
+        {"llama.expert_count": 4, "llama.expert_used_count": 2, "llama.feed_forward_length": 64} if has_experts else {}
+    )
+    file = write_model(tmp_path / "m.gguf", with_experts(WEIGHTS) if has_experts else WEIGHTS, changes=changes)
+    model, ids = llm.load(file, quantize="q8_0" if has_experts else None), prompt(600)
+    want = model.logits(ids).numpy()
+    for chunk in (1, 3, 50):
+        monkeypatch.setattr(scheduler, "PROMPT_CHUNK", chunk)
+        np.testing.assert_array_equal(model.logits(ids), want)

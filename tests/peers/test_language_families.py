@@ -131,7 +131,9 @@ def test_llama_cpp_reads_what_is_saved(name, torch, tmp_path):
         peer = llama_cpp.Llama(str(file), n_ctx=128, logits_all=True, verbose=False, n_threads=1, n_threads_batch=1)
         peer.eval(IDS)
         # Medians, since a rounding may send a token to another expert.
-        return [np.median(np.abs(each - exact)) for each in (llm.load(file).logits(IDS).numpy(), peer.scores[: len(IDS)])]
+        return [
+            np.median(np.abs(each - exact)) for each in (llm.load(file).logits(IDS).numpy(), peer.scores[: len(IDS)])
+        ]
 
     assert errors(None)[1] < 5e-3
     ours, theirs = errors("q4_0")

@@ -18,11 +18,14 @@ class Network:
         self._decoder = decoder
         # Beside the error of quantised weights, that of 16 bits is nothing, and long contexts are limited by the cache.
         is_rounded = int8_activations and any(isinstance(each, bg.QuantizedTensor) for each in decoder.weights.values())
-        shape = pages, decoder.kv_heads, page_length, decoder.head_size
+        # Keys lie transposed. A token then has the same logits whether it is read alone or with others, and so a seed
+        # gives the same text whatever was in the cache.
+        pages_of = {"keys": (decoder.head_size, page_length), "values": (page_length, decoder.head_size)}
+        dtype = bg.float16 if is_rounded else bg.float32
         self._pools = [
-            bg.State(bg.zeros(shape, dtype=bg.float16 if is_rounded else bg.float32), name=f"{kind}{layer}")
+            bg.State(bg.zeros((pages, decoder.kv_heads, *page), dtype=dtype), name=f"{kind}{layer}")
             for layer in range(decoder.layers)
-            for kind in ("keys", "values")
+            for kind, page in pages_of.items()
         ]
         by_sequence = [bg.Spec(("sequences", *rest), "int64") for rest in (["tokens"], [], [], ["pages"])]
         with bg.options(int8_activations=int8_activations):
@@ -56,10 +59,8 @@ class Network:
         sequences, count = ids.shape
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-            pools = self._pools[2 * layer : 2 * layer + 2]
-            for pool, new in zip(pools, (k, v), strict=True):
-                pool.value = bg.kv_cache_update(pool.value, new.astype(pool.dtype), lengths, page_table=table)
-            keys, values = (pool.value.astype(q.dtype) for pool in pools)
+            self._write(layer, k, v, lengths, table)
+            keys, values = (pool.astype(q.dtype) for pool in self._layer(layer))
             return bg.scaled_dot_product_attention(
                 q, keys, values, is_causal=True, enable_gqa=True, kv_len=lengths + count, page_table=table, **options
             )
@@ -70,7 +71,19 @@ class Network:
 
     def _copy(self, source: Tensor, page: Tensor, places: Tensor) -> list[Tensor]:
         """The rows are results, so that they are stored before the pool that they came from is written in place."""
-        copies = [pool.value[source][:, places] for pool in self._pools]
-        for pool, rows in zip(self._pools, copies, strict=True):
-            pool.value = bg.kv_cache_update(pool.value, rows, 0, page_table=page[None])
+        copies = []
+        for layer in range(self._decoder.layers):
+            k, v = (pool[source][:, places] for pool in self._layer(layer))
+            self._write(layer, k, v, 0, page[None])
+            copies += [k, v]
         return copies
+
+    def _layer(self, layer: int) -> tuple[Tensor, Tensor]:
+        return self._pools[2 * layer].value.mT, self._pools[2 * layer + 1].value
+
+    def _write(self, layer: int, k: Tensor, v: Tensor, offsets: Tensor | int, table: Tensor) -> None:
+        pairs = zip(self._layer(layer), (k, v), strict=True)
+        keys, values = (
+            bg.kv_cache_update(pool, new.astype(pool.dtype), offsets, page_table=table) for pool, new in pairs
+        )
+        self._pools[2 * layer].value, self._pools[2 * layer + 1].value = keys.mT, values

@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import numpy as np
+
 from brograph import Tensor
 from brograph.llm.families.decoder import Batch, Fields
 from brograph.llm.families.llama import Llama
@@ -32,7 +34,10 @@ class SmolLM3(Llama):
     @classmethod
     def from_gguf(cls, settings: Settings, tensors: dict[str, Weight]) -> Fields:
         fields = super().from_gguf(settings, tensors)
-        return fields | {"layers_without_rope": frozenset(range(_INTERVAL - 1, fields["layers"], _INTERVAL))}
+        flags = settings.get("attention.rope_pattern", np.ndarray, np.arange(1, fields["layers"] + 1) % _INTERVAL)
+        if len(flags) != fields["layers"]:
+            settings.refuse("attention.rope_pattern", f"but has {fields['layers']} layers")
+        return fields | {"layers_without_rope": frozenset(np.flatnonzero(flags == 0).tolist())}
 
     def turns(self, batch: Batch) -> list[tuple[Tensor, Tensor] | None]:
         return [None if n in self.layers_without_rope else turn for n, turn in enumerate(super().turns(batch))]

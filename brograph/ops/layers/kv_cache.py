@@ -4,7 +4,7 @@ from brograph.ir import build
 from brograph.ir.lengths import Length, product
 from brograph.ir.node import Node
 from brograph.ir.primitives import updates
-from brograph.ir.primitives.elementwise import check
+from brograph.ir.primitives.elementwise import check, copy
 from brograph.ir.primitives.views import gather, replace_axis
 from brograph.ops.support.arguments import as_int, as_scalar
 from brograph.ops.support.broadcasting import shaped_as
@@ -19,7 +19,8 @@ def kv_cache_update(cache: TensorLike, new: TensorLike, offset: TensorLike, *, p
 
     `offset` is an int, or an integer tensor that broadcasts to the axes before the heads. Rows that do not fit raise
     `IndexError`. Assigned back to the `State` that `cache` came from, the result is written in place. With a
-    `page_table`, `cache` is a pool of pages, as for `scaled_dot_product_attention`.
+    `page_table`, `cache` is a pool of pages, as for `scaled_dot_product_attention`, or the `mT` of a state that holds
+    its pages transposed. Attention over such keys gives the same bits for one query as for many.
     """
     op = "kv_cache_update"
     whole, rows = as_node(op, cache), as_node(op, new)
@@ -60,9 +61,19 @@ def _written_in_pages(op: str, pool: Node, rows: Node, offset: TensorLike, page_
     rows = shaped_as(op, "new", rows, (*batch, heads, count, depth))
     positions = build.broadcast(_positions(op, rows, offset, table.shape[-1] * length), (*batch, 1, count, 1))
     pages = gather(build.reshape(table, (*batch, 1, table.shape[-1], 1)), positions // length, axis=len(batch) + 1)
-    # The same in every layer, so that it is computed once.
-    places = (pages * heads + build.positions(rows.shape, -3)) * length + positions % length
-    lines = (product(rows.shape[:-1]), depth)
-    places = build.broadcast(build.reshape(places, (lines[0], 1)), lines)
-    flat = build.reshape(pool, (product(pool.shape[:-1]), depth))
-    return build.reshape(updates.scatter(flat, places, build.reshape(rows, lines), axis=0, combine="set"), pool.shape)
+    pages, places = pages * heads + build.positions(rows.shape, -3), positions % length
+    if pool.name != "permute" or pool.attributes.axes != (0, 1, 3, 2):
+        return _with_lines(pool, pages * length + places, rows, depth)
+    places = (pages * depth + build.positions(rows.shape, -1)) * length + places
+    # Along the tokens, the places are neighbours. The copy has the rows computed in vectors.
+    return build.transpose(_with_lines(pool.operands[0], build.transpose(places), build.transpose(copy(rows)), 1))
+
+
+def _with_lines(pool: Node, places: Node, values: Node, width: Length) -> Node:
+    """`pool` as lines of `width` elements, with those at `places` replaced."""
+    shape = (places.size, width)
+    places = build.broadcast(build.reshape(places, (places.size, 1)), shape)
+    lines = build.reshape(pool, (pool.size if width == 1 else product(pool.shape[:-1]), width))
+    return build.reshape(
+        updates.scatter(lines, places, build.reshape(values, shape), axis=0, combine="set"), pool.shape
+    )

@@ -20,15 +20,16 @@ def in_sequence(pool, table):
 
 
 @pytest.mark.parametrize(("length", "kv_heads", "dtype"), [(5, 2, "float32"), (256, 1, "float16"), (300, 4, "float32")])
-def test_writing_and_attending(length, kv_heads, dtype):
+@pytest.mark.parametrize("turned", [lambda x: x, lambda x: x.mT], ids=["rows", "transposed"])
+def test_writing_and_attending(length, kv_heads, dtype, turned):
     start = normal(2, 7, kv_heads, length, 16).astype(dtype)
-    keys, values = map(bg.State, start)
+    keys, values = bg.State(turned(start[0])), bg.State(start[1])
     options = {"is_causal": True, "enable_gqa": True, "window_size": (length + 3, -1)}
 
     def step(q, k, v, offsets, table):
-        keys.value = bg.kv_cache_update(keys.value, k, offsets, page_table=table)
+        keys.value = turned(bg.kv_cache_update(turned(keys.value), k, offsets, page_table=table))
         values.value = bg.kv_cache_update(values.value, v, offsets, page_table=table)
-        pools = (each.value.astype("float32") for each in (keys, values))
+        pools = (each.astype("float32") for each in (turned(keys.value), values.value))
         return bg.scaled_dot_product_attention(q, *pools, kv_len=offsets + q.shape[2], page_table=table, **options)
 
     new = bg.Spec(("batch", kv_heads, "count", 16), dtype)
@@ -48,8 +49,8 @@ def test_writing_and_attending(length, kv_heads, dtype):
             wide = (each.astype("float32") for each in whole)
             want = bg.scaled_dot_product_attention(q, *wide, kv_len=offsets + count, **options).numpy()
         np.testing.assert_allclose(got, want, atol=1e-5)
-        np.testing.assert_array_equal(in_sequence(keys.value.numpy(), table), whole[0])
-        np.testing.assert_array_equal(keys.value.numpy()[[2, 4, 5]], start[0, [2, 4, 5]])
+        np.testing.assert_array_equal(in_sequence(turned(keys.value.numpy()), table), whole[0])
+        np.testing.assert_array_equal(turned(keys.value.numpy())[[2, 4, 5]], start[0, [2, 4, 5]])
 
 
 def test_refusals():

@@ -11,7 +11,7 @@ from brograph.codegen.kernels.epilogue import epilogue, lower_epilogue
 from brograph.codegen.kernels.products.dots import choose_dot
 from brograph.codegen.kernels.products.rounding.routines import ShortenPanel, ShortenRows
 from brograph.codegen.kernels.products.sides import matrix_operand
-from brograph.codegen.kernels.products.tiles import MAX_ROWS, Multiply, Pack, RowDots, Tile, choose_tile
+from brograph.codegen.kernels.products.tiles import MAX_ROWS, Multiply, Pack, RowDots, Stream, Tile, choose_tile
 from brograph.codegen.lower import lowers
 from brograph.codegen.target import Target
 from brograph.codegen.units import Kernel, KernelSpec, Launch, Op, Pointer, Unit
@@ -84,7 +84,7 @@ class Attention(KernelSpec):
     pack_values: Pack
     weigh: Multiply
     # For a block of few queries, if there can be one and the strides allow.
-    dots: RowDots | None
+    dots: RowDots | Stream | None
     weigh_in_place: Multiply | None
     # The ops from here on are the epilogue.
     epilogue_start: int
@@ -212,12 +212,16 @@ class _Lowering:
         pack = Pack.for_strides(tile.of(self.dtype), self.stored[right], *self.strides[right])
         return pack, Multiply(self.dot, tile, "rows", not transposed, "copied", self.dot.sums)
 
-    def in_place(self, value_tile: Tile) -> tuple[RowDots | None, Multiply | None]:
-        """The routines for few queries."""
+    def in_place(self, value_tile: Tile) -> tuple[RowDots | Stream | None, Multiply | None]:
+        """The routines for few queries. Only `RowDots` sums in another order than many queries are summed in."""
         if lengths.at_most(_FEW_QUERIES + 1, self.rows):
             return None, None
         steps = {name: across for name, (_, across) in self.strides.items()}
-        dots = RowDots(self.float_dot, self.stored["keys"]) if steps["queries"] == steps["keys"] == 1 else None
+        dots: RowDots | Stream | None = None
+        if steps["queries"] == steps["keys"] == 1:
+            dots = RowDots(self.float_dot, self.stored["keys"])
+        elif self.strides["keys"][0] == 1:
+            dots = Stream(self.float_dot, self.stored["keys"])
         if steps["values"] != 1 or not isinstance(self.columns, int) or self.columns % value_tile.lanes != 0:
             return dots, None
         # One row has enough sums in flight only if it takes most of a value at once.
