@@ -87,12 +87,15 @@ def nodes_of(group: Group) -> list[Node]:
 
 def names_in(decided: Schedule) -> dict[Node, str]:
     """What the `kernels` stage calls each node, in the graph's order."""
-    # The copies that put a state's new value in place are not in the graph.
-    return name_nodes(dict.fromkeys([*decided.fusion.graph.nodes, *decided.order.outputs]))
+    # The copies that the order adds, as of a state's new value, are not in the graph.
+    written = (node for step in decided.order.steps for group in step for node in group.writes)
+    return name_nodes(dict.fromkeys([*decided.fusion.graph.nodes, *decided.order.outputs, *written]))
 
 
 def why_stored(decided: Schedule, node: Node) -> str:
-    return decided.fusion.reasons.get(node, "it is the new value of a state")
+    is_for_later = node.name == "copy" and node.operands[0] in decided.order.recomputed
+    usual = "a value is computed again from it" if is_for_later else "it is the new value of a state"
+    return decided.fusion.reasons.get(node, usual)
 
 
 def where_stored(decided: Schedule, node: Node, step: int, names: Mapping[Node, str]) -> str:

@@ -54,3 +54,18 @@ def test_a_map_overwrites_a_large_operand_only_if_it_reads_it_in_order(turns, va
     program = bg.compile(network, square)
     assert large_bytes(program) == values * square.nbytes
     np.testing.assert_allclose(program(square), network(square), atol=0.02)
+
+
+def test_recomputing_reads_no_input_later_than_it_was_read(monkeypatch):
+    monkeypatch.setattr(recompute, "_LEAST_PEAK_BYTES", 0)
+    shift = RANDOM.standard_normal(WIDTH, np.float32)
+
+    def gradients(shift, *inputs):
+        return gradients_of(lambda x: bg.rms_norm(x, (WIDTH,)) + shift)(*inputs)
+
+    program = bg.compile(gradients, shift, *INPUTS)
+    order = schedule(program.graph).order
+    readers = [n for n, step in enumerate(order.steps) if order.graph.inputs[0] in step[0].reads]
+    of_input = [n for n in readers if order.owner(order.graph.inputs[0], n).name == "input"]
+    assert len(readers) > len(of_input) == LAYERS + 1
+    assert check(program, shift, *INPUTS).agrees and "computed again from it" in bg.dump(program, "kernels")

@@ -46,7 +46,7 @@ def model(file):
 
 @contextlib.contextmanager
 def serving(model, api_key=None, places=PLACES):
-    server = listening.server_for(app.create_app(model, "tiny", api_key, places))
+    server = listening.Server(app.create_app(model, "tiny", api_key, places))
     with listening.bound("127.0.0.1", 0, False) as listener:
         listener.listen()
         (thread := threading.Thread(target=server.run, args=([listener],))).start()

@@ -149,3 +149,29 @@ def test_a_template_that_knows_no_tools_still_shows_them_and_their_results(model
 def test_refused_tools(model, options, message):
     with pytest.raises(ValueError, match=message):
         model.chat(ASKED, **options)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "is_allowed"),
+    [
+        ('{"city": "a", "days": 3, "unit": "x"}', True),
+        ('{"unit": "", "at": {"y": 1, "x": 2}, "city": "a"}', True),
+        ('{"days": 3}', False),
+        ('{"city": "a", "city": "a"}', False),
+        ('{"city": "a", "days": 300}', False),
+        ('{"city": "a", "other": 1}', False),
+    ],
+)
+def test_arguments_may_come_in_any_order(model, arguments, is_allowed):
+    properties = {
+        "unit": {"type": "string", "pattern": "^(?!y)"},
+        "days": COUNT,
+        "at": record(x=COUNT, y=COUNT),
+        "city": WORD,
+    }
+    tool = {"name": "weather", "parameters": {"type": "object", "properties": properties, "required": ["city"]}}
+    constraint = model.chat(ASKED, tools=[tool], tool_choice="required")._request.constraint
+    ids = [*model.encode(f'<tool_call>{{"name": "weather", "arguments": {arguments}}}</tool_call>'), END]
+    assert all(constraint.allowed(ids[:n])[token // 32] >> token % 32 & 1 for n, token in enumerate(ids)) == is_allowed
+    with pytest.raises(ValueError, match=r"for weather\.unit, cannot be enforced: .*look-around"):
+        model.chat(ASKED, tools=[tool | {"strict": True}], tool_choice="auto")

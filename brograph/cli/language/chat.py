@@ -63,6 +63,8 @@ def chat(
                 break
             if text == "/clear":
                 turns = []
+            elif text == "/help":
+                typer.echo(_HELP, err=True)
             elif text:
                 turns = _with_answer(model, opening, turns, {"role": "user", "content": text}, options)
 

@@ -42,6 +42,6 @@ def serve(
             name = Path(source).resolve().name.removesuffix(".gguf") if Path(source).expanduser().exists() else source
             app.log.addHandler(logging.StreamHandler())
             app.log.setLevel(logging.INFO)
-            listener.listen()
-            typer.echo(f"Serving {printable(name)} at {listening.url_of(listener)}", err=True)
-            listening.run(app.create_app(model, name, api_key, parallel + queue), listener)
+            ready = f"Serving {printable(name)} at {listening.url_of(listener)}"
+            routes = app.create_app(model, name, api_key, parallel + queue)
+            listening.run(routes, listener, lambda: typer.echo(ready, err=True))

@@ -31,7 +31,7 @@ class Order:
     owners: dict[Node, Node]
     # The stored node that is each output.
     outputs: list[Node]
-    # For each node that is stored twice: the step that does so again, and a stand-in that owns the second buffer.
+    # For each node that is stored twice: the first step that has the second buffer, and a stand-in that owns that.
     recomputed: dict[Node, tuple[int, Node]] = field(default_factory=dict)
 
     def owner(self, node: Node, step: int = 0) -> Node:

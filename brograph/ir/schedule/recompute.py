@@ -12,7 +12,7 @@ from brograph.ir.indexing import STRIDED_VIEWS
 from brograph.ir.lengths import estimate
 from brograph.ir.node import Kind, Node
 from brograph.ir.primitives.elementwise import copy
-from brograph.ir.schedule.groups import ELSEWHERE, Group
+from brograph.ir.schedule.groups import ELSEWHERE, SAME, Group
 from brograph.ir.schedule.order import Order
 
 # Below these, the memory is not worth a launch.
@@ -26,8 +26,8 @@ _SMALLER = 16
 def recompute_across_peak(order: Order) -> None:
     """Adds the steps that store such values again, each just before its first reader after the peak."""
     touches: dict[Node, list[int]] = defaultdict(list)
-    for number, step in enumerate(order.steps):
-        for node in (node for group in step for node in (*group.reads, *group.writes)):
+    for number, groups in enumerate(order.steps):
+        for node in (node for group in groups for node in (*group.reads, *group.writes)):
             touches[node].append(number)
     peak = _peak(touches, len(order.steps))
     if peak is None:
@@ -35,28 +35,44 @@ def recompute_across_peak(order: Order) -> None:
     graph = order.graph
     overwritten = {*order.owners, *order.owners.values(), *(graph.inputs[each] for each in graph.updates.values())}
     pinned, dropped = {*overwritten, *order.outputs}, set()
+    # The groups that go before each step, and the nodes that have another buffer from then on.
     added: dict[int, list[Group]] = defaultdict(list)
+    moved: dict[int, dict[Node, Node]] = defaultdict(dict)
 
-    def is_at_hand(source: Node, value: Node) -> bool:
-        is_stored = source in touches and source not in overwritten and source not in dropped
-        return is_stored and (touches[source][-1] > peak or _SMALLER * _bytes(source) <= _bytes(value))
+    def is_at_hand(source: Node, value: Node, step: int) -> bool:
+        is_kept = source in touches and touches[source][-1] >= (step if _may_change(source) else peak + 1)
+        is_small = source in touches and _SMALLER * _bytes(source) <= _bytes(value)
+        return (is_kept or is_small) and source not in overwritten and source not in dropped and source is not value
 
     for group in itertools.chain(*order.steps[:peak]):
         for value in group.writes:
             if value in pinned or _bytes(value) < _LEAST_BYTES or peak in touches[value] or touches[value][-1] < peak:
                 continue
-            at_hand = [each for each in (*group.reads, *group.writes) if each is not value and is_at_hand(each, value)]
-            if again := _group_for(value, group, at_hand):
-                added[touches[value][bisect.bisect(touches[value], peak)]].append(again)
-                pinned.update(again.reads)
-                dropped.add(value)
+            step = touches[value][bisect.bisect(touches[value], peak)]
+            at_hand = [each for each in (*group.reads, *group.writes) if is_at_hand(each, value, step)]
+            if (again := _group_for(value, group, at_hand)) is None:
+                continue
+            added[step].append(again)
+            moved[step][value] = _copy_of(value)
+            pinned.update(again.reads)
+            dropped.add(value)
+            for source in filter(_may_change, again.reads):
+                if (last := touches[source][-1]) < step and source not in moved[last + 1]:
+                    moved[last + 1][source] = kept = _copy_of(source)
+                    added[last].append(Group("map", [kept], [], {source: {SAME}}, kept.size, writes=[kept]))
     steps, order.steps = order.steps, []
-    for number, step in enumerate(steps):
-        for again in added[number]:
-            (value,) = again.writes
-            order.recomputed[value] = len(order.steps), copy.make((value,), copy.attributes(), value.source)
-            order.steps.append([again])
-        order.steps.append(step)
+    for number, groups in enumerate(steps):
+        order.recomputed |= {node: (len(order.steps), owner) for node, owner in moved[number].items()}
+        order.steps += [*([each] for each in added[number]), groups]
+
+
+def _may_change(node: Node) -> bool:
+    """While a run pauses, its caller may write to any input that the rest was not going to read. So that is copied."""
+    return node.name == "input" and not node.attributes.weight
+
+
+def _copy_of(node: Node) -> Node:
+    return copy.make((node,), copy.attributes(), node.source)
 
 
 def _bytes(node: Node) -> int:

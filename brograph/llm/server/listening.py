@@ -1,9 +1,12 @@
 """The socket, and the server's life from ready to drained."""
 
 import contextlib
+import os
 import signal
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
 
 import uvicorn
 
@@ -33,15 +36,26 @@ def url_of(listener: socket.socket) -> str:
     return f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
 
 
-def server_for(app: Guard) -> uvicorn.Server:
-    # The access log would show query strings, and a proxy's headers are not to be trusted.
-    quiet = {"log_level": "error", "access_log": False, "proxy_headers": False, "server_header": False}
-    return uvicorn.Server(uvicorn.Config(app, lifespan="off", ws="none", **quiet))  # type: ignore[arg-type]
+class Server(uvicorn.Server):
+    """On SIGTERM or Ctrl-C it takes no new request, and returns when those that it has are answered."""
+
+    def __init__(self, app: Guard) -> None:
+        # The access log would show query strings, and a proxy's headers are not to be trusted.
+        quiet: dict[str, Any] = {"log_level": "error", "access_log": False, "proxy_headers": False}
+        super().__init__(uvicorn.Config(app, lifespan="off", ws="none", server_header=False, **quiet))
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if self.should_exit and sig == signal.SIGINT:
+            # Nothing is left to save, and the threads that are computing cannot be cancelled.
+            os._exit(128 + sig)
+        self.should_exit = True
+        os.write(2, b"Finishing the open requests. Ctrl-C ends them.\n")
 
 
-def run(app: Guard, listener: socket.socket) -> None:
-    """Until SIGTERM or Ctrl-C. It then takes no new request, and returns when those that it has are answered."""
-    server = server_for(app)
-    # uvicorn raises the signal again when it is done. This handler also serves until it has installed its own.
+def run(app: Guard, listener: socket.socket, announce: Callable[[], object]) -> None:
+    server = Server(app)
+    # For a signal that comes before uvicorn has installed the same handler.
     signal.signal(signal.SIGTERM, server.handle_exit)
+    listener.listen()
+    announce()
     server.run([listener])

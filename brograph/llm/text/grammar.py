@@ -1,6 +1,7 @@
 """Holds an answer to a JSON schema or to calls of tools, through llguidance."""
 
 import json
+import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,11 @@ from brograph.llm.text.tools import Tools
 
 # JSON goes on one line, so that a model cannot lose itself in white space.
 _LAYOUT = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
+_DEFINITIONS = ("$defs", "definitions")
+_RECORD_KEYWORDS = {"type", "properties", "required", "additionalProperties", "title", "description", "default"}
+_RECORD_KEYWORDS |= {"$schema", *_DEFINITIONS}
+# The bits of a rule's parameter.
+_MOST_KEYS = 64
 _NO_ARGUMENTS = {"type": "object", "properties": {}}
 
 
@@ -29,6 +35,31 @@ def schema_of(response_format: Any) -> dict[str, Any] | None:
     ):
         raise ValueError('generate: response_format needs its schema as {"json_schema": {"schema": {...}}}')
     return dict(schema)
+
+
+def _closed(schema: dict[str, Any]) -> dict[str, Any]:
+    """Otherwise a model may go on to make up arguments."""
+    return {"additionalProperties": False} | schema if "properties" in schema else schema
+
+
+def _is_record(schema: dict[str, Any]) -> bool:
+    """Whether it is an object that is described by its properties alone, none of which refers to the whole."""
+    properties, required = schema.get("properties"), schema.get("required", [])
+    if schema.get("type") != "object" or not isinstance(properties, dict) or not isinstance(required, list):
+        return False
+    return (
+        0 < len(properties) <= _MOST_KEYS
+        and schema.keys() <= _RECORD_KEYWORDS
+        and schema["additionalProperties"] is False
+        and all(isinstance(each, dict) for each in properties.values())
+        and all(key in list(properties) for key in required)
+        and not re.search(r'"\$ref": "#(?!/\$defs/|/definitions/)', json.dumps(schema))
+    )
+
+
+def _reason(problem: str) -> str:
+    """Without its place in the grammar, and the listing of that."""
+    return re.sub(r"^at \d+\(\d+\): |\s+\d+ \| .*|\s*<state>.*", "", " ".join(problem.split()))[:300]
 
 
 class Grammars:
@@ -64,11 +95,10 @@ class Grammars:
             schema = function.get("parameters") or _NO_ARGUMENTS
             if not isinstance(schema, dict):
                 raise ValueError(f"chat: in tools, the parameters of {name} must be a JSON schema")
-            # Otherwise a model may go on to make up arguments.
-            schema = {"type": "object", "additionalProperties": "properties" not in schema} | schema
+            schema = _closed({"type": "object"} | schema)
             start = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{syntax.key}": '
             rules[f"call{number}"] = f'{json.dumps(start, ensure_ascii=False)} arguments{number} "}}"'
-            rules[f"arguments{number}"] = self._json(f"tools ({name})", schema, bool(function.get("strict")))
+            rules |= self._value_rules(f"arguments{number}", name, schema, bool(function.get("strict")))
         rules["call"] = " | ".join(f"call{number}" for number in range(len(tools.functions)))
         opening = f"({' | '.join(map(self._literal, syntax.openings))}) GAP?" if syntax.openings else ""
         if syntax.is_list:
@@ -81,6 +111,35 @@ class Grammars:
             rules["calls"] = "call"
         return rules
 
+    def _value_rules(self, rule: str, path: str, schema: Any, is_strict: bool) -> dict[str, str]:
+        """llguidance keeps keys in the schema's order, so a model that began with a later one would lose the others."""
+        if not _is_record(schema):
+            try:
+                return {rule: self._json(f"tools, for {path},", schema, is_strict)}
+            except ValueError:
+                if is_strict:
+                    raise
+                return {
+                    rule: self._json(
+                        f"tools, for {path},", {key: schema[key] for key in schema.keys() & {"type"}}, False
+                    )
+                }
+        required, shared = schema.get("required", []), {key: schema[key] for key in _DEFINITIONS if key in schema}
+        # A bit for each key says that it has been written. The required ones have the lowest.
+        keys, pairs = sorted(schema["properties"], key=lambda key: key not in required), []
+        rules: dict[str, str] = {}
+        for bit, key in enumerate(keys):
+            inner = schema["properties"][key]
+            rules |= self._value_rules(f"{rule}_{bit}", f"{path}.{key}", _closed(shared | inner), is_strict)
+            pairs.append(f"{json.dumps(json.dumps(key, ensure_ascii=False) + ': ', ensure_ascii=False)} {rule}_{bit}")
+        firsts = [f'"{{" {pair} {rule}_rest::{1 << bit:#x}' for bit, pair in enumerate(pairs)]
+        nexts = [f'", " {pair} {rule}_rest::set_bit({bit}) %if bit_clear({bit})' for bit, pair in enumerate(pairs)]
+        end = f'"}}" %if is_ones([0:{len(set(required))}])' if required else '"}"'
+        return rules | {
+            rule: " | ".join(firsts + ['"{}"'] * (not required)),
+            f"{rule}_rest::_": "\n  | ".join([end, *nexts]),
+        }
+
     def _literal(self, mark: str) -> str:
         return json.dumps(mark) if (number := self.special(mark)) is None else f"<[{number}]>"
 
@@ -88,7 +147,7 @@ class Grammars:
         """Unless it is strict, keywords that cannot be enforced are passed over."""
         rule = "%json " + json.dumps(schema | {"x-guidance": _LAYOUT | {"lenient": not is_strict}}, allow_nan=False)
         if problem := llguidance.LLMatcher.validate_grammar(f"start: {rule}", self.tokenizer):
-            raise ValueError(f"generate: the schema in {option} cannot be enforced: {problem.splitlines()[0]:.300}")
+            raise ValueError(f"generate: the schema in {option} cannot be enforced: {_reason(problem)}")
         return rule
 
 
@@ -137,6 +196,4 @@ class Matching:
 
     def _require_no_error(self) -> None:
         if self._matcher.is_error():
-            raise ValueError(
-                f"generate: the schema cannot be enforced: {self._matcher.get_error().splitlines()[0]:.300}"
-            )
+            raise ValueError(f"generate: the schema cannot be enforced: {_reason(self._matcher.get_error())}")

@@ -61,7 +61,8 @@ def _pieces(
     kinds[[number for number, token in enumerate(tokens) if token in byte_tokens]] = BYTE
     kinds[[number for number, token in enumerate(tokens) if token == model["unk_token"]]] = UNKNOWN
     adds_space = text.tokenizer.encode("a", add_special_tokens=False).tokens[0].startswith(SPACE)
-    return {"model": "llama", "scores": scores, "add_space_prefix": adds_space}
+    unknown = {"unknown_token_id": tokens.index(model["unk_token"])} if model["unk_token"] in tokens else {}
+    return {"model": "llama", "scores": scores, "add_space_prefix": adds_space, **unknown}
 
 
 def _marks(text: Text, tokens: list[str], ends: Collection[int]) -> dict[str, Any]:
@@ -70,9 +71,11 @@ def _marks(text: Text, tokens: list[str], ends: Collection[int]) -> dict[str, An
     adds_start, adds_end = whole[0] != bare[0], whole[-1] != bare[-1]
     ids = {name: text.tokenizer.token_to_id(text.named_tokens.get(f"{name}_token", "")) for name in ("bos", "eos")}
     ids |= ({"bos": whole[0]} if adds_start else {}) | ({"eos": whole[-1]} if adds_end else {})
-    # Those that are not known by their text come first.
     others = [end for end in sorted(ends) if 0 <= end < len(tokens) and end != ids["eos"]]
-    others.sort(key=lambda end: tokens[end] in vocabulary.END_NAMES)
+    # Beside `eos`, a reader needs to be told only of those that it does not know by their text.
+    known = vocabulary.end_tokens(Settings({"ggml.tokens": tokens}))
+    others = [end for end in others if end not in known] or others[: ids["eos"] is None]
+    ids["padding"] = text.tokenizer.token_to_id(text.named_tokens.get("pad_token", ""))
     ids |= dict(zip(("eos", "eot", "eom")[ids["eos"] is not None :], others, strict=False))
     keys: dict[str, Any] = {f"{name}_token_id": number for name, number in ids.items() if number is not None}
     return keys | {"add_bos_token": adds_start, "add_eos_token": adds_end}
