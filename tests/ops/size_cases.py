@@ -212,7 +212,7 @@ REDUCTIONS = [
     as_numpy("tensordot", X, ("m", 3), axes=1),
     as_numpy("vecdot", X, ROW),
     as_numpy("einsum", X, ("m", 3), call=lambda op, *operands: op("ij,jk->ki", *operands)),
-    case("indexed_linear", lambda x, w: x @ w[1].T, X, (2, 7, "m"), call=lambda x, w: bg.indexed_linear(x, w, 1)),
+    case("indexed_linear", lambda x, w: x @ w[1].T, X, (2, 7, "m"), call=then(1)),
     case("linear", lambda x, w, b: x @ w.T + b, X, (7, "m"), (7,)),
 ]
 

@@ -87,7 +87,7 @@ def indexed_product_with_rounding(x: Node, packed: Node, indices: Node, *, forma
 
 
 def _quantized_operands(draw: Any, format: str, rows: int) -> tuple[Node, Node, Node]:
-    x = build.convert(draw((rows, 256), "int8", -127, 127), dtypes.float32) * 1e-4
+    x = draw((rows, 256), low=-0.01, high=0.01)
     return x, quantized.draw_matrix(draw, format, 3 * ROW_MULTIPLE, 256), draw((rows,), "int64", 0, 2)
 
 

@@ -47,7 +47,8 @@ class Server(uvicorn.Server):
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if self.should_exit and sig == signal.SIGINT:
             # Nothing is left to save, and the threads that are computing cannot be cancelled.
-            os._exit(128 + sig)
+            signal.signal(sig, signal.SIG_DFL)
+            signal.raise_signal(sig)
         self.should_exit = True
         os.write(2, b"Finishing the open requests. Ctrl-C ends them.\n")
 

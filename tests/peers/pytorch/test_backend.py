@@ -336,3 +336,22 @@ def test_the_example(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["from_pytorch.py", str(tmp_path / "model.bgx")])
     runpy.run_path(str(Path(__file__).parents[3] / "examples/from_pytorch.py"), run_name="__main__")
     assert int(capsys.readouterr().out.split("labels ")[1].split("%")[0]) >= 95
+
+
+def test_a_write_between_the_passes_to_what_eager_does_not_keep_changes_no_gradient():
+    """At this size, the backward pass computes the activations again."""
+    first, second, x = nn.Linear(16, 128), nn.Linear(128, 128), torch.randn(32768, 16)
+
+    def loss(shift):
+        y = first(x)
+        for _ in range(2):
+            y = second(functional.layer_norm(y, (128,)) + shift)
+        return y.sin().mean()
+
+    def gradients(function):
+        shift = torch.ones(128)
+        result = function(shift)
+        shift.data.add_(1)
+        return torch.autograd.grad(result, [first.weight, second.weight])
+
+    assert_close(gradients(compiled(loss)), gradients(loss), atol=1e-5, rtol=1e-3)

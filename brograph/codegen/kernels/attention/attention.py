@@ -110,6 +110,7 @@ class Attention(KernelSpec):
             query = batch.inside(inner=Register("%inner"))
             query.hoist([self.sink])
             code["sink"] = query.take(), query.values[self.sink].text
+        code["streams"] = isinstance(self.dots, Stream)
         if self.page is not None:
             listed = batch.inside(slot=Register("%slot"))
             listed.hoist([self.page])
