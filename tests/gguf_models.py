@@ -89,7 +89,9 @@ def scripted(model, ids):
     """Makes the model write `ids`, whatever it reads."""
     list(model.generate_ids([1], max_tokens=1))
     _, sampler = model._scheduler._compiled
-    sampler.choose = lambda _logits, _likeliest, _sampling, _tokens, made, _allowed: ids[made]
+    sampler.choose = lambda _logits, _sampling, _tokens, made, _allowed: ids[made]
+    # With a penalty, even a greedy choice is the sampler's.
+    model._defaults = model._defaults._replace(repetition_penalty=2)
     return model
 
 

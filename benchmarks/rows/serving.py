@@ -111,24 +111,21 @@ def _sides(model: str, kind: str, setups: dict[str, Callable[[Path, int], Run]])
     return {side: partial(setup, gguf_models.model_file(kind, model)) for side, setup in setups.items()}
 
 
-def _rows(name: str, model: str, kind: str) -> list[Row]:
-    def row(task: str, goal: float, setups: dict[str, Callable[[Path, int], Run]]) -> Row:
-        return Row(
-            f"serving/{name}/{task}", partial(_sides, model, kind, setups), goal, summary=_first_tokens, rounds=5
-        )
+def _row(name: str, goal: float, model: str, kind: str, setups: dict[str, Callable[[Path, int], Run]]) -> Row:
+    return Row(f"serving/{name}", partial(_sides, model, kind, setups), goal, summary=_first_tokens, rounds=5)
 
-    rows = [
-        row("1", 1, {OURS: partial(_brograph, 1, 1), "llama.cpp": partial(_llama_cpp, 1)}),
-        row("8", 2, {OURS: partial(_brograph, 8, 8), "llama.cpp": partial(_llama_cpp, 8)}),
-        row("8-or-in-turn", 2.5, {OURS: partial(_brograph, 8, 8), "one at a time": partial(_brograph, 8, 1)}),
-    ]
-    # The random model has no tokenizer.
-    return rows + [row("server", 0.9, {OURS: _server, "generate": _generate})] * (model != gguf_models.RANDOM)
 
+_ONE = {OURS: partial(_brograph, 1, 1), "llama.cpp": partial(_llama_cpp, 1)}
+_EIGHT = {OURS: partial(_brograph, 8, 8), "llama.cpp": partial(_llama_cpp, 8)}
+_IN_TURN = {OURS: partial(_brograph, 8, 8), "one at a time": partial(_brograph, 8, 1)}
+_TASKS = [("1", 1, _ONE), ("8", 2, _EIGHT), ("8-or-in-turn", 2.5, _IN_TURN)]
+_TASKS.append(("server", 0.9, {OURS: _server, "generate": _generate}))
 
 ROWS = [
-    *_rows("smollm2-q8_0", gguf_models.SMOLLM2, "Q8_0"),
-    *_rows("smollm2-q4_k_m", gguf_models.SMOLLM2, "Q4_K_M"),
-    *_rows("random-1b-q4_k", gguf_models.RANDOM, "Q4_K"),
-    *_rows("random-1b-q8_0", gguf_models.RANDOM, "Q8_0"),
+    *(
+        _row(f"smollm2-{kind.lower()}/{task}", goal, gguf_models.SMOLLM2, kind, setups)
+        for kind in ("Q8_0", "Q4_K_M")
+        for task, goal, setups in _TASKS
+    ),
+    *(_row(f"random-1b-{kind.lower()}/8", 2, gguf_models.RANDOM, kind, _EIGHT) for kind in ("Q4_K", "Q8_0")),
 ]

@@ -213,7 +213,7 @@ def test_draws_beyond_the_leading_tokens():
         is_kept = (weights.cumsum() - weights < (1 if top_p is None else top_p) * weights.sum()) | (weights == 1)
         mass = weights[is_kept & (weights >= (min_p or 0))].cumsum()
         for counter in range(12):
-            token = sampler.choose(logits, -1, Sampling(0.9, top_k, top_p, min_p, 7), [0] * counter, counter, None)
+            token = sampler.choose(logits, Sampling(0.9, top_k, top_p, min_p, 7), [0] * counter, counter, None)
             with bg.options(eager=True):
                 u = bg.random.uniform(7, (), counter=counter).item()
             assert (

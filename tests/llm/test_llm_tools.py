@@ -122,7 +122,7 @@ def test_a_free_answer_is_held_to_the_tools_once_it_starts_a_call(tmp_path):
     list(model.generate_ids([1], max_tokens=1))
     _, sampler = model._scheduler._compiled
     start, choose = model.encode("So <tool_call>"), sampler.choose
-    sampler.choose = lambda *given: start[given[4]] if given[4] < len(start) else choose(*given)
+    sampler.choose = lambda *given: start[given[3]] if given[3] < len(start) else choose(*given)
     answer = model.chat(ASKED, tools=TOOLS[:1], tool_choice="auto", parallel_tool_calls=False, temperature=1)
     assert ("".join(answer), answer.finish_reason) == ("So", "tool_calls")
     jsonschema.validate(answer.tool_calls[0].arguments, TOOLS[0]["function"]["parameters"])

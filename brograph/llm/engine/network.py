@@ -14,36 +14,35 @@ _INTEGER = bg.Spec((), "int64")
 
 
 class Network:
+    """A layer has one pool, since each state takes time in a call. Page `n` has its keys at `2 * n`, then its values.
+
+    Keys lie transposed. A token then has the same logits whether it is read alone or with others, and so a seed gives
+    the same text whatever was in the cache.
+    """
+
     def __init__(self, decoder: Decoder, pages: int, page_length: int, int8_activations: bool) -> None:
         self._decoder = decoder
         # Beside the error of quantised weights, that of 16 bits is nothing, and long contexts are limited by the cache.
         is_rounded = int8_activations and any(isinstance(each, bg.QuantizedTensor) for each in decoder.weights.values())
-        # Keys lie transposed. A token then has the same logits whether it is read alone or with others, and so a seed
-        # gives the same text whatever was in the cache.
-        pages_of = {"keys": (decoder.head_size, page_length), "values": (page_length, decoder.head_size)}
-        dtype = bg.float16 if is_rounded else bg.float32
-        self._pools = [
-            bg.State(bg.zeros((pages, decoder.kv_heads, *page), dtype=dtype), name=f"{kind}{layer}")
-            for layer in range(decoder.layers)
-            for kind, page in pages_of.items()
-        ]
-        by_sequence = [bg.Spec(("sequences", *rest), "int64") for rest in (["tokens"], [], [], ["pages"])]
+        self._blank = bg.zeros(
+            (2 * pages, decoder.kv_heads, page_length, decoder.head_size), dtype="float16" if is_rounded else "float32"
+        )
+        self._pools = [bg.State(self._blank, name=f"cache{layer}") for layer in range(decoder.layers)]
+        specs = bg.Spec(("sequences", "tokens"), "int64"), bg.Spec(("sequences", "facts"), "int64")
         with bg.options(int8_activations=int8_activations):
-            self.program = bg.compile(self._read, *by_sequence, bg.Spec(("wanted",), "int64"))
+            self.program = bg.compile(self._read, *specs, bg.Spec(("wanted",), "int64"))
         self._copier = bg.compile(self._copy, _INTEGER, _INTEGER, bg.Spec(("tokens",), "int64"))
 
     def read(
         self, ids: Sequence[Sequence[int]], sequences: Sequence[Held], wanted: Sequence[int]
-    ) -> tuple[np.ndarray, list[int]]:
+    ) -> tuple[Tensor, list[int]]:
         """Adds equally many tokens to each sequence. Gives the logits after the `wanted` ones, and their peaks."""
-        table = np.zeros((len(sequences), max(len(each.pages) for each in sequences)), np.int64)
-        for row, held in zip(table, sequences, strict=True):
-            row[: len(held.pages)] = [page.number for page in held.pages]
-        lengths, regimes = np.array(
-            [[each.length for each in sequences], [each.regime for each in sequences]], np.int64
-        )
-        logits, likeliest = self.program(np.array(ids, np.int64), lengths, regimes, table, np.array(wanted, np.int64))
-        return logits.numpy(), likeliest.tolist()
+        rows = [[held.length, held.regime, *(page.number for page in held.pages)] for held in sequences]
+        width = max(map(len, rows))
+        for row in rows:
+            row += [0] * (width - len(row))
+        logits, likeliest = self.program(np.array(ids, np.int64), np.array(rows, np.int64), np.array(wanted, np.int64))
+        return logits, likeliest.tolist()
 
     def copy(self, source: int, page: int, tokens: int) -> None:
         self._copier(np.array(source, np.int64), np.array(page, np.int64), np.arange(tokens, dtype=np.int64))
@@ -51,39 +50,39 @@ class Network:
     def clear(self) -> None:
         """Gives the cache's memory back. It also has a value again, if a call failed while writing it."""
         for pool in self._pools:
-            pool.value = bg.zeros(pool.shape, dtype=pool.dtype)
+            pool.value = self._blank
 
-    def _read(
-        self, ids: Tensor, lengths: Tensor, regimes: Tensor, table: Tensor, wanted: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        sequences, count = ids.shape
+    def _read(self, ids: Tensor, sequences: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
+        """A row of `sequences` has the length in the cache, the regime, and then the pages."""
+        (count, tokens), lengths, regimes, table = ids.shape, sequences[:, 0], sequences[:, 1], 2 * sequences[:, 2:]
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
             self._write(layer, k, v, lengths, table)
-            keys, values = (pool.astype(q.dtype) for pool in self._layer(layer))
-            return bg.scaled_dot_product_attention(
-                q, keys, values, is_causal=True, enable_gqa=True, kv_len=lengths + count, page_table=table, **options
-            )
+            pool = self._pools[layer].value.astype(q.dtype)
+            options |= {"is_causal": True, "enable_gqa": True, "kv_len": lengths + tokens, "page_table": table}
+            return bg.scaled_dot_product_attention(q, _as_keys(pool)[:-1], pool[1:], **options)
 
-        states = self._decoder.hidden_states(Batch(ids, lengths[:, None] + bg.arange(count), regimes, attend))
-        logits = self._decoder.logits(states.reshape(sequences * count, self._decoder.width)[wanted])
+        states = self._decoder.hidden_states(Batch(ids, lengths[:, None] + bg.arange(tokens), regimes, attend))
+        logits = self._decoder.logits(states.reshape(count * tokens, self._decoder.width)[wanted])
         return logits, logits.argmax(axis=-1)
 
     def _copy(self, source: Tensor, page: Tensor, places: Tensor) -> list[Tensor]:
         """The rows are results, so that they are stored before the pool that they came from is written in place."""
         copies = []
-        for layer in range(self._decoder.layers):
-            k, v = (pool[source][:, places] for pool in self._layer(layer))
-            self._write(layer, k, v, 0, page[None])
+        for layer, pool in enumerate(self._pools):
+            k, v = _as_keys(pool.value)[2 * source][:, places], pool.value[2 * source + 1][:, places]
+            self._write(layer, k, v, 0, 2 * page[None])
             copies += [k, v]
         return copies
 
-    def _layer(self, layer: int) -> tuple[Tensor, Tensor]:
-        return self._pools[2 * layer].value.mT, self._pools[2 * layer + 1].value
-
     def _write(self, layer: int, k: Tensor, v: Tensor, offsets: Tensor | int, table: Tensor) -> None:
-        pairs = zip(self._layer(layer), (k, v), strict=True)
-        keys, values = (
-            bg.kv_cache_update(pool, new.astype(pool.dtype), offsets, page_table=table) for pool, new in pairs
+        pool = self._pools[layer]
+        keys = bg.kv_cache_update(_as_keys(pool.value), k.astype(pool.dtype), offsets, page_table=table)
+        pool.value = bg.kv_cache_update(
+            keys.mT.reshape(pool.shape), v.astype(pool.dtype), offsets, page_table=table + 1
         )
-        self._pools[2 * layer].value, self._pools[2 * layer + 1].value = keys.mT, values
+
+
+def _as_keys(pool: Tensor) -> Tensor:
+    *leading, length, features = pool.shape
+    return pool.reshape(*leading, features, length).mT

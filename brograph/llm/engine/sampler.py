@@ -33,6 +33,12 @@ class Sampling(NamedTuple):
     # How many of the likeliest tokens to report with each one, if it is to have a log probability.
     logprobs: int | None = None
 
+    @property
+    def is_greedy(self) -> bool:
+        """Whether it takes the token with the highest logit as the model gives it."""
+        changes = self.presence_penalty or self.frequency_penalty or self.logit_bias or self.repetition_penalty != 1
+        return not (self.temperature or changes)
+
 
 class Logprob(NamedTuple):
     """Under the model's own distribution, before any penalty, temperature, filter or grammar."""
@@ -60,7 +66,6 @@ class Sampler:
     def choose(
         self,
         logits: np.ndarray,
-        likeliest: int,
         sampling: Sampling,
         tokens: Sequence[int],
         made: int,
@@ -68,8 +73,6 @@ class Sampler:
     ) -> int:
         """The token after `tokens`, of which the last `made` were chosen here."""
         divisors, terms = self._divisors(sampling, tokens), self._terms(sampling, tokens[len(tokens) - made :])
-        if not sampling.temperature and divisors is self._ones and terms is self._zeros and allowed is None:
-            return likeliest
         top_k = min(sampling.top_k or self._vocabulary, self._vocabulary) if sampling.temperature else 1
         integers = np.array([sampling.seed % 2**64, made, top_k], np.uint64).view(np.int64)
         temperature = min(max(sampling.temperature or 1, _LEAST), _MOST)

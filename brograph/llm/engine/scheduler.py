@@ -6,14 +6,12 @@ nothing is computed far ahead of its reader, and a reader that stops holds nobod
 
 import collections
 import contextlib
-import itertools
 import queue
 import threading
 import weakref
 from collections.abc import Iterator
 
-import numpy as np
-
+from brograph import Tensor
 from brograph.llm.engine.cache import Cache
 from brograph.llm.engine.network import Network
 from brograph.llm.engine.request import Request
@@ -104,57 +102,68 @@ class Scheduler:
         self._cache = cache
 
     def _step(self, cache: Cache, network: Network, sampler: Sampler) -> None:
-        while self._arrivals:
-            self._requests = [*dict.fromkeys([*self._requests, self._arrivals[0]])]
-            self._arrivals.popleft()
-        for request in self._requests:
-            request.end_if_done()
-            if request.held and (request.ending or request.held.regime != self.decoder.regime(len(request.tokens))):
-                cache.release(request.held)
-                request.held = None
-        self._requests = [each for each in self._requests if each.held or not each.ending]
-        wanting = (each for each in self._requests if not each.ending and each.made - each.taken < _LOOKAHEAD)
-        running = list(itertools.islice(wanting, self.parallel))
-        batch, count = self._choose(running, cache)
+        """Steps take turns: a token for each request that is writing, or a chunk of the oldest prompt."""
+        writing, reading = self._running(cache)
+        self._has_just_read = reading is not None and not (writing and self._has_just_read)
+        batch, count = ([reading], self._admit(reading, cache)) if reading and self._has_just_read else (writing, 1)
         if not batch:
             return
-        sequences = [each.held for each in batch if each.held]
-        ids = [each.tokens[held.length : held.length + count] for each, held in zip(batch, sequences, strict=True)]
-        for held in sequences:
+        ids, sequences = [], []
+        for request in batch:
+            held = request.held
+            assert held is not None
             cache.reserve(held, count)
+            ids.append(request.tokens[held.length : held.length + count])
+            sequences.append(held)
         # All of a batch get to their last token, or none does.
         first, is_last = batch[0], batch[0].unread == count
         wanted = range(count) if first.logits is not None else range(count - 1, count * len(batch) * is_last, count)
         logits, likeliest = network.read(ids, sequences, wanted)
         self.steps, self.tokens_read = self.steps + 1, self.tokens_read + count * len(batch)
-        for held, tokens in zip(sequences, ids, strict=True):
-            cache.record(held, tokens)
-        if first.logits is not None:
-            first.logits[sequences[0].length - count : sequences[0].length] = logits
-            first.scored = max(first.scored, sequences[0].length)
-        elif is_last:
-            for request, row, best in zip(batch, logits, likeliest, strict=True):
-                _make_token(request, sampler, row, best)
-        for request in batch:
+        for row, request in enumerate(batch):
+            cache.record(held := sequences[row], ids[row])
+            if request.logits is not None:
+                request.logits[held.length - count : held.length] = logits.numpy()
+                request.scored = max(request.scored, held.length)
+            elif is_last:
+                _make_token(request, sampler, logits, row, likeliest[row])
             request.end_if_done()
 
-    def _choose(self, running: list[Request], cache: Cache) -> tuple[list[Request], int]:
-        """Steps take turns: a token for each request that is writing, or a chunk of the oldest prompt."""
-        writing = [each for each in running if each.held and each.unread == 1 and each.logits is None]
-        reading = next((each for each in running if each not in writing), None)
-        for request in reversed(self._requests):
-            # Those that sit out keep their pages only while there are enough.
-            if request.held and request not in running and cache.available < self._most_pages + self.parallel:
-                cache.release(request.held)
-                request.held = None
-        self._has_just_read = reading is not None and not (writing and self._has_just_read)
-        if reading is None or not self._has_just_read:
-            return writing, 1
-        if reading.held is None:
-            known = reading.tokens[: -1 if reading.logits is None else reading.scored]
-            reading.held = cache.longest_prefix(known, self.decoder.regime(len(reading.tokens)))
-            reading.cached = reading.held.length if reading.cached is None else reading.cached
-        return [reading], min(reading.unread, PROMPT_CHUNK)
+    def _running(self, cache: Cache) -> tuple[list[Request], Request | None]:
+        """Of the first `parallel` that are wanted, those that are writing and the oldest that has more to read."""
+        while self._arrivals:
+            self._requests = [*dict.fromkeys([*self._requests, self._arrivals[0]])]
+            self._arrivals.popleft()
+        writing: list[Request] = []
+        reading: list[Request] = []
+        going_on, resting = [], []
+        for request in self._requests:
+            request.end_if_done()
+            has_ended = request.ending is not None
+            if request.held and (has_ended or request.held.regime != self.decoder.regime(len(request.tokens))):
+                _release(request, cache)
+            if has_ended:
+                continue
+            going_on.append(request)
+            if request.made - request.taken >= _LOOKAHEAD or len(writing) + len(reading) == self.parallel:
+                resting.append(request)
+            else:
+                (writing if request.held and request.unread == 1 and request.logits is None else reading).append(
+                    request
+                )
+        self._requests = going_on
+        # Those that sit out keep their pages only while there are enough.
+        while resting and cache.available < self._most_pages + self.parallel:
+            _release(resting.pop(), cache)
+        return writing, reading[0] if reading else None
+
+    def _admit(self, request: Request, cache: Cache) -> int:
+        """Gives it what the cache has of its tokens, and says how many to read now."""
+        if request.held is None:
+            known = request.tokens[: -1 if request.logits is None else request.scored]
+            request.held = cache.longest_prefix(known, self.decoder.regime(len(request.tokens)))
+            request.cached = request.held.length if request.cached is None else request.cached
+        return min(request.unread, PROMPT_CHUNK)
 
     def _recover_from_fork(self) -> None:
         """The other threads are not in this process, and one may have been in the middle of a step."""
@@ -162,7 +171,13 @@ class Scheduler:
             self._turn, self._cache = threading.Lock(), None
 
 
-def _make_token(request: Request, sampler: Sampler, logits: np.ndarray, likeliest: int) -> None:
+def _release(request: Request, cache: Cache) -> None:
+    if request.held is not None:
+        cache.release(request.held)
+        request.held = None
+
+
+def _make_token(request: Request, sampler: Sampler, logits: Tensor, row: int, likeliest: int) -> None:
     sampling, tokens, made = request.sampling, request.tokens, request.made
     try:
         allowed = request.constraint.allowed(tokens[request.prompt_length :]) if request.constraint else None
@@ -171,12 +186,13 @@ def _make_token(request: Request, sampler: Sampler, logits: np.ndarray, likelies
         request.error = error
         request.end("cancelled")
         return
-    token = sampler.choose(logits, likeliest, sampling, tokens, made, allowed)
+    is_plain = sampling.is_greedy and allowed is None
+    token = likeliest if is_plain else sampler.choose(logits.numpy()[row], sampling, tokens, made, allowed)
     if token in request.ends:
         request.end("stop")
         return
     if sampling.logprobs is not None:
-        request.logprobs[made] = sampler.score(logits, token, sampling.logprobs)
+        request.logprobs[made] = sampler.score(logits.numpy()[row], token, sampling.logprobs)
     tokens.append(token)
     if request.is_awaited:
         request.bell.put(None)
