@@ -96,7 +96,9 @@ def _machine(target: Target, slot: int = 0) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()
-    features = ",".join(f"+{name}" for name in sorted(target.features))
+    # Without this hint LLVM splits a tile's `vpdpwssd` in two, to shorten chains that are independent anyway.
+    hints = ["fast-dpwssd"] if target.arch == "x86_64" else []
+    features = ",".join(f"+{name}" for name in [*sorted(target.features), *hints])
     return llvm.Target.from_triple(target.triple).create_target_machine(
         cpu=target.cpu, features=features, opt=2, reloc="pic", codemodel="small"
     )
