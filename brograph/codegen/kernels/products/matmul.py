@@ -124,7 +124,8 @@ def _unit(nodes: list[Node], products: list[Product], tile: Tile) -> tuple[Lengt
     else:
         least, most = _MIN_BLOCK_ROWS, _BLOCK_ROWS
         if nodes[0].name == "short_matmul":
-            widest = maximum(_SHALLOW_SPAN // tile.width, 1)
+            # A block is rounded by each task that has a part of it, so it is better to have more blocks.
+            most, widest = least, maximum(_SHALLOW_SPAN // tile.width, 1)
         elif all(each.right.panel == "packed" and each.dot.depth == 1 for each in products):
             widest = maximum(is_at_most(depth, _SHALLOW) * (_SHALLOW_SPAN // tile.width), 1)
     least_rows = minimum(maximum(all_rows * panels // _FEW_UNITS, 2 * tile.rows), least)
