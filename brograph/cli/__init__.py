@@ -7,7 +7,7 @@ import typer
 
 from brograph.cli import cache, check, compile, demo, export, info, ir, profile, run
 from brograph.cli.language import chat, generate, serve
-from brograph.cli.output import UserError, print_error, warnings_as_text
+from brograph.cli.output import UserError, print_error, warnings_as_text, write_any_text
 from brograph.cli.overwriting import noting_reads
 from brograph.compiler.options import get_options
 from brograph.system.errors import FormatError
@@ -40,6 +40,7 @@ def _set_up(context: typer.Context) -> None:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Runs the command and exits. A user's mistake gives one message and status 2, and our own fault a traceback."""
+    write_any_text()
     try:
         app(arguments, prog_name="brograph")
     except (UserError, FormatError) as error:

@@ -31,7 +31,8 @@ def compile(
         typer.Option(
             "--target",
             metavar="TARGET",
-            help="host, x86-64-v2, x86-64-v3, x86-64-v4 or aarch64, perhaps with features (x86-64-v4+avx512vnni). "
+            help="host, x86-64-v2, x86-64-v3, x86-64-v4 or aarch64, perhaps with features (x86-64-v4+avx512vnni), "
+            "and for another system after linux/, macos/ or windows/. "
             "May be repeated: the weights are packed for the first.",
         ),
     ] = None,
@@ -41,7 +42,7 @@ def compile(
     quantize: QuantizeOption = None,
 ) -> None:
     """Compile ahead of time, into one file that holds the code and the weights."""
-    names = list(dict.fromkeys(parse_target_option(name).name for name in targets or [TARGET.get()]))
+    names = list(dict.fromkeys(parse_target_option(name).spelling for name in targets or [TARGET.get()]))
     with approximating(matmul_precision, quantize):
         program = load_program(source, inputs or (), dims or (), native=False)
     # An artifact may be compiled again in place, which loses nothing.

@@ -1,6 +1,7 @@
 """How commands print."""
 
 import contextlib
+import io
 import sys
 import warnings
 from collections.abc import Iterator
@@ -16,6 +17,12 @@ console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 class UserError(Exception):
     """A mistake in how the command was called, or in the user's code. The message is all that is shown."""
+
+
+def write_any_text() -> None:
+    """On Windows, what is piped or redirected would be in an old code page, which lacks most characters."""
+    if sys.platform == "win32" and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
 
 
 def say(line: str) -> None:

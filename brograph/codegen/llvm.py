@@ -21,7 +21,7 @@ _MOST_THREADS = 4
 
 @uninterrupted()
 def object_code(source: str, target: Target) -> bytes:
-    """A position-independent object, which both the JIT linker and a C linker accept."""
+    """An object for any address, which both the JIT linker and a C linker accept."""
     with parsed(source) as module:
         return _machine(target).emit_object(_optimised(module, target))
 
@@ -99,8 +99,10 @@ def _machine(target: Target, slot: int = 0) -> Any:
     # Without this hint LLVM splits a tile's `vpdpwssd` in two, to shorten chains that are independent anyway.
     hints = ["fast-dpwssd"] if target.arch == "x86_64" else []
     features = ",".join(f"+{name}" for name in [*sorted(target.features), *hints])
+    # LLVM's linker for Windows places each section by itself, and does not notice if a 32-bit distance overflows.
+    reloc, model = ("static", "large") if target.system == "windows" else ("pic", "small")
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.cpu, features=features, opt=2, reloc="pic", codemodel="small"
+        cpu=target.cpu, features=features, opt=2, reloc=reloc, codemodel=model
     )
 
 

@@ -40,8 +40,8 @@ _BYTE_SHUFFLES = {
     "avx512bw": (64, "x86.avx512.pshuf.b.512"),
 }
 # How each system ends a triple. Its functions are in `runner/runner_<system>.ll.j2`.
-_SYSTEMS = {"linux": "unknown-linux-gnu", "darwin": "apple-darwin"}
-_HOST_SYSTEM = sys.platform if sys.platform in _SYSTEMS else "linux"
+_SYSTEMS = {"linux": "unknown-linux-gnu", "macos": "apple-darwin", "windows": "pc-windows-msvc"}
+_HOST_SYSTEM = {"darwin": "macos", "win32": "windows"}.get(sys.platform, "linux")
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,11 @@ class Target:
     vector_bytes: int
     registers: int
     system: str = _HOST_SYSTEM
+
+    @property
+    def spelling(self) -> str:
+        """What `parse_target` takes for it in this process."""
+        return self.name if self.system == _HOST_SYSTEM else f"{self.system}/{self.name}"
 
     @property
     def cpu(self) -> str:
@@ -82,7 +87,7 @@ class Target:
 
     def using(self, extras: Iterable[str]) -> "Target":
         """This level with only `extras`. LLVM may use any feature that it is given, so it gets no other."""
-        narrow = parse_target("+".join([self.name.partition("+")[0], *extras]))
+        narrow = _parse_cpu("+".join([self.name.partition("+")[0], *extras]))
         return replace(self, name=narrow.name, features=narrow.features)
 
     def runs_here(self) -> bool:
@@ -91,7 +96,18 @@ class Target:
 
 @functools.cache
 def parse_target(text: str) -> Target:
-    """The target named by `host`, or by a level with optional features, such as `x86-64-v4+avx512vnni`."""
+    """`host`, or a level with optional features. Another system may come first: `windows/x86-64-v4+avx512vnni`."""
+    system, slash, cpu = text.rpartition("/")
+    if slash and system not in _SYSTEMS:
+        raise ValueError(f"unknown system {system!r} in target {text!r}: use {', '.join(_SYSTEMS)}")
+    target = replace(_parse_cpu(cpu), system=system or _HOST_SYSTEM)
+    if (target.system, target.arch) == ("windows", "aarch64"):
+        raise ValueError(f"the target {text!r} is for Windows on AArch64, which is not supported: try linux/{cpu}")
+    return target
+
+
+@functools.cache
+def _parse_cpu(text: str) -> Target:
     if text == "host":
         return _host_target()
     level, *extras = text.split("+")
@@ -108,24 +124,29 @@ def parse_target(text: str) -> Target:
 
 def why_not_native() -> str | None:
     """Why no target runs in this process, or None if one does."""
-    if any(parse_target(level).runs_here() for level in _LEVELS):
+    if any(_parse_cpu(level).runs_here() for level in _LEVELS):
         return None
     return (
-        "brograph compiles for 64-bit Linux and macOS on x86-64-v2 or later and on AArch64, not for this "
-        f"{sys.maxsize.bit_length() + 1}-bit {platform.system()} on this {platform.machine()} CPU"
+        "brograph compiles for 64-bit Linux and macOS on x86-64-v2 or later and on AArch64, and for Windows on the "
+        f"former, not for this {sys.maxsize.bit_length() + 1}-bit {platform.system()} on this {platform.machine()} CPU"
     )
 
 
 def _host_target() -> Target:
     if reason := why_not_native():
         raise RuntimeError(f"{reason}; set BROGRAPH_EAGER=1 to run through NumPy")
-    level = next(level for level in _LEVELS if parse_target(level).runs_here())
+    level = next(level for level in _LEVELS if _parse_cpu(level).runs_here())
     return parse_target("+".join([level, *(extra for extra in _EXTRAS[level] if extra in _host_features())]))
 
 
 def _host_arch() -> str | None:
     # The runner has these systems' constants and 64-bit pointers written into it.
-    if platform.system() not in ("Linux", "Darwin") or sys.maxsize < 2**32:
+    if sys.maxsize < 2**32:
+        return None
+    if sys.platform == "win32":
+        # An x86-64 Python may be emulated on Arm, and `platform` would name the real CPU, after starting a process.
+        return "x86_64" if "(AMD64)" in sys.version else None
+    if platform.system() not in ("Linux", "Darwin"):
         return None
     return {"amd64": "x86_64", "arm64": "aarch64"}.get(platform.machine().lower(), platform.machine())
 
@@ -133,13 +154,15 @@ def _host_arch() -> str | None:
 @functools.cache
 @uninterrupted()
 def _host_features() -> frozenset[str]:
-    if (_host_arch(), platform.system()) == ("aarch64", "Linux"):
-        # The C export asks the same source, so the two cannot disagree.
+    # On AArch64 the C export asks the same source, so the two cannot disagree.
+    if _host_arch() == "aarch64":
+        if platform.system() == "Darwin":
+            # LLVM may report no features here, but every Mac's chip is Armv8.4 or later, which requires these.
+            return frozenset(HWCAP_BITS)
         return frozenset(name for name, (entry, bit) in HWCAP_BITS.items() if _auxiliary_value(entry) >> bit & 1)
     import llvmlite.binding as llvm
 
-    found = {name for name, present in llvm.get_host_cpu_features().items() if present}
-    return frozenset(found | {"neon"} if _host_arch() == "aarch64" else found)
+    return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
 
 
 def _auxiliary_value(entry: int) -> int:

@@ -146,7 +146,7 @@ def _units(size: int) -> int:
 
 def _open_without_waiting(path: str, flags: int) -> int:
     """Opens a file that should be ours, without hanging on a pipe or following a link to someone else's."""
-    return os.open(path, flags | os.O_NONBLOCK | os.O_NOFOLLOW, 0o666)
+    return os.open(path, flags | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_NOFOLLOW", 0), 0o666)
 
 
 def _mark_used(path: str) -> None:

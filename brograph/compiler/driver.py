@@ -59,7 +59,7 @@ def build(graph: Graph, weights: Sequence[Buffer], specialise: bool = False) -> 
         return Interpreted(graph, weights)
     target = parse_target(options.TARGET.get())
     if not target.runs_here():
-        return Foreign(target.name)
+        return Foreign(target.spelling)
     return with_weights(_code_for(graph, target, specialise, counters), weights)
 
 

@@ -11,7 +11,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from brograph.codegen.target import parse_target, why_not_native
 from brograph.ir.quantized.encoders import FORMATS
-from brograph.system.cpus import available_cpus
+from brograph.system.cpus import available_cores
 from brograph.system.forks import repair_in_child
 from brograph.system.interrupts import uninterrupted
 
@@ -98,7 +98,7 @@ def _target(value: Any) -> str:
     if not isinstance(value, str):
         raise ValueError(f"must be a name such as 'x86-64-v3', but got {value!r}")
     # The host is looked up only when compiling, so that eager mode works on any CPU.
-    return value if value == "host" else parse_target(value).name
+    return value if value == "host" else parse_target(value).spelling
 
 
 def _folder(value: Any) -> Path:
@@ -121,7 +121,7 @@ def _cannot_compile() -> bool:
     return reason is not None
 
 
-THREADS = Option("threads", _count, _parse_count, available_cpus)
+THREADS = Option("threads", _count, _parse_count, available_cores)
 EAGER = Option("eager", _switch, _parse_switch, _cannot_compile)
 TARGET = Option("target", _target, str, lambda: "host")
 CACHE_DIR = Option("cache_dir", _folder, str, _user_cache)
@@ -163,10 +163,11 @@ def get_options() -> dict[str, Any]:
 def options(**settings: Any) -> contextlib.AbstractContextManager[None]:
     """Sets options for a `with` block, in this thread or task only.
 
-    - `threads`: how many threads a call may use. By default, the CPUs that this process may use.
+    - `threads`: how many threads a call may use. By default, one for each core that this process may use.
     - `eager`: run every op through its NumPy reference, with no passes and no LLVM. By default, only on a
       system that nothing can be compiled for.
-    - `target`: the CPU to compile for, such as `"x86-64-v3"` or `"x86-64-v4+avx512vnni"`. By default, `"host"`.
+    - `target`: the CPU to compile for, such as `"x86-64-v4+avx512vnni"`, or with a system `"windows/x86-64-v3"`. By
+      default, `"host"`.
     - `cache_dir`: where compiled kernels are kept. By default, the user's cache folder.
     - `int8_activations`: let a product with a quantised weight round its activations to 8 bits.
     - `matmul_precision`: `"high"` lets `float32` products keep about 11 bits of each operand, where that is faster. By

@@ -25,7 +25,7 @@ _C_TYPES = {
 def header_text(interface: Interface, plan: Plan, target: Target) -> str:
     environment = jinja2.Environment(undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
     environment.filters.update(c_type=lambda field: _C_TYPES[field.dtype], described=_described, comment=_comment)
-    return environment.from_string(Path(__file__).with_name("header.h.j2").read_text()).render(
+    return environment.from_string(Path(__file__).with_name("header.h.j2").read_text("ascii")).render(
         **interface._asdict(),
         requirements=[f"{print_length(each.small)} <= {print_length(each.large)}" for each in plan.requirements],
         statuses=STATUSES,

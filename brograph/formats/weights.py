@@ -1,9 +1,11 @@
 """Reading and writing files of named tensors."""
 
+import ctypes
 import json
 import math
 import os
 import re
+import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
@@ -68,7 +70,10 @@ def write_safetensors(path: str | os.PathLike[str], tensors: Mapping[str, Any]) 
         except safetensors.SafetensorError as error:
             # The library gives the system's error number only as text.
             if found := re.search(r"(?:os error|code:) (\d+)", str(error)):
-                raise OSError(int(found[1]), os.strerror(int(found[1]))) from None
+                number = int(found[1])
+                if sys.platform == "win32":
+                    raise ctypes.WinError(number) from None
+                raise OSError(number, os.strerror(number)) from None
             raise ValueError(f"save_weights: cannot write {os.fspath(path)}: {error}") from None
 
 

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import itertools
+import sys
 import weakref
 from collections.abc import Sequence
 from types import ModuleType
@@ -47,13 +48,25 @@ def load(objects: Sequence[bytes], symbols: Sequence[str]) -> Library:
         builder.add_object_img(code)
     for name in symbols:
         builder.export_symbol(name)
-    builder.add_current_process()
     number = next(_numbers)
     jit = _jit(llvm, number // _LIBRARIES_PER_JIT)
     try:
+        _offer_system_functions(builder, objects)
         return Library(jit, builder.link(jit, f"library{number}"))
-    except RuntimeError as error:
+    except (RuntimeError, ValueError) as error:
         raise LinkError(f"cannot link compiled code: {error}") from None
+
+
+def _offer_system_functions(builder: Any, objects: Sequence[bytes]) -> None:
+    if sys.platform != "win32":
+        builder.add_current_process()
+        return
+    from brograph.runtime.coff import undefined_symbols
+    from brograph.system.windows import function_address
+
+    for name in undefined_symbols(objects):
+        if address := function_address(name):
+            builder.import_symbol(name, address)
 
 
 def _unload(jit: Any, tracker: Any) -> None:
@@ -64,4 +77,5 @@ def _unload(jit: Any, tracker: Any) -> None:
 def _jit(llvm: ModuleType, generation: int) -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler(use_jit_link=True)
+    # llvmlite has only the older linker, RuntimeDyld, on Windows.
+    return llvm.create_lljit_compiler(use_jit_link=sys.platform != "win32")

@@ -2,13 +2,19 @@
 
 import contextlib
 import errno
-import fcntl
 import os
 import re
 import shutil
 import stat
+import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
+
+if sys.platform == "win32":
+    import msvcrt
+else:
+    import fcntl
 
 _WORKSHOP = re.compile(r"\.brograph-[0-9a-f]{16}\.tmp")
 # The suffixes by which brograph, or another program, chooses how to read a file.
@@ -53,12 +59,31 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
             wanted = old or draft.stat()
             yield draft
             _finish(draft, wanted)
-            os.replace(draft, target)
+            _put_in_place(draft, target)
     except OSError as error:
         named = Path(target if error.filename is None else os.fsdecode(error.filename))
         if error.errno is None or not (named == target or any(map(_WORKSHOP.fullmatch, named.parts))):
             raise
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+
+
+def _put_in_place(draft: Path, target: Path) -> None:
+    try:
+        os.replace(draft, target)
+    except PermissionError:
+        if sys.platform != "win32" or not target.is_file():
+            raise
+        # Windows neither replaces nor deletes a mapped file, but lets one that we have mapped be moved.
+        try:
+            target.rename(old := draft.with_name("old"))
+        except PermissionError:
+            raise OSError(errno.EACCES, "Another program has it open: close that, or save under another name") from None
+        try:
+            draft.rename(target)
+        except BaseException:
+            if draft.exists():
+                old.rename(target)
+            raise
 
 
 @contextlib.contextmanager
@@ -70,7 +95,8 @@ def _workshop(parent: Path) -> Iterator[Path]:
     _clear_abandoned(parent)
     while True:
         folder = parent / f".brograph-{os.urandom(8).hex()}.tmp"
-        folder.mkdir(0o700)
+        # On Windows a file keeps the rights of the folder that it was made in, so those must be its parent's.
+        folder.mkdir(0o777 if sys.platform == "win32" else 0o700)
         try:
             with contextlib.ExitStack() as stack:
                 try:
@@ -79,22 +105,40 @@ def _workshop(parent: Path) -> Iterator[Path]:
                     continue
                 # Where there are no locks, nothing is ever cleared.
                 with contextlib.suppress(OSError):
-                    fcntl.flock(lock, fcntl.LOCK_EX)
+                    _lock(lock, wait=True)
                 # Until it was locked, another writer could take it for abandoned.
                 if os.fstat(lock.fileno()).st_nlink:
                     yield folder
                     return
         finally:
-            shutil.rmtree(folder, ignore_errors=True)
+            _remove(folder)
 
 
 def _clear_abandoned(parent: Path) -> None:
     with contextlib.suppress(OSError):
         for folder in (parent / name for name in os.listdir(parent) if _WORKSHOP.fullmatch(name)):
             if not folder.is_symlink():
-                with contextlib.suppress(OSError), open(folder / "lock", "ab") as lock:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    shutil.rmtree(folder)
+                with contextlib.suppress(OSError):
+                    with open(folder / "lock", "ab") as lock:
+                        _lock(lock, wait=False)
+                        _remove(folder)
+                    if sys.platform == "win32":
+                        # It could not go while we had it open, and still cannot if its owner has it open by now.
+                        (folder / "lock").unlink()
+                        folder.rmdir()
+
+
+def _remove(workshop: Path) -> None:
+    """Unless its writer ended between two moves, and so left both the old file and the new in it."""
+    if not all(os.path.exists(workshop / name) for name in ("old", "draft")):
+        shutil.rmtree(workshop, ignore_errors=True)
+
+
+def _lock(file: IO[bytes], wait: bool) -> None:
+    if sys.platform == "win32":
+        msvcrt.locking(file.fileno(), msvcrt.LK_LOCK if wait else msvcrt.LK_NBLCK, 1)
+    else:
+        fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
 
 
 def _writable_status(target: Path) -> os.stat_result | None:
@@ -113,13 +157,14 @@ def _writable_status(target: Path) -> os.stat_result | None:
 
 def _finish(draft: Path, wanted: os.stat_result) -> None:
     # Opened anew, because the writer may have put a file of its own under the draft's name.
-    descriptor = os.open(draft, os.O_RDONLY)
+    descriptor = os.open(draft, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
     try:
-        # Only root may give a file away, and some file systems have neither owners nor modes.
-        with contextlib.suppress(OSError):
-            os.fchown(descriptor, wanted.st_uid if os.geteuid() == 0 else -1, wanted.st_gid)
-        with contextlib.suppress(PermissionError):
-            os.fchmod(descriptor, stat.S_IMODE(wanted.st_mode))
+        if sys.platform != "win32":
+            # Only root may give a file away, and some file systems have neither owners nor modes.
+            with contextlib.suppress(OSError):
+                os.fchown(descriptor, wanted.st_uid if os.geteuid() == 0 else -1, wanted.st_gid)
+            with contextlib.suppress(PermissionError):
+                os.fchmod(descriptor, stat.S_IMODE(wanted.st_mode))
         # Some file systems report a full disk only now.
         os.fsync(descriptor)
     finally:

@@ -72,4 +72,5 @@ def _free_cached_properties() -> None:
                 vars(member)["lock"] = threading.RLock()
 
 
-os.register_at_fork(before=_before, after_in_parent=_release, after_in_child=_in_child)
+if sys.platform != "win32":
+    os.register_at_fork(before=_before, after_in_parent=_release, after_in_child=_in_child)

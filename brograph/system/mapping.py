@@ -1,14 +1,14 @@
 """Maps the files that hold weights, and notices when one is written into.
 
 A mapping shows whatever its file holds now, and reading past the end of one that was cut ends the process. So whoever
-reads a mapped array calls `require_unchanged` first, and none is ever handed to the user.
+reads a mapped array calls `require_unchanged` first, and none is ever handed to the user. Windows refuses such a write.
 """
 
 import contextlib
 import mmap
 import os
-import resource
 import stat
+import sys
 import time
 import weakref
 import zlib
@@ -19,6 +19,11 @@ import numpy as np
 
 from brograph.system.errors import FormatError
 
+if sys.platform == "win32":
+    from brograph.system import windows
+else:
+    import resource
+
 Content: TypeAlias = mmap.mmap | bytes
 
 # A smaller file is read, since sharing it would save less than checking it costs.
@@ -28,17 +33,18 @@ _TICK_NS, _COARSE_TICK_NS = 11 * 10**6, 2 * 10**9
 _SAMPLES, _SAMPLE_BYTES = 16, 2**16
 # Little enough to stay in the cache.
 _CHUNK_BYTES = 2**18
+_WINDOWS_DESCRIPTORS = 8192
 _LFS_POINTER = b"version https://git-lfs"
 
 
 class MappedFile(mmap.mmap):
     """A read-only mapping. It holds its file open, so renaming, replacing or deleting that changes nothing."""
 
-    def __new__(cls, file: IO[bytes], status: os.stat_result) -> "MappedFile":
-        return super().__new__(cls, file.fileno(), status.st_size, access=mmap.ACCESS_READ)
+    def __new__(cls, path: str, descriptor: int, status: os.stat_result) -> "MappedFile":
+        return super().__new__(cls, descriptor, status.st_size, access=mmap.ACCESS_READ)
 
-    def __init__(self, file: IO[bytes], status: os.stat_result) -> None:
-        self.path, self._descriptor = file.name, os.dup(file.fileno())
+    def __init__(self, path: str, descriptor: int, status: os.stat_result) -> None:
+        self.path, self._descriptor = path, os.dup(descriptor)
         weakref.finalize(self, os.close, self._descriptor).atexit = False
         self._size, self._written_ns, self._changed_ns = status.st_size, status.st_mtime_ns, status.st_ctime_ns
         self._sampled = self._sample()
@@ -63,12 +69,20 @@ class MappedFile(mmap.mmap):
         """Reads a run of the file without making its pages resident. Each chunk overwrites the last."""
         memory = memoryview(bytearray(min(stop - start, _CHUNK_BYTES)))
         for offset in range(start, stop, _CHUNK_BYTES):
-            yield memory[: os.preadv(self._descriptor, [memory[: stop - offset]], offset)]
+            yield self._read_into(memory[: stop - offset], offset)
+
+    def _read_into(self, memory: memoryview, offset: int) -> memoryview:
+        if sys.platform == "win32":
+            part = memoryview(self)[offset : offset + len(memory)]
+            memory[: len(part)] = part
+            evict_if_mapped(np.asarray(part))
+            return memory[: len(part)]
+        return memory[: os.preadv(self._descriptor, [memory], offset)]
 
     def _sample(self) -> int:
-        checksum = 0
+        checksum, memory = 0, memoryview(bytearray(_SAMPLE_BYTES))
         for start in range(0, len(self), max(-(-len(self) // _SAMPLES), _SAMPLE_BYTES)):
-            checksum = zlib.crc32(os.pread(self._descriptor, _SAMPLE_BYTES, start), checksum)
+            checksum = zlib.crc32(self._read_into(memory, start), checksum)
         return checksum
 
 
@@ -79,9 +93,12 @@ def map_file(path: str | os.PathLike[str]) -> Content:
     """
     with open(os.fspath(path), "rb") as file:
         status = os.fstat(file.fileno())
-        if _should_map(file, status):
-            _wait_out_tick(status)
-            return MappedFile(file, status)
+        if _should_map(file, status) and (descriptor := _descriptor_to_map(file)) is not None:
+            try:
+                _wait_out_tick(status)
+                return MappedFile(file.name, descriptor, status)
+            finally:
+                os.close(descriptor)
         content = file.read()
     refuse_lfs_pointer(path, content)
     return aligned(content)
@@ -91,7 +108,7 @@ def aligned(content: bytes) -> Content:
     """A copy that, unlike `bytes`, starts on a page."""
     if not content:
         return content
-    memory = mmap.mmap(-1, len(content), flags=mmap.MAP_PRIVATE)
+    memory = mmap.mmap(-1, len(content), access=mmap.ACCESS_COPY)
     memory.write(content)
     return memory
 
@@ -130,7 +147,11 @@ def reading(*data: Any) -> Iterator[None]:
 def evict_if_mapped(array: np.ndarray[Any, Any]) -> None:
     """Returns the pages of a mapped array to the system, which reads them again if they are needed."""
     file = file_of(array)
-    if file is not None and array.nbytes:
+    if file is None or not array.nbytes:
+        return
+    if sys.platform == "win32":
+        windows.release_pages(array.ctypes.data, array.nbytes)
+    else:
         start = array.ctypes.data - np.frombuffer(file, np.uint8).ctypes.data
         file.madvise(mmap.MADV_DONTNEED, start - start % mmap.PAGESIZE, array.nbytes + start % mmap.PAGESIZE)
 
@@ -142,8 +163,16 @@ def _should_map(file: IO[bytes], status: os.stat_result) -> bool:
         return False
     # Descriptors are given lowest first, so this leaves half of them to the rest of the process.
     os.close(lowest_free := os.dup(file.fileno()))
+    if sys.platform == "win32":
+        return lowest_free < _WINDOWS_DESCRIPTORS // 2
     limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     return limit == resource.RLIM_INFINITY or lowest_free < limit // 2
+
+
+def _descriptor_to_map(file: IO[bytes]) -> int | None:
+    if sys.platform == "win32":
+        return windows.reopened_for_mapping(file.fileno())
+    return os.dup(file.fileno())
 
 
 def _wait_out_tick(status: os.stat_result) -> None:

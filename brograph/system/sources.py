@@ -19,5 +19,5 @@ def source_files(*patterns: str) -> list[Path]:
 def source_digest(salt: str, *patterns: str) -> str:
     digest = hashlib.sha256(salt.encode())
     for path in source_files(*patterns):
-        digest.update(f"{path.relative_to(PACKAGE)}\0".encode() + path.read_bytes())
+        digest.update(f"{path.relative_to(PACKAGE).as_posix()}\0".encode() + path.read_bytes())
     return digest.hexdigest()

@@ -15,7 +15,7 @@ from brograph.compiler.options import (
     THREADS,
     code_options,
 )
-from brograph.system.cpus import available_cpus
+from brograph.system.cpus import available_cores
 
 OPTIONS = THREADS, EAGER, TARGET, CACHE_DIR, INT8_ACTIVATIONS, MATMUL_PRECISION, QUANTIZE
 Options = collections.namedtuple("Options", [option.name for option in OPTIONS])
@@ -36,7 +36,7 @@ def no_variables(monkeypatch):
 def test_defaults():
     found = current()
     assert (found.threads, found.eager, found.target, found.int8_activations) == (
-        available_cpus(),
+        available_cores(),
         False,
         "host",
         False,
@@ -76,7 +76,7 @@ def test_variables_are_read_when_needed_and_blocks_win(monkeypatch, tmp_path):
         assert (current().eager, current().cache_dir) == (False, Path.cwd() / "relative")
     monkeypatch.setenv("BROGRAPH_EAGER", "0")
     monkeypatch.setenv("BROGRAPH_THREADS", "")
-    assert current()[:2] == (available_cpus(), False)
+    assert current()[:2] == (available_cores(), False)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from brograph.system import cpus
-from brograph.system.cpus import available_cpus, cpu_quota
+from brograph.system.cpus import available_cores, cpu_quota
 
 
 def fake_process(folder, groups, mounts, files):
@@ -60,15 +60,15 @@ def test_missing_or_garbled_files_mean_no_quota(tmp_path):
 def test_the_quota_limits_the_affinity_mask(monkeypatch, quota, expected):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 2, 4, 6}, raising=False)
     monkeypatch.setattr(cpus, "cpu_quota", lambda: quota)
-    assert available_cpus() == expected
+    assert available_cores() == expected
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs affinity masks")
 def test_a_real_affinity_mask_is_obeyed():
     mask = os.sched_getaffinity(0)
-    assert 1 <= available_cpus() <= len(mask)
+    assert 1 <= available_cores() <= len(mask)
     os.sched_setaffinity(0, [min(mask)])
     try:
-        assert available_cpus() == 1
+        assert available_cores() == 1
     finally:
         os.sched_setaffinity(0, mask)

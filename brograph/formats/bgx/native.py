@@ -32,7 +32,8 @@ def abi() -> str:
 def write_code(writer: Writer, graph: Graph, target: Target) -> tuple[Native, Plan]:
     plan, objects, runner = driver.ahead_of_time(graph, target)
     sections = writer.add(plan_codec().write(plan)), tuple(map(writer.add, objects)), writer.add(runner)
-    return Native(target.name, target.triple, tuple(sorted(target.using(plan.extras).features)), abi(), *sections), plan
+    features = tuple(sorted(target.using(plan.extras).features))
+    return Native(target.spelling, target.triple, features, abi(), *sections), plan
 
 
 def misfit(native: Native, wanted: Target) -> str | None:

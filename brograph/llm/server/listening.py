@@ -23,7 +23,8 @@ def bound(host: str, port: int, has_key: bool) -> Iterator[socket.socket]:
     if not has_key and not is_loopback(str(address[0])):
         raise ValueError(f"other machines can reach {host}, so it needs --api-key or BROGRAPH_API_KEY")
     with socket.socket(family, kind, protocol) as listener:
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        # On Windows, SO_REUSEADDR would share a port that is in use.
+        listener.setsockopt(socket.SOL_SOCKET, getattr(socket, "SO_EXCLUSIVEADDRUSE", socket.SO_REUSEADDR), 1)
         try:
             listener.bind(address)
         except OSError as error:

@@ -6,15 +6,20 @@ a line of JSON.
 """
 
 import contextlib
+import ctypes
+import faulthandler
 import functools
 import json
 import marshal
 import math
-import resource
 import signal
 import sys
 import time
+from collections.abc import Iterator
 from typing import Any, NoReturn
+
+if sys.platform != "win32":
+    import resource
 
 
 @functools.lru_cache(4)
@@ -46,18 +51,42 @@ def compiled(source: str) -> Any:
     return environment.from_string(source)
 
 
-def limit(seconds: int, size: int) -> None:
-    bounds = {resource.RLIMIT_CPU: seconds, resource.RLIMIT_AS: size, resource.RLIMIT_CORE: 0}
-    for kind, most in bounds.items():
-        # Fails where the hard limit is lower already.
-        with contextlib.suppress(ValueError):
-            resource.setrlimit(kind, (most, resource.getrlimit(kind)[1]))
+if sys.platform == "win32":
+    _kernel32 = ctypes.WinDLL("kernel32")
+    _kernel32.CreateJobObjectW.restype = ctypes.c_void_p
+    _job = ctypes.c_void_p(_kernel32.CreateJobObjectW(None, None))
+    _EXTENDED_LIMITS, _LIMIT_PROCESS_MEMORY = 9, 0x100
+
+    @contextlib.contextmanager
+    def limited(seconds: int, size: int) -> Iterator[None]:
+        # The words of `JOBOBJECT_EXTENDED_LIMIT_INFORMATION`.
+        limits = (ctypes.c_uint64 * 18)()
+        limits[2], limits[14] = _LIMIT_PROCESS_MEMORY, size
+        _kernel32.SetInformationJobObject(_job, _EXTENDED_LIMITS, limits, ctypes.sizeof(limits))
+        _kernel32.AssignProcessToJobObject(_job, ctypes.c_void_p(-1))
+        # A job's limit on time is checked only now and then. This watchdog needs no GIL.
+        faulthandler.dump_traceback_later(seconds, exit=True)
+        yield
+        faulthandler.cancel_dump_traceback_later()
+
+else:
+
+    @contextlib.contextmanager
+    def limited(seconds: int, size: int) -> Iterator[None]:
+        # The parent may have ignored it, and it is what ends a template that computes for too long.
+        signal.signal(signal.SIGXCPU, signal.SIG_DFL)
+        end = math.ceil(time.process_time()) + seconds
+        for kind, most in {resource.RLIMIT_CPU: end, resource.RLIMIT_AS: size, resource.RLIMIT_CORE: 0}.items():
+            # Fails where the hard limit is lower already.
+            with contextlib.suppress(ValueError):
+                resource.setrlimit(kind, (most, resource.getrlimit(kind)[1]))
+        yield
 
 
 def answer_to(request: dict[str, Any]) -> dict[str, str]:
-    limit(math.ceil(time.process_time()) + request["seconds"], request["bytes"])
     try:
-        text = compiled(request["source"]).render(request["variables"])
+        with limited(request["seconds"], request["bytes"]):
+            text = compiled(request["source"]).render(request["variables"])
         is_too_long = len(text) > request["characters"]
         return {"error": f"it wrote over {request['characters']:,} characters"} if is_too_long else {"text": text}
     except MemoryError:
@@ -69,8 +98,6 @@ def answer_to(request: dict[str, Any]) -> dict[str, str]:
 
 def main() -> None:
     sys.path += sys.argv[1:]
-    # The parent may have ignored it, and it is what ends a template that computes for too long.
-    signal.signal(signal.SIGXCPU, signal.SIG_DFL)
     with contextlib.suppress(EOFError):
         while True:
             print(json.dumps(answer_to(marshal.load(sys.stdin.buffer))), flush=True)

@@ -55,8 +55,9 @@ def _process() -> subprocess.Popen[bytes]:
     command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("renderer.py")), *folders]
     pipe = subprocess.PIPE
     with forks.SUBPROCESS:
-        # In a session of its own, Ctrl-C at the terminal does not reach it. It ends when its input does.
-        return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True)
+        # In a session or group of its own, Ctrl-C at the terminal does not reach it. It ends when its input does.
+        apart: dict[str, Any] = {"creationflags": getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)}
+        return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True, **apart)
 
 
 def _exchange(process: subprocess.Popen[bytes], request: bytes) -> dict[str, str]:
@@ -65,21 +66,21 @@ def _exchange(process: subprocess.Popen[bytes], request: bytes) -> dict[str, str
     watchdog.daemon = True
     try:
         watchdog.start()
-        with contextlib.suppress(BrokenPipeError):
+        with contextlib.suppress(OSError):  # It has ended, and its status says why.
             process.stdin.write(request)
             process.stdin.flush()
         if (line := process.stdout.readline()).endswith(b"\n"):
             return json.loads(line)
-        complaint, status = process.stderr.read()[-200:].decode(errors="replace"), process.wait()
+        complaint, status = process.stderr.read().decode(errors="replace"), process.wait()
     finally:
         watchdog.cancel()
-    if status == -signal.SIGXCPU:
+    if complaint.startswith("Timeout") if sys.platform == "win32" else status == -signal.SIGXCPU:
         return {"error": f"it computes for over {limits.MAX_TEMPLATE_SECONDS} seconds"}
-    return {"error": f"its process ended with {status}: {complaint}"}
+    return {"error": f"its process ended with {status}: {complaint[-200:]}"}
 
 
 def _end(process: subprocess.Popen[bytes]) -> None:
-    with contextlib.suppress(BrokenPipeError), process:
+    with contextlib.suppress(OSError), process:
         process.kill()
 
 
