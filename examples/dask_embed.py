@@ -8,6 +8,7 @@ Needs the `dask` extra: pip install '.[dask]'. Workers need only dask, distribut
 
 import argparse
 import contextlib
+import contextlib
 import itertools
 import tempfile
 import uuid
@@ -33,11 +34,11 @@ class Model(WorkerPlugin):
         self.artifact = artifact
 
     def setup(self, worker: Worker) -> None:
-        with tempfile.NamedTemporaryFile(dir=worker.local_directory, suffix=".bgx") as file:
-            file.write(self.artifact)
-            file.flush()
-            self.program = bg.load(file.name)
-        self.artifact = b""  # The program has mapped the file, which lasts for as long as it does.
+        # The worker removes its folder when it ends.
+        (path := Path(worker.local_directory, f"{uuid.uuid4()}.bgx")).write_bytes(self.artifact)
+        self.program, self.artifact = bg.load(path), b""
+        with contextlib.suppress(PermissionError):  # Windows deletes no file that is mapped.
+            path.unlink()
 
 
 def embed_batch(model: str, threads: int, tokens: dict[str, np.ndarray]) -> np.ndarray:

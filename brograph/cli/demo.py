@@ -1,5 +1,6 @@
 """`brograph demo`: the main job from end to end, with nothing to download."""
 
+import gc
 import statistics
 import tempfile
 import time
@@ -120,7 +121,11 @@ def _save_and_reload(program: bg.Program, batches: Mapping[str, Array]) -> None:
         loaded = bg.load(path, compile=False)
         seconds, compiled = time.perf_counter() - start, bg.stats().kernels_compiled - before.kernels_compiled
         _say(f'bg.load("{path.name}"): {seconds * 1e3:.0f} ms, with {compiled} kernels compiled.')
-    if any(loaded(ids).numpy().tobytes() != program(ids).numpy().tobytes() for ids in batches.values()):
+        agrees = all(loaded(ids).numpy().tobytes() == program(ids).numpy().tobytes() for ids in batches.values())
+        # Windows deletes no file that is mapped.
+        del loaded
+        gc.collect()
+    if not agrees:
         print_error("the loaded program gives other results than the saved one, which is a fault in brograph")
         raise typer.Exit(1)
     _say("The loaded program gives the same bits.")

@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, NamedTuple
 from brograph.codegen.target import Target, parse_target
 from brograph.compiler import options, progress
 from brograph.compiler.store import Store, store_for
-from brograph.ir.buffer import Buffer
+from brograph.ir.buffer import Buffer, aligned_empty
+from brograph.ir.dtypes import DType
 from brograph.ir.graph import Graph
+from brograph.ir.node import Array
 from brograph.ir.primitives.custom import PAUSE
 from brograph.ir.text import parse_graph
 from brograph.runtime.compiled import Code, Compiled
@@ -31,6 +33,8 @@ if TYPE_CHECKING:
 _RUNNER = "runner"
 # How many values folded from one weight are kept with it.
 _MAX_DERIVED = 8
+# A smaller weight is likely to get pages that the process has used before.
+_SPREAD_BYTES = 2**20
 
 _loaded: Recent[Code] = Recent(256)
 # The sizes that lazy and jitted code has had so far, by which it is specialised.
@@ -64,7 +68,7 @@ def build(graph: Graph, weights: Sequence[Buffer], specialise: bool = False) -> 
 
 
 def with_weights(code: Code, weights: Sequence[Buffer]) -> Compiled:
-    return Compiled(code, [], folded, counters).with_weights(weights)
+    return Compiled(code, [], folded, counters).with_weights(weights, spread_empty)
 
 
 def ahead_of_time(graph: Graph, target: Target) -> tuple[Plan, list[bytes], bytes]:
@@ -75,12 +79,24 @@ def ahead_of_time(graph: Graph, target: Target) -> tuple[Plan, list[bytes], byte
 
 def link(plan: Plan, objects: Sequence[bytes], runner_object: bytes | None = None) -> Code:
     """`runner_object` saves compiling the runner, if the process has none yet."""
+    return Code(plan, load(objects, launched(plan)), _runner(runner_object))
+
+
+def spread_empty(shape: tuple[int, ...], dtype: DType) -> Array:
+    """Memory for a weight. If the thread that fills it touched it first, it would all lie beside one socket."""
+    memory = aligned_empty(shape, dtype)
+    if memory.nbytes >= _SPREAD_BYTES and not options.EAGER.get() and (threads := options.THREADS.get()) > 1:
+        _runner().touch(memory, threads)
+    return memory
+
+
+def _runner(runner_object: bytes | None = None) -> Runner:
     global _process_runner
     if _process_runner is None:
         runner = Runner(runner_object or runner_code(store_for(options.CACHE_DIR.get(), parse_target("host"))))
         # Another thread may have been first, and two pools would compete for the cores.
         _process_runner = _process_runner or runner
-    return Code(plan, load(objects, launched(plan)), _process_runner)
+    return _process_runner
 
 
 @progress.shown()

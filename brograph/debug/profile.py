@@ -129,17 +129,17 @@ def profile(program: Program, *inputs: Any, seconds: float = 0.5) -> Profile:
     working = [(step, timings) for step, timings in steps if isinstance(step, KernelStep | EagerStep)]
     kernels = [
         _kernel_time(number, groups, step.symbol if isinstance(step, KernelStep) else None, timings, lengths)
-        for (number, groups), (step, timings) in zip(_launches(planned.schedule), working, strict=True)
+        for (number, groups), (step, timings) in zip(launches_of(planned.schedule), working, strict=True)
         if timings[0].turns
     ]
     return Profile(kernels, len(runs), threads, call.symbols)
 
 
-def _launches(decided: Schedule) -> Iterator[tuple[int, list[Group]]]:
+def launches_of(decided: Schedule) -> Iterator[tuple[int, list[Group]]]:
     """The kernels and eager steps in the plan's order, at any depth, each with the number of its outermost step."""
     for number, groups in enumerate(decided.order.steps):
         if groups[0].kind == "loop":
-            yield from ((number, inner) for _, inner in _launches(decided.bodies[groups[0].roots[0]]))
+            yield from ((number, inner) for _, inner in launches_of(decided.bodies[groups[0].roots[0]]))
         elif groups[0].kind != "measure":
             yield number, groups
 

@@ -27,6 +27,10 @@ def aligned_empty(shape: tuple[int, ...], dtype: DType, alignment: int = ALIGNME
     return np.ndarray(shape, dtype, memory, -ctypes.addressof(_first_byte(memory)) % alignment)
 
 
+# Makes the memory of a weight, given its shape and dtype.
+Empty: TypeAlias = Callable[[tuple[int, ...], DType], Array]
+
+
 def untouched_zeros(shape: tuple[int, ...], dtype: DType) -> Array:
     """Zeros that take memory a page at a time, as they are written. NumPy's would take it in huge pages."""
     return np.ndarray(shape, dtype, mmap.mmap(-1, math.prod(shape) * dtype.itemsize, access=mmap.ACCESS_COPY))
@@ -52,9 +56,9 @@ class Panels(NamedTuple):
         columns, depth = shape[-2:] if self.transposed else (shape[-1], shape[-2])
         return (*shape[:-2], -(-columns // self.width), depth, self.width)
 
-    def pack(self, matrix: Array) -> Array:
+    def pack(self, matrix: Array, empty: Empty = aligned_empty) -> Array:
         source = matrix.mT if self.transposed else matrix
-        packed = aligned_empty(self.packed_shape(matrix.shape), matrix.dtype)
+        packed = empty(self.packed_shape(matrix.shape), matrix.dtype)
         for panel, start in zip(np.moveaxis(packed, -3, 0), range(0, source.shape[-1], self.width), strict=True):
             part = source[..., start : start + self.width]
             panel[..., : part.shape[-1]] = part
@@ -180,12 +184,12 @@ class Buffer:
         array = self._array if self._mapped is None else self._mapped
         return self._released() if array is None and self._released is not None else array
 
-    def in_layout(self, layout: Layout | None) -> Array:
+    def in_layout(self, layout: Layout | None, empty: Empty = aligned_empty) -> Array:
         if layout is None:
             return self.array
         if layout not in self.packed:
             with reading(array := self.borrow()):
-                packed = layout.pack(array)
+                packed = layout.pack(array, empty)
             self.packed[layout] = packed
             if self._released is None:
                 # A mapped form stays, since it takes no memory.

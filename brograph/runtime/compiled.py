@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from brograph.ir.buffer import Buffer, aligned_empty
+from brograph.ir.buffer import Buffer, Empty, aligned_empty
 from brograph.ir.dtypes import DType
 from brograph.ir.interpret import bind_lengths
 from brograph.ir.lengths import Shape, evaluate
@@ -106,12 +106,12 @@ class Compiled:
         """Those that are read after the pause."""
         return touched(self.code.plan.steps[pause_of(self.code.plan) + 1 :], "input")
 
-    def with_weights(self, weights: Sequence[Buffer]) -> "Compiled":
+    def with_weights(self, weights: Sequence[Buffer], empty: Empty = aligned_empty) -> "Compiled":
         plan = self.code.plan
         sources = [*weights, *(self.fold(fold, [weights[source] for source in fold.sources]) for fold in plan.folds)]
         # Row-major forms first, since packing lets go of one that nothing holds.
         arrays = {each: sources[each.source].array for each in plan.weights if each.layout is None}
-        arrays |= {each: sources[each.source].in_layout(each.layout) for each in plan.weights}
+        arrays |= {each: sources[each.source].in_layout(each.layout, empty) for each in plan.weights}
         return Compiled(self.code, [arrays[each] for each in plan.weights], self.fold, self.counters)
 
 

@@ -15,6 +15,7 @@ import numpy as np
 from brograph.ir.buffer import ALIGNMENT, aligned_empty
 from brograph.ir.lengths import round_up
 from brograph.runtime.loader import load
+from brograph.system.cpus import available_cores
 from brograph.system.forks import repair_in_child
 
 # The bases of an argument. Its word is `offset`, `arena + offset` or `data of arrays[base - FIRST_ARRAY] + offset`.
@@ -202,9 +203,12 @@ class Runner:
     """The native runner and its threads. A process needs one, and any thread may call it."""
 
     def __init__(self, object_code: bytes) -> None:
-        library = load([object_code], [f"brograph_{name}" for name in ("start", "resume", "run_lent", "pool_create")])
+        names = "start", "resume", "run_lent", "pool_create", "touch"
+        library = load([object_code], [f"brograph_{name}" for name in names])
         library.keep_forever()  # Workers run this code until the process ends.
-        self._create_pool = ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_int64)(library["brograph_pool_create"])
+        self._touch = library["brograph_touch"]
+        pool_maker = ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_int64, ctypes.c_int64)
+        self._create_pool = pool_maker(library["brograph_pool_create"])
         self._renew_pool()
         # A child has none of the workers, and may have inherited the old pool in the middle of a step.
         repair_in_child("pool", self._renew_pool)
@@ -219,7 +223,7 @@ class Runner:
 
         Without memory for one it is 0, which the runner takes to mean the calling thread alone.
         """
-        self._pool: int = self._create_pool(MAX_THREADS)
+        self._pool: int = self._create_pool(MAX_THREADS, available_cores())
 
     def run(
         self,
@@ -309,6 +313,11 @@ class Runner:
         timings = array("q", [0, 0]) * table.step_count
         self.run(table, arrays, threads, constants, workspace, timings.buffer_info()[0])
         return list(map(Timing, timings[::2], timings[1::2]))
+
+    def touch(self, memory: np.ndarray, threads: int) -> None:
+        """Has each thread write first to its share of new memory, whose pages the system then puts beside its core."""
+        step = Step(self._touch, memory.nbytes // PAGE_BYTES, False, [(FIRST_ARRAY, 0)])
+        self.run(Table([step], 0, 0), [memory], threads)
 
     def workspace(self, arena_bytes: int, scratch_bytes: int, threads: int) -> Workspace:
         """Lends, for a `with` block, a workspace whose arena of at least `arena_bytes` lasts from run to run."""

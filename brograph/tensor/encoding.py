@@ -81,5 +81,5 @@ def _encode(values: Array, format: str) -> tuple[Array, Array]:
     peak = float(max(values.max(), -values.min()))
     is_usual = format in encoders.ROW_LIMITS or _USUAL[0] <= peak <= _USUAL[1] or not 0 < peak < np.inf
     scale = np.array(1 if is_usual else 2 ** np.floor(np.log2(peak)), np.float32)
-    packed, by_row = packing.encoded(values if is_usual else values / scale, format)
+    packed, by_row = packing.encoded(values if is_usual else values / scale, format, driver.spread_empty)
     return packed, scale if by_row is None else by_row

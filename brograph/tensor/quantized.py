@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from brograph.compiler.driver import spread_empty
 from brograph.ir.buffer import Buffer
 from brograph.ir.node import Array
 from brograph.ir.quantized import blocks, packing, storage
@@ -71,7 +72,7 @@ def packed_tensor(packed: Array) -> Tensor:
 
 
 def packed_from(format: str, source: Array, depth: int, fields_of: Callable[[Array], Fields]) -> Tensor:
-    return packed_tensor(packing.packed(format, source, depth, fields_of))
+    return packed_tensor(packing.packed(format, source, depth, fields_of, spread_empty))
 
 
 def unpacked(q: QuantizedTensor) -> Iterator[tuple[slice, Fields]]:

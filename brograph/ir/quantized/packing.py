@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from brograph.ir.buffer import Empty
 from brograph.ir.node import Array
 from brograph.ir.quantized import encoders, storage
 from brograph.ir.quantized.storage import PANEL, SCHEMES, Fields
@@ -19,10 +20,10 @@ def row_slices(rows: int, depth: int) -> Iterator[slice]:
     return (slice(start, min(start + step, rows)) for start in range(0, rows if depth else 0, step))
 
 
-def packed(format: str, source: Array, depth: int, fields_of: Callable[[Array], Fields]) -> Array:
+def packed(format: str, source: Array, depth: int, fields_of: Callable[[Array], Fields], empty: Empty) -> Array:
     """Packs a matrix from slices of the rows of `source`. If that is a mapped file, its pages are given back."""
     scheme = SCHEMES[format]
-    result = storage.empty_packed(scheme, len(source), depth)
+    result = storage.empty_packed(scheme, len(source), depth, empty)
     for rows in row_slices(len(source), depth):
         with reading(source):
             storage.pack_into(result[rows.start // PANEL :], scheme, fields_of(source[rows]))
@@ -38,7 +39,7 @@ def row_fields(codes: Array, format: str) -> Fields:
     return Fields(np.pad(codes.view(np.uint8), [(0, 0), (0, -codes.shape[1] % scheme.block)]) ^ scheme.zero)
 
 
-def encoded(matrix: Array, format: str) -> tuple[Array, Array | None]:
+def encoded(matrix: Array, format: str, empty: Empty) -> tuple[Array, Array | None]:
     """A matrix of floats, packed, and in a per-row format its scales. Zeros fill the last block of each row."""
     (rows, depth), scales = matrix.shape, []
 
@@ -51,5 +52,5 @@ def encoded(matrix: Array, format: str) -> tuple[Array, Array | None]:
         return row_fields(codes, format)
 
     with np.errstate(all="ignore"):
-        result = packed(format, matrix, depth, encode)
+        result = packed(format, matrix, depth, encode, empty)
     return result, np.concatenate(scales or [np.zeros(rows, np.float32)]) if format in encoders.ROW_LIMITS else None

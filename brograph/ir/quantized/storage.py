@@ -19,7 +19,7 @@ import ml_dtypes
 import numpy as np
 
 from brograph.ir import dtypes
-from brograph.ir.buffer import aligned_empty
+from brograph.ir.buffer import Empty
 from brograph.ir.dtypes import DType
 from brograph.ir.node import Array
 
@@ -118,9 +118,9 @@ def packed_shape(scheme: Scheme, rows: int, depth: int) -> tuple[int, int, int]:
     return -(-rows // ROW_MULTIPLE) * ROW_MULTIPLE // PANEL, -(-depth // scheme.block), scheme.record.itemsize
 
 
-def empty_packed(scheme: Scheme, rows: int, depth: int) -> Array:
+def empty_packed(scheme: Scheme, rows: int, depth: int, empty: Empty) -> Array:
     """Room for a matrix: `uint8 (panels, blocks, bytes)`, with zeros in the panels that only pad it."""
-    packed = aligned_empty(packed_shape(scheme, rows, depth), dtypes.uint8)
+    packed = empty(packed_shape(scheme, rows, depth), dtypes.uint8)
     packed[rows // PANEL :] = 0
     return packed
 

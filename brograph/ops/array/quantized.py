@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from brograph.compiler.driver import spread_empty
 from brograph.compiler.options import INT8_ACTIVATIONS
 from brograph.ir import build, dtypes
 from brograph.ir.dtypes import DType, float32
@@ -40,7 +41,7 @@ def quantize(w: TensorLike, format: str) -> QuantizedTensor:
     require_choice("quantize", "format", format, FORMATS)
     values = Tensor(float_node("quantize", "w", w)).realize()._node.attributes.buffer.borrow()
     _require_fit("quantize", format, values.shape)
-    packed, scales = packing.encoded(values.reshape(matrix_shape(format, values.shape)), format)
+    packed, scales = packing.encoded(values.reshape(matrix_shape(format, values.shape)), format, spread_empty)
     return QuantizedTensor(format, values.shape, packed_tensor(packed), None if scales is None else asarray(scales))
 
 

@@ -1,0 +1,89 @@
+"""Measures how long each task of a program takes on one thread."""
+
+import statistics
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jinja2
+import numpy as np
+
+import brograph as bg
+from benchmarks.simulate.model import Launch
+from brograph.codegen.llvm import object_code
+from brograph.codegen.target import parse_target
+from brograph.compiler import driver
+from brograph.compiler.listing import summarise
+from brograph.debug.call import call_of
+from brograph.debug.costs import cost_of
+from brograph.debug.profile import launches_of
+from brograph.ir.interpret import bind_lengths
+from brograph.ir.node import type_text
+from brograph.runtime.compiled import Code
+from brograph.runtime.loader import load
+from brograph.runtime.plan import EagerStep, KernelStep, Place
+
+_MOST_TASKS = 2**22
+
+
+class Measured(NamedTuple):
+    launches: list[Launch]
+    # Of a whole call on `threads` real threads, taken in turn with the runs that timed the tasks.
+    seconds: float
+
+
+class _Timers:
+    """Stands in for a library. A table asks for a kernel once for each step, in order, and gets that step's timer."""
+
+    def __init__(self, code: Code, log: np.ndarray) -> None:
+        addresses = [code.library[step.symbol] for step in code.plan.steps if isinstance(step, KernelStep)]
+        template = jinja2.Template(Path(__file__).with_name("timed.ll.j2").read_text("utf-8"))
+        source = template.render(
+            addresses=addresses, log=log.ctypes.data, room=len(log) - 1, clock=time.CLOCK_MONOTONIC
+        )
+        names = [f"step{number}" for number in range(len(addresses))]
+        self._library, self._names = load([object_code(source, parse_target("host"))], names), iter(names)
+
+    def __getitem__(self, symbol: str) -> int:
+        return self._library[next(self._names)]
+
+
+def measure(program: bg.Program, inputs: tuple[Any, ...], threads: int, runs: int) -> Measured:
+    call = call_of(program, inputs)
+    planned, compiled = driver.build_afresh(call.graph, call.weights)
+    if any(isinstance(step, EagerStep) for step in planned.plan.steps):
+        raise ValueError("a program with an eager op cannot be simulated")
+    log = np.zeros((1 + _MOST_TASKS, 3), np.int64)
+    timers: Any = _Timers(compiled.code, log)
+    timed = replace(compiled, code=Code(planned.plan, timers, compiled.code.runner)).bind(call.symbols)
+    plain, arrays, logs, seconds = compiled.bind(call.symbols), call.arrays(), [], []
+    _, lengths = plain.profile(arrays, threads)
+    for _ in range(runs):
+        log[0] = 0
+        timed.profile(arrays, 1)
+        if log[0, 0] > _MOST_TASKS:
+            raise ValueError(f"a program with over {_MOST_TASKS:,} tasks cannot be simulated")
+        logs.append(log[1 : 1 + log[0, 0]].copy())
+        plain.profile(arrays, threads)  # It wakes the workers.
+        seconds.append(sum(step.nanoseconds for step in plain.profile(arrays, threads)[0]) / 1e9)
+    steps, tasks, _ = logs[0].T
+    durations = np.median([each[:, 2] for each in logs], axis=0) / 1e9
+    described, starts = list(_described(planned, compiled.arrays, lengths)), np.flatnonzero(tasks == 0)
+    launches = [
+        Launch(*described[steps[start]], own.tolist())
+        for start, own in zip(starts, np.split(durations, starts[1:]), strict=True)
+    ]
+    return Measured(launches, statistics.median(seconds))
+
+
+def _described(planned: Any, weights: list[np.ndarray], lengths: dict[str, int]) -> Iterator[tuple[str, int]]:
+    """Each kernel's name, and the bytes of weights that it reads."""
+    kernels = (step for step in planned.plan.steps if isinstance(step, KernelStep))
+    for step, (_, groups) in zip(kernels, launches_of(planned.schedule), strict=True):
+        summary, written = summarise(groups), (node for group in groups for node in group.writes)
+        types = dict.fromkeys(type_text(bind_lengths(node.shape, lengths), node.dtype) for node in written)
+        numbers = {each.number for each in step.arguments if isinstance(each, Place) and each.kind == "weight"}
+        moved = sum(cost_of(group, lengths).bytes for group in groups)
+        yield f"{summary.kind} {', '.join(types)}", min(sum(weights[number].nbytes for number in numbers), moved)
