@@ -8,7 +8,6 @@ Needs the `dask` extra: pip install '.[dask]'. Workers need only dask, distribut
 
 import argparse
 import contextlib
-import contextlib
 import itertools
 import tempfile
 import uuid

@@ -11,8 +11,8 @@ from benchmarks.simulate.workloads import WORKLOADS
 REAL_THREADS = 2
 
 
-def report(launches: list[Launch], cores: int, bytes_per_second: float, listed: int) -> None:
-    work = sum(sum(launch.task_seconds) for launch in launches)
+def report(launches: list[Launch], work: float, cores: int, bytes_per_second: float, listed: int) -> None:
+    """`work` is the time on one thread, so what shards do twice is no use of a core."""
     total, idle = 0.0, defaultdict[tuple[str, int], list[float]](list)
     for launch in launches:
         total += (seconds := seconds_on(launch, cores, bytes_per_second))
@@ -32,12 +32,13 @@ def main() -> None:
     args = parser.parse_args()
     for name, make in WORKLOADS.items():
         if any(pattern in name for pattern in args.patterns or [""]):
-            launches, real = measure(*make(), REAL_THREADS, args.runs)
+            by_cores, real = measure(*make(), REAL_THREADS, [1, *args.cores], args.runs)
+            launches, work = by_cores[REAL_THREADS], sum(sum(launch.task_seconds) for launch in by_cores[1])
             predicted = sum(seconds_on(launch, REAL_THREADS, args.bandwidth * 1e9) for launch in launches)
             print(f"{name}: {len(launches)} steps, {sum(len(each.task_seconds) for each in launches)} tasks")
             print(f"  {REAL_THREADS} real threads: {real * 1e3:.2f} ms, and predicted {predicted / real - 1:+.0%}")
             for cores in args.cores:
-                report(launches, cores, args.bandwidth * 1e9, args.steps)
+                report(by_cores[cores], work, cores, args.bandwidth * 1e9, args.steps)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Measures how long each task of a program takes on one thread."""
 
+import copy
 import statistics
 import time
 from collections.abc import Iterator
@@ -29,7 +30,8 @@ _MOST_TASKS = 2**22
 
 
 class Measured(NamedTuple):
-    launches: list[Launch]
+    # For each number of cores, since the runner cuts tasks into shards if they are too few.
+    launches: dict[int, list[Launch]]
     # Of a whole call on `threads` real threads, taken in turn with the runs that timed the tasks.
     seconds: float
 
@@ -50,32 +52,41 @@ class _Timers:
         return self._library[next(self._names)]
 
 
-def measure(program: bg.Program, inputs: tuple[Any, ...], threads: int, runs: int) -> Measured:
+def measure(program: bg.Program, inputs: tuple[Any, ...], threads: int, cores: list[int], runs: int) -> Measured:
     call = call_of(program, inputs)
     planned, compiled = driver.build_afresh(call.graph, call.weights)
     if any(isinstance(step, EagerStep) for step in planned.plan.steps):
         raise ValueError("a program with an eager op cannot be simulated")
     log = np.zeros((1 + _MOST_TASKS, 3), np.int64)
     timers: Any = _Timers(compiled.code, log)
-    timed = replace(compiled, code=Code(planned.plan, timers, compiled.code.runner)).bind(call.symbols)
-    plain, arrays, logs, seconds = compiled.bind(call.symbols), call.arrays(), [], []
+    # With no pool, the caller alone does what so many threads would.
+    alone = copy.copy(compiled.code.runner)
+    alone._pool = 0
+    timed = replace(compiled, code=Code(planned.plan, timers, alone)).bind(call.symbols)
+    plain, arrays, seconds = compiled.bind(call.symbols), call.arrays(), []
+    logs: dict[int, list[np.ndarray]] = {count: [] for count in (*cores, threads)}
     _, lengths = plain.profile(arrays, threads)
     for _ in range(runs):
-        log[0] = 0
-        timed.profile(arrays, 1)
-        if log[0, 0] > _MOST_TASKS:
-            raise ValueError(f"a program with over {_MOST_TASKS:,} tasks cannot be simulated")
-        logs.append(log[1 : 1 + log[0, 0]].copy())
+        for count, own in logs.items():
+            log[0] = 0
+            timed.profile(arrays, count)
+            if log[0, 0] > _MOST_TASKS:
+                raise ValueError(f"a program with over {_MOST_TASKS:,} tasks cannot be simulated")
+            own.append(log[1 : 1 + log[0, 0]].copy())
         plain.profile(arrays, threads)  # It wakes the workers.
         seconds.append(sum(step.nanoseconds for step in plain.profile(arrays, threads)[0]) / 1e9)
-    steps, tasks, _ = logs[0].T
+    described = list(_described(planned, compiled.arrays, lengths))
+    return Measured({count: _launches(own, described) for count, own in logs.items()}, statistics.median(seconds))
+
+
+def _launches(logs: list[np.ndarray], described: list[tuple[str, int]]) -> list[Launch]:
+    steps, is_later, _ = logs[0].T
     durations = np.median([each[:, 2] for each in logs], axis=0) / 1e9
-    described, starts = list(_described(planned, compiled.arrays, lengths)), np.flatnonzero(tasks == 0)
-    launches = [
+    starts = np.flatnonzero(is_later == 0)
+    return [
         Launch(*described[steps[start]], own.tolist())
         for start, own in zip(starts, np.split(durations, starts[1:]), strict=True)
     ]
-    return Measured(launches, statistics.median(seconds))
 
 
 def _described(planned: Any, weights: list[np.ndarray], lengths: dict[str, int]) -> Iterator[tuple[str, int]]:

@@ -87,7 +87,7 @@ class KernelSpec:
 
 @dataclass(frozen=True)
 class Kernel(Unit):
-    """`i64 symbol(ptr words, i64 task, ptr scratch)`, which returns 0 or the number of the check that failed."""
+    """A function as `runner.ll.j2` calls it for a task, which returns 0 or the number of the check that failed."""
 
     spec: KernelSpec
     words: tuple[Word, ...]
@@ -127,3 +127,5 @@ class Launch:
     scratch_bytes: Length = SCRATCH_HEADER
     checks: list[Check] = field(default_factory=list)
     flush_subnormals: bool = False
+    # Into how many shards the runner may cut each task, if it has more threads than tasks. No bit may depend on that.
+    shards: Length = 1

@@ -1,10 +1,12 @@
 """Takes a graph through the passes and the lowering, and writes down the result as a plan."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
+from brograph.codegen.kernels.blocking import is_at_most
 from brograph.codegen.kernels.joined import Joined
 from brograph.codegen.kernels.products.tiles import short_widths
 from brograph.codegen.lower import SteadySizes, kernel_for, lower
@@ -25,6 +27,8 @@ from brograph.ir.text import print_graph
 from brograph.runtime.plan import HEAP_TOP, EagerStep, Fold, Jump, KernelStep, Output, Place, Plan, Sizing, Weight
 
 _Step: TypeAlias = KernelStep | Sizer | Jump | EagerStep
+# Joined loops over no more than this are one task, since handing one to another thread takes longer.
+_TINY_ELEMENTS = 2**12
 
 
 @dataclass
@@ -213,17 +217,25 @@ class _Scope:
         kernels = tuple(kernel_for(launch, self.planner.steady) for launch in launches)
         arguments = [argument for launch in launches for argument in launch.arguments.values()]
         unit: Unit = kernels[0]
+        tasks = lengths.total(launch.tasks for launch in launches)
+        shards = functools.reduce(lengths.minimum, (launch.shards for launch in launches))
         if len(launches) > 1:
+            together: Length = 1
+            if groups[0].kind != "matmul":
+                is_tiny = is_at_most(lengths.total(group.size for group in groups), _TINY_ELEMENTS)
+                together += is_tiny * lengths.maximum(tasks - 1, 0)
             take_turns = len({launch.tasks for launch in launches}) == 1
             unit = Joined(kernels, tuple(len(launch.checks) for launch in launches), take_turns)
-            arguments[:0] = [launch.tasks for launch in launches]
+            arguments[:0] = [together, *(launch.tasks for launch in launches)]
+            tasks //= together
         scratch_bytes: Length = 0
         for launch in launches:
             scratch_bytes = lengths.maximum(scratch_bytes, launch.scratch_bytes)
         sizer = self.planner.sizer
         return KernelStep(
             self.planner.symbol(unit),
-            sizer.word(lengths.total(launch.tasks for launch in launches)),
+            sizer.word(tasks),
+            sizer.word(shards),
             sizer.scratch(scratch_bytes),
             launches[0].flush_subnormals,
             tuple(self.place(each) if isinstance(each, Pointer) else sizer.word(each) for each in arguments),

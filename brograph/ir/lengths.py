@@ -186,6 +186,12 @@ def round_up(value: Length, multiple: int) -> Any:
     return ceil_div(value, multiple) * multiple
 
 
+def even_chunk(length: Length, most: int) -> int:
+    """The largest size that divides `length` and is at least a quarter of `most`, or else `most`."""
+    sizes = range(most, (most - 1) // 4, -1) if isinstance(length, int) else ()
+    return next((size for size in sizes if length % size == 0), most)
+
+
 def minimum(first: Length, second: Length) -> Length:
     return first if at_most(first, second) else second if at_most(second, first) else _choice("min", first, second)
 

@@ -48,8 +48,9 @@ class Code:
         self.builder = TableBuilder(plan, library.__getitem__)
         require_possible(self.builder.arena_bytes)
         self.segments = self.segments_of(range(len(plan.steps)))
-        self.launches = sum(isinstance(step, KernelStep) for step in plan.steps)
-        self.is_divisible = any(isinstance(step, KernelStep) and step.tasks not in (0, 1) for step in plan.steps)
+        kernels = [step for step in plan.steps if isinstance(step, KernelStep)]
+        self.launches = len(kernels)
+        self.is_divisible = any(step.tasks not in (0, 1) or step.shards != 1 for step in kernels)
         self.updated = [each.updates for each in plan.outputs if each.updates is not None]
         # An output is made before a run, or else is left in the arena, at an offset to which a cell may add.
         self.fresh = Results([each for each in plan.outputs if each.updates is None and each.place is None])

@@ -38,6 +38,8 @@ class Place(NamedTuple):
 class KernelStep(NamedTuple):
     symbol: str
     tasks: int | Cell
+    # The most into which each task may be cut.
+    shards: int | Cell
     # Where that is symbolic, a `Sizing` reserves it.
     scratch_bytes: int
     flush_subnormals: bool

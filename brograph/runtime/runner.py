@@ -58,18 +58,20 @@ class Lent(int):
 
 
 class Step(NamedTuple):
-    """Calls `i64 kernel(ptr words, i64 task, ptr scratch)` at `address` for each task, in any order, on any thread.
+    """Calls the kernel at `address` for each task, or each of up to `shards` of one, in any order, on any thread.
 
-    Negative tasks stand for a cell. `runtime/table.py` makes the arguments of a `JUMP` and of a `SIZING`.
+    A negative count stands for a cell. `runtime/table.py` makes the arguments of a `JUMP` and of a `SIZING`.
     """
 
     address: int
     tasks: int
     flush_subnormals: bool
     arguments: Sequence[tuple[int, int]]
+    shards: int = 1
 
     def words(self) -> list[int]:
-        return [self.address, self.tasks, int(self.flush_subnormals), len(self.arguments), *chain(*self.arguments)]
+        head = self.address, self.tasks, self.shards, int(self.flush_subnormals), len(self.arguments)
+        return [*head, *chain(*self.arguments)]
 
 
 class Timing(NamedTuple):
@@ -98,7 +100,7 @@ class Table:
             records.append(record.tobytes())
             if step.address != SIZING:
                 most_arguments = max(most_arguments, len(step.arguments))
-            bases.update(words[4::2])
+            bases.update(words[5::2])
         # Each thread resolves a step's arguments at the end of its scratch, where any number fit.
         words_bytes = round_up(most_arguments * WORD_BYTES, ALIGNMENT)
         self.step_count = len(records)

@@ -46,10 +46,10 @@ class TableBuilder:
             )
             return Step(SIZING, 0, False, list(map(self.argument, itertools.chain.from_iterable(pairs))))
         assert isinstance(step, KernelStep), "a custom op is in no table"
-        tasks = -step.tasks.number if isinstance(step.tasks, Cell) else step.tasks
+        tasks, shards = (-each.number if isinstance(each, Cell) else each for each in (step.tasks, step.shards))
         # Most arguments are plain numbers.
         arguments = [(LITERAL, each) if type(each) is int else self.argument(each) for each in step.arguments]
-        return Step(self._address_of(step.symbol), tasks, step.flush_subnormals, arguments)
+        return Step(self._address_of(step.symbol), tasks, step.flush_subnormals, arguments, shards)
 
     def argument(self, argument: Place | Cell | int) -> tuple[int, int]:
         if isinstance(argument, Cell):

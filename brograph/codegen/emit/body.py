@@ -53,7 +53,8 @@ class KernelBody:
         self._known: dict[Any, int] = {}
         self._pointers: dict[Pointer, str] = {}
         self._computed_indices: dict[str, int] = {}
-        self._looked_up: list[int] = []
+        # The ops that give the positions at which gathers read and scatters write.
+        self.lookups: list[int] = []
 
     def add(self, name: str, dtype: DType, *operands: int, detail: Any = None) -> int:
         op = Op(name, dtype, operands, detail)
@@ -71,10 +72,11 @@ class KernelBody:
         sizes: Mapping[str, Length],
         others: Mapping[str, Pointer | Length],
         scratch_bytes: Length = SCRATCH_HEADER,
+        shards: Length = 1,
     ) -> Launch:
         """Adds the template's own arguments to those of the body."""
         arguments, flushes = {**self.arguments, **sizes, **others}, self.group.flushes_subnormals
-        return Launch(spec, arguments, self.sizes | set(sizes), tasks, scratch_bytes, self.checks, flushes)
+        return Launch(spec, arguments, self.sizes | set(sizes), tasks, scratch_bytes, self.checks, flushes, shards)
 
     def compute(self, root: Node, position: Length) -> int:
         """The value of a root, which the group's later roots then read."""
@@ -125,9 +127,9 @@ class KernelBody:
         """Where a gather reads or a scatter writes, kept inside `table`, and the guard that this needs."""
         length, unit = table[axis], product(table[axis + 1 :])
         chosen = self.add("bitcast", dtypes.uint64, self.value(positions, position, guard))
-        self._looked_up.append(chosen)
         last = self.add("bitcast", dtypes.uint64, self._size(length - 1))
-        along = self._new_index(self.add("bitcast", int64, self.add("minimum", dtypes.uint64, chosen, last)), length)
+        self.lookups.append(self.add("bitcast", int64, self.add("minimum", dtypes.uint64, chosen, last)))
+        along = self._new_index(self.lookups[-1], length)
         if not lengths.at_most(1, length):
             guard = self._both(
                 guard, self.add("less", bool_, self.add("constant", int64, detail=0), self._size(length))
@@ -137,7 +139,11 @@ class KernelBody:
 
     def looks_up_along(self, loop: str) -> bool:
         """Whether a position that a gather or a scatter looks up changes with each step of `loop`."""
-        return any(self._depths[op] == self._loops.index(loop) for op in self._looked_up)
+        return any(self.is_inside(op, loop) for op in self.lookups)
+
+    def is_inside(self, op: int, loop: str) -> bool:
+        """Whether `loop` is the innermost with which an op changes."""
+        return self._depths[op] == self._loops.index(loop)
 
     def load_steps(self, loop: str) -> dict[int, Length | None]:
         """How far each load moves with a step of `loop`, or None if that varies or is not known."""

@@ -10,7 +10,7 @@ from brograph.codegen.units import Kernel, Unit
 
 @dataclass(frozen=True)
 class Joined(Unit):
-    """Its words are the number of tasks of each kernel, and then each kernel's own words."""
+    """Its words: how many of the kernels' tasks are one of its own, how many each kernel has, and each one's words."""
 
     kernels: tuple[Kernel, ...]
     # How many checks each kernel has. The launch numbers them through.
@@ -22,6 +22,7 @@ class Joined(Unit):
         return self.kernels
 
     def source(self, target: Target) -> str:
-        first_words = itertools.accumulate((len(kernel.words) for kernel in self.kernels), initial=len(self.kernels))
+        counts = 1 + len(self.kernels)
+        first_words = itertools.accumulate((len(kernel.words) for kernel in self.kernels), initial=counts)
         earlier_checks = itertools.accumulate(self.check_counts, initial=0)
         return render("joined", spec=self, parts=list(zip(self.kernels, first_words, earlier_checks, strict=False)))

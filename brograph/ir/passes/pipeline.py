@@ -11,6 +11,7 @@ from brograph.ir.passes.convolutions import shape_convolutions
 from brograph.ir.passes.decompose import decompose
 from brograph.ir.passes.equalities import use_equalities
 from brograph.ir.passes.fold import Folded, fold_constants
+from brograph.ir.passes.key_parts import split_keys
 from brograph.ir.passes.layout import choose_layouts
 from brograph.ir.passes.patterns import find_patterns
 from brograph.ir.passes.planes import use_planes
@@ -44,6 +45,7 @@ PASSES: dict[str, Callable[[Graph], Graph | tuple[Graph, list[Folded]]]] = {
     # ...for this to find. The passes that follow count a node's users.
     "common": merge_common,
     "products": shape_products,
+    "keys": split_keys,
     "short_runs": separate_short_runs,
     "reductions": split_reductions,
     # When products have their final shapes, and before `fold`, which rounds their weights once.

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from brograph.ir import build
 from brograph.ir.graph import Graph
 from brograph.ir.indexing import without_reshapes
-from brograph.ir.lengths import Length, at_most, estimate, total
+from brograph.ir.lengths import Length, at_most, estimate, even_chunk, total
 from brograph.ir.matrices import left_matrices
 from brograph.ir.node import Kind, Node, stretch
 from brograph.ir.passes.fold import fixed_nodes
@@ -15,6 +15,9 @@ from brograph.ir.primitives.elementwise import copy
 _MAX_DEPTH = 8
 # A transposed left side is copied over its whole depth, which beyond about this much no longer stays in the cache.
 _PART = 1024
+# A product with no more results than this has too few tiles for many threads.
+_FEW_RESULTS = 2**16
+_LEAST_PARTS = 8
 
 
 def shape_products(graph: Graph) -> Graph:
@@ -73,7 +76,9 @@ def shape_products(graph: Graph) -> Graph:
             return node
         if node.shape[-1] == 1:
             return _summed_if_one_column(node)
-        return _in_parts(node if is_fixed else _copied_by_columns(node))
+        node = node if is_fixed else _copied_by_columns(node)
+        parted = _in_parts(node)
+        return parted if is_fixed or parted is not node else _few_results_in_parts(node)
 
     return graph.rebuilt(rule)
 
@@ -123,6 +128,26 @@ def _in_parts(node: Node) -> Node:
             products = node.primitive(parts, build.reshape(right, (depth // part, part, node.shape[1])))
             return build.reshape(build.reduce(products, "add", [0]), node.shape)
     return node
+
+
+def _few_results_in_parts(node: Node) -> Node:
+    """The same for any layout and depth, where only parts of the depth can give many threads work."""
+    left, right = node.operands
+    *batch, rows, depth = left.shape
+    if not (isinstance(depth, int) and depth >= _LEAST_PARTS * _PART and at_most(node.size, _FEW_RESULTS)):
+        return node
+    if not left_matrices(left, ())[1].is_even:
+        return node
+    part = even_chunk(depth, 2 * _PART)
+    count, rest = divmod(depth, part)
+    lefts = build.reshape(build.narrow(left, -1, 0, depth - rest), (*batch, rows, count, part))
+    rights = build.reshape(build.narrow(right, -2, 0, depth - rest), (*batch, count, part, node.shape[-1]))
+    products = node.primitive(build.move_axis(lefts, -2, -3), rights)
+    result = build.reshape(build.reduce(products, "add", [-3]), node.shape)
+    if rest == 0:
+        return result
+    last = build.narrow(left, -1, count * part, rest), build.narrow(right, -2, count * part, rest)
+    return result + node.primitive(*last)
 
 
 def _summed_if_one_column(node: Node) -> Node:

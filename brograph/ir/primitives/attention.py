@@ -6,7 +6,7 @@ import numpy as np
 
 from brograph.ir import autodiff, build, dtypes
 from brograph.ir.dtypes import DType
-from brograph.ir.lengths import Length, Shape, product, total
+from brograph.ir.lengths import Length, Shape, estimate, product, total
 from brograph.ir.node import Array, Backward, Gradients, Kind, Node, Primitive, full
 from brograph.ir.primitives import composites
 from brograph.ir.primitives.elementwise import tanh
@@ -15,6 +15,8 @@ from brograph.ir.primitives.rules import expect, expect_dtype
 from brograph.ir.primitives.views import clamp_positions, gather
 
 HIDING_BIAS = -1e30
+# The gradient's queries are cut into parts of at least so many, until there are so many batch entries.
+_LEAST_QUERIES, _ENOUGH_ENTRIES = 256, 64
 
 
 class Attention(NamedTuple):
@@ -29,6 +31,8 @@ class Attention(NamedTuple):
     in_shorts: bool = False
     # Whether keys and values lie in pages, (..., pages, page length, features), of which the last operand lists some.
     paged: bool = False
+    # Whether two more columns give a query's highest score, and the sum of its weights relative to that.
+    with_masses: bool = False
 
 
 class AttentionOperands(NamedTuple):
@@ -85,7 +89,7 @@ def _attention_type(attributes: Attention, *operands: Node) -> tuple[Shape, DTyp
         and [each.shape for each in sinks] in ([], [first.shape])
     )
     expect(fits, "attention", "shapes must fit together", *operands)
-    return (*queries.shape[:-1], values.shape[-1]), queries.dtype
+    return (*queries.shape[:-1], values.shape[-1] + 2 * attributes.with_masses), queries.dtype
 
 
 def _attention(attributes: Attention, *operands: Array) -> Array:
@@ -107,7 +111,8 @@ def _attention(attributes: Attention, *operands: Array) -> Array:
         mass = mass + np.exp(sinks[..., None] - np.where(peak == -np.inf, np.inf, peak))
     read = np.where(np.expand_dims(in_range.any(-2), -1), values.astype(queries.dtype), 0)
     result = weights / np.where(mass == 0, np.nan if attributes.blind_is_nan else 1, mass) @ read
-    return np.where(np.isnan(mass), 0, result) if attributes.drops_nan else result
+    result = np.where(np.isnan(mass), 0, result) if attributes.drops_nan else result
+    return np.concatenate([result, peak, mass], -1) if attributes.with_masses else result
 
 
 def _attention_from_primitives(attributes: Attention, *operands: Node) -> Node:
@@ -138,7 +143,7 @@ def _attention_rule(step: Backward) -> Gradients:
     queries, keys, values, bias, first, stop, scale, _, *extras = step.operands
     if extras or any(step.attributes) or any(step.wanted[3:]):
         return autodiff.through(_attention_from_primitives, step)
-    parts = _three_gradients(queries, keys, values, step.cotangent, bias, first, stop, scale)
+    parts = _gradients_in_parts(queries, keys, values, step.cotangent, bias, first, stop, scale)
     return [*(build.convert(part, like.dtype) for part, like in zip(parts, step.operands, strict=False)), *[None] * 5]
 
 
@@ -235,6 +240,30 @@ attention_gradient: Primitive = Primitive(
     strided=(False,) * 4,
     computes_operands=True,
 )
+
+
+def _gradients_in_parts(*operands: Node) -> list[Node]:
+    """A task takes a whole batch entry. If those are few and long, parts of their queries become entries."""
+    queries, keys, values, cotangents, bias, first, stop, scale = operands
+    *batch, rows, _ = queries.shape
+    entries = max(estimate(product(batch)), 1)
+    most = min(rows // _LEAST_QUERIES, _ENOUGH_ENTRIES // entries) if isinstance(rows, int) else 0
+    count = next((each for each in range(most, 1, -1) if rows % each == 0), 1)
+    if count == 1:
+        return _three_gradients(*operands)
+    axis = len(batch)
+
+    def cut(x: Node) -> Node:
+        return build.reshape(x, (*batch, count, rows // count, *x.shape[axis + 1 :]))
+
+    def shared(x: Node) -> Node:
+        return build.broadcast(build.reshape(x, (*batch, 1, *x.shape[axis:])), (*batch, count, *x.shape[axis:]))
+
+    of_queries, *of_shared = _three_gradients(
+        cut(queries), shared(keys), shared(values), *map(cut, (cotangents, bias, first, stop)), scale
+    )
+    parts = of_queries, *(build.reduce(each, "add", [axis]) for each in of_shared)
+    return [build.reshape(part, like.shape) for part, like in zip(parts, operands, strict=False)]
 
 
 def _three_gradients(*operands: Node) -> list[Node]:

@@ -79,6 +79,8 @@ def _owners(order: Order, number: int) -> dict[Node, None]:
 def _overwritable(order: Order, number: int, result: Node) -> list[Node]:
     """The owners of the operands of which a step reads each element only where it writes that of `result`."""
     group = order.steps[number][0]
+    if len(order.steps[number]) > 1:
+        return []
     if group.kind not in ("map", "rows") or result not in group.writes or result.size != group.size:
         return []
     owners = [order.owner(node, number) for node in group.reads]

@@ -19,6 +19,9 @@ from brograph.ir.schedule.groups import SAME, Group
 # A state of this size is worth a copy if that lets a check which depends on its new value run before it is written.
 _CHEAP_COPY_BYTES = 2**20
 _MAX_JOINED = 4
+_SMALL_ELEMENTS = 2**15
+# With fewer, running small ones side by side does not repay compiling the function that joins them.
+_MANY_GROUPS = 24
 _REARRANGING = ("map", "to_tiles")
 
 
@@ -72,7 +75,7 @@ def put_in_order(fusion: Fusion) -> Order:
         if group.kind == "empty" or group in spared:
             if waits:
                 unfinished.add(group)
-        elif order.steps and not waits and _can_join(order.steps[-1], group):
+        elif order.steps and not waits and _can_join(order.steps[-1], group, len(ranks) >= _MANY_GROUPS):
             order.steps[-1].append(group)
             unfinished.add(group)
         else:
@@ -129,8 +132,18 @@ def _left_side(group: Group) -> Node | None:
     return strided_view(group.products[0].operands[0])[0] if group.kind == "matmul" else None
 
 
-def _can_join(step: list[Group], group: Group) -> bool:
-    return group.kind == "matmul" and len(step) < _MAX_JOINED and _left_side(step[0]) is _left_side(group)
+def _can_join(step: list[Group], group: Group, is_long_program: bool) -> bool:
+    if len(step) == _MAX_JOINED:
+        return False
+    if group.kind == "matmul":
+        return _left_side(step[0]) is _left_side(group)
+    return is_long_program and _is_small(group) and _is_small(step[0])
+
+
+def _is_small(group: Group) -> bool:
+    """Whether it may have too few tasks for many threads. A symbolic size may turn out to be small."""
+    is_plain = group.kind in ("map", "rows", "update") and not group.flushes_subnormals
+    return is_plain and not (isinstance(group.size, int) and group.size > _SMALL_ELEMENTS)
 
 
 def _can_fail(group: Group) -> bool:

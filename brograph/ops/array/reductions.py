@@ -6,7 +6,7 @@ import numpy as np
 
 from brograph.ir import build, dtypes, lengths
 from brograph.ir.dtypes import DType
-from brograph.ir.lengths import product
+from brograph.ir.lengths import even_chunk, product
 from brograph.ir.node import Node, elementwise, full
 from brograph.ir.primitives import composites, elementwise as pointwise, reductions, views
 from brograph.ir.primitives.complex import by_parts
@@ -16,6 +16,9 @@ from brograph.ops.support.broadcasting import aligned_to
 from brograph.ops.support.operands import TensorLike, as_node, bool_node, float_dtype
 from brograph.tensor.backlog import watched
 from brograph.tensor.tensor import Tensor
+
+# The most elements of a long row that one task searches for an extreme.
+_SEARCHED = 2**13
 
 
 def _arguments(op: str, x: TensorLike, axis: Axes) -> tuple[Node, tuple[int, ...]]:
@@ -145,13 +148,22 @@ def _extreme_position(op: str, combine: str, x: TensorLike, axis: int | None, ke
     _require_elements(op, node, axes)
     kept = [length if each in axes else 1 for each, length in enumerate(node.shape)]
     positions = build.reshape(build.positions((product(kept),), 0), kept)
-    values = build.widen(node)
-    wins = elementwise("equal", values, build.reduce(values, combine, axes))
-    if values.dtype in dtypes.FLOATS:
-        # A NaN makes the extreme NaN, which equals nothing.
-        wins = wins | pointwise.not_equal(values, values)
-    first = build.reduce(build.where(wins, positions, product(kept)), "minimum", axes)
-    return _finish(first, dtypes.int64, axes, keepdims)
+    values, length = build.widen(node), product(kept)
+
+    def first_extreme(values: Node, positions: Node, axes: tuple[int, ...]) -> tuple[Node, Node]:
+        wins = elementwise("equal", values, extreme := build.reduce(values, combine, axes))
+        if values.dtype in dtypes.FLOATS:
+            # A NaN makes the extreme NaN, which equals nothing.
+            wins = wins | pointwise.not_equal(values, values)
+        return extreme, build.reduce(build.where(wins, positions, length), "minimum", axes)
+
+    is_long = axes == (node.ndim - 1,) and isinstance(length, int) and length >= 4 * _SEARCHED
+    if is_long and length % (size := even_chunk(length, _SEARCHED)) == 0:
+        # Threads can share the chunks of one row, and each is searched while it is in the cache.
+        chunks = (build.reshape(each, (*each.shape[:-1], length // size, size)) for each in (values, positions))
+        found = first_extreme(next(chunks), next(chunks), (node.ndim,))
+        values, positions = (build.reshape(each, each.shape[:-1]) for each in found)
+    return _finish(first_extreme(values, positions, axes)[1], dtypes.int64, axes, keepdims)
 
 
 def argmax(x: TensorLike, /, *, axis: int | None = None, keepdims: bool = False) -> Tensor:

@@ -96,6 +96,7 @@ class Attention(KernelSpec):
     shorten: tuple[ShortenRows, ShortenPanel, ShortenPanel] | None
     # If keys and values lie in pages, the op that gives the page in the place `slot` of the table.
     page: int | None
+    with_masses: bool
 
     def callees(self) -> tuple[Unit, ...]:
         routines = self.pack_keys, self.score, self.pack_values, self.weigh, self.dots, self.weigh_in_place
@@ -243,7 +244,10 @@ class _Lowering:
         per_task = maximum(_TASK_PRODUCTS // maximum(unit_rows * self.key_count * (self.depth + self.columns), 1), 1)
         arguments = self.arguments | offsets | {"block_rows": rows, "score_stride": score_stride, "depth": self.depth}
         arguments |= {"units": units, "units_per_task": per_task}
-        return self.body.launch(spec, ceil_div(units, per_task), {"columns": self.columns}, arguments, scratch)
+        sizes = {"columns": self.columns}
+        if isinstance(spec, Attention) and spec.with_masses:
+            sizes = {"columns": self.columns + 2, "features": self.columns}
+        return self.body.launch(spec, ceil_div(units, per_task), sizes, arguments, scratch)
 
 
 @lowers("attention")
@@ -263,7 +267,7 @@ def lower(group: Group, target: Target) -> Launch:
     lower_epilogue(shared.body, [node])
     key_tile, value_tile = shared.key_tile, choose_tile(shared.columns, shared.dot, target)
     routines = (*shared.dot_rows("queries", "keys"), *shared.sum_rows("values", value_tile))
-    block_keys, sum_stride = _BLOCK_KEYS // key_tile.width * key_tile.width, round_up(shared.columns, value_tile.width)
+    block_keys, sum_stride = _BLOCK_KEYS // key_tile.width * key_tile.width, round_up(node.shape[-1], value_tile.width)
     blocks = ceil_div(shared.rows, shared.block_rows)
     shared.arguments |= {"blocks": blocks, "block_keys": block_keys, "sum_stride": sum_stride}
     in_place = shared.in_place(value_tile)
@@ -275,7 +279,7 @@ def lower(group: Group, target: Target) -> Launch:
         for name, depth in (("query", shared.depth), ("weight", block_keys)):
             shared.arguments[f"{name}_codes_stride"] = stride = in_odd_lines(ceil_div(depth, 2))
             regions |= {f"{name}_codes": shared.block_rows * stride, f"{name}_scales": shared.block_rows}
-    rules: Any = attributes.drops_nan, attributes.blind_is_nan, sink, shorten, page
+    rules: Any = attributes.drops_nan, attributes.blind_is_nan, sink, shorten, page, attributes.with_masses
     return shared.launch(
         Attention(tuple(shared.body.ops), shared.scoring, *routines, *in_place, epilogue_start, *rules),
         shared.batch * blocks,

@@ -37,6 +37,9 @@ _MAX_STASHED = 2**20
 _SCATTER_TASKS = 8
 _MIN_SCATTER_WIDTH = 64
 _SCATTER_WIDTH = 1024
+_LINE_ELEMENTS = 16
+_SHARD_ELEMENTS = 2**13
+_MOST_SHARDS = 8
 # Where each lane has a place of its own, scalar loads and stores beat a vector's, unless there is more work than this.
 _SCALAR_SCATTER_COST = 2
 
@@ -91,6 +94,7 @@ def _scatter(group: Group, target: Target) -> Launch:
     depth = product(scattered.shape)
 
     def build(lines: Length, span: Length) -> tuple[KernelBody, list[int]]:
+        """With the body comes the op that gives the place along the axis."""
         body = KernelBody(group, ("outer", "inner", "lane"))
         column = lengths.index("outer", lines) * span + loop_index("lane", span)
         return body, _fill_scatter(body, kept.at(column) + scattered.at(lengths.index("inner", depth)))
@@ -99,9 +103,9 @@ def _scatter(group: Group, target: Target) -> Launch:
         # Along the axis, elements may collide and must be taken in turn.
         span: Length = 1
         lines, lanes, narrowest = product(kept.shape), 1, 4
-        body, _ = build(lines, span)
+        body, (place,) = build(lines, span)
     else:
-        body, _, lines, span = without_dividing_lanes(build, product(kept.shape))
+        body, (place,), lines, span = without_dividing_lanes(build, product(kept.shape))
         only_moves = sum(node.primitive.cost for node in group.inlined) <= _SCALAR_SCATTER_COST
         lanes = 1 if only_moves and body.looks_up_along("lane") else _lanes_along(span, body, target)
         narrowest = _MIN_SCATTER_WIDTH
@@ -109,8 +113,14 @@ def _scatter(group: Group, target: Target) -> Launch:
     # Long pieces stream through memory, but there have to be several for the threads.
     streaming = lengths.minimum(maximum(lines * span // _SCATTER_TASKS, narrowest), _SCATTER_WIDTH)
     width = lengths.round_up(maximum(elements, streaming), lanes)
-    spec = Scatter(tuple(body.ops), lanes, ())
-    return _in_rectangles(body, spec, {"span": span, "inner_count": depth}, lines, elements, width)
+    # Shards take different rows of the result, if each fills a cache line. They all read every index.
+    has_rows = lengths.at_most(_LINE_ELEMENTS, span) and body.is_inside(place, "inner")
+    has_rows &= not any(op.name == "check" and body.is_inside(number, "lane") for number, op in enumerate(body.ops))
+    spec = Scatter(tuple(body.ops), lanes, (), place if has_rows else None)
+    launch = _in_rectangles(body, spec, {"span": span, "inner_count": depth}, lines, elements, width)
+    if has_rows:
+        launch.shards = maximum(lengths.minimum(depth * width // _SHARD_ELEMENTS, _MOST_SHARDS), 1)
+    return launch
 
 
 def _columns(group: Group, pattern: Pattern, fill: _Filler, target: Target) -> Launch:
@@ -246,7 +256,9 @@ def _fill_scatter(body: KernelBody, position: Length) -> list[int]:
     (root,) = body.group.roots
     _, positions, source = root.operands
     destination, guard = body.looked_up(root.shape, root.attributes.axis, positions, position, None)
-    return [body.store(root, destination, body.value(source, position), root.attributes.combine, guard)]
+    place = body.lookups[-1]
+    body.store(root, destination, body.value(source, position), root.attributes.combine, guard)
+    return [place]
 
 
 def _lanes(body: KernelBody, target: Target) -> int:

@@ -108,6 +108,9 @@ class Columns(_Nest):
 
 @dataclass(frozen=True)
 class Scatter(_Nest):
+    # The op by which shards share out the work: the place along the axis that is written.
+    place: int | None
+
     def source(self, kernel: Kernel, target: Target) -> str:
         emitter, roots = Emitter(kernel, self.ops, self.lanes, target), effects(self.ops)
         scopes = {"entry": Scope(emitter)}
@@ -120,7 +123,9 @@ class Scatter(_Nest):
             step = scopes["turn"].in_vector_loop("lane", "lane", part)
             step.run(roots)
             steps[part] = step.take()
-        return emitter.render("scatter", steps=steps, **{name: scope.take() for name, scope in scopes.items()})
+        place = None if self.place is None else scopes["turn"].values[self.place].text
+        code = {name: scope.take() for name, scope in scopes.items()}
+        return emitter.render("scatter", steps=steps, place=place, **code)
 
 
 @dataclass(frozen=True)

@@ -139,6 +139,11 @@ def _unit(nodes: list[Node], products: list[Product], tile: Tile) -> tuple[Lengt
     return block_rows, ceil_div(panels, spans) * tile.width
 
 
+def _most_shards(rows: Length, row_products: Length, units: Length, tile: Tile) -> Length:
+    worth = rows * row_products * units // (2 * _TASK_PRODUCTS)
+    return maximum(minimum(worth, maximum(rows // (2 * tile.rows), 1) * units), 1)
+
+
 def _for_one_row(products: list[Product], tile: Tile) -> tuple[IntegerMultiply, ...]:
     routines = [each.multiply(tile) for each in products]
     wide = [each.for_one_row for each in routines if isinstance(each, IntegerMultiply) and each.for_one_row]
@@ -205,6 +210,7 @@ def lower(group: Group, target: Target) -> Launch:
     offsets, scratch = scratch_regions(**regions)
     lanes = epilogue_lanes(group, tile.lanes, tile.width, columns)
     spec = Matmul(tuple(body.ops), tile, tuple(products), lanes, for_one_row, is_indexed)
-    return body.launch(
-        spec, ceil_div(units, per_task), {"columns": columns, "span": span}, arguments | offsets, scratch
-    )
+    # Which of several bad indices is reported must not depend on the threads.
+    shards = 1 if body.checks else _most_shards(minimum(block_rows, rows), span * depth, per_task, tile)
+    sizes = {"columns": columns, "span": span}
+    return body.launch(spec, ceil_div(units, per_task), sizes, arguments | offsets, scratch, shards)
