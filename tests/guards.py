@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import math
 import mmap
+import sys
 from unittest import mock
 
 import numpy as np
@@ -12,9 +13,15 @@ from brograph.runtime import results, runner
 from brograph.system.recent import Recent
 from brograph.tensor import lazy
 
-_mprotect = ctypes.CDLL(None).mprotect
-_mprotect.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
-_PROT_NONE = 0
+_PROT_NONE, _PAGE_NOACCESS = 0, 1
+
+
+def _forbid_page(address):
+    page = ctypes.c_void_p(address), ctypes.c_size_t(mmap.PAGESIZE)
+    if sys.platform == "win32":
+        assert ctypes.windll.kernel32.VirtualProtect(*page, _PAGE_NOACCESS, ctypes.byref(ctypes.c_ulong()))
+    else:
+        assert ctypes.CDLL(None).mprotect(*page, _PROT_NONE) == 0
 
 
 def poisoned(shape, dtype, at_end=True):
@@ -24,7 +31,7 @@ def poisoned(shape, dtype, at_end=True):
     memory = np.frombuffer(mmap.mmap(-1, room + 2 * mmap.PAGESIZE), np.uint8)
     memory[:] = 255
     for offset in (0, mmap.PAGESIZE + room):
-        assert _mprotect(memory.ctypes.data + offset, mmap.PAGESIZE, _PROT_NONE) == 0
+        _forbid_page(memory.ctypes.data + offset)
     return np.ndarray(shape, dtype, memory, mmap.PAGESIZE + (room - size if at_end else 0))
 
 

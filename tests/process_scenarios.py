@@ -9,7 +9,6 @@ import itertools
 import multiprocessing
 import os
 import pickle
-import resource
 import signal
 import subprocess
 import sys
@@ -21,8 +20,10 @@ from pathlib import Path
 
 import numpy as np
 from numpy.testing import assert_array_equal
+from systems import after_working, press_ctrl_c
 
 import brograph as bg
+from brograph.system.cpus import available_cores
 from brograph.system.errors import CompilerError
 
 PATIENCE_SECONDS = 300
@@ -46,17 +47,6 @@ def raises(kind, text=""):
         assert text in str(error), error
     else:
         raise AssertionError(f"no {kind.__name__}")
-
-
-@contextlib.contextmanager
-def after_working(seconds, handler=lambda *_: signal.raise_signal(signal.SIGINT), every=0):
-    """Calls a signal's handler, which by default presses Ctrl-C, after so much CPU time."""
-    signal.signal(signal.SIGPROF, handler)
-    signal.setitimer(signal.ITIMER_PROF, seconds, every)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_PROF, 0)
 
 
 def affine():
@@ -106,7 +96,7 @@ def ctrl_c_ends_an_endless_loop():
     pure, writing = bg.compile(count_to, NEVER), bg.compile(add, NEVER)
     for program in (pure, writing):
         program(np.int64(1))
-        timer = threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT))
+        timer = threading.Timer(0.05, press_ctrl_c)
         with raises(KeyboardInterrupt):
             timer.start()
             program(NEVER)
@@ -193,7 +183,7 @@ def a_preempted_run_saves_one_whole_step():
 
     def train_until_stopped(seconds, path):
         signal.signal(signal.SIGTERM, lambda *_: (nn.save_checkpoint(path, model, optimiser), sys.exit()))
-        with raises(SystemExit), after_working(seconds, lambda *_: os.kill(os.getpid(), signal.SIGTERM)):
+        with raises(SystemExit), after_working(seconds, lambda *_: signal.raise_signal(signal.SIGTERM)):
             while True:
                 step(x)
 
@@ -372,7 +362,7 @@ def an_exit_function_may_wait_for_a_thread_that_compiles():
 def pools_of_processes_take_programs():
     program = affine()
     assert_computes(program)
-    for method in ("fork", "spawn", "forkserver"):
+    for method in multiprocessing.get_all_start_methods():
         with ProcessPoolExecutor(1, multiprocessing.get_context(method)) as pool:
             pool.submit(assert_computes, program).result()
 
@@ -390,7 +380,8 @@ def many_threads_start_at_once():
     before = thread_count()
     with ThreadPoolExecutor(barrier.parties) as pool:
         list(pool.map(job, range(barrier.parties)))
-    while thread_count() > before + 1:  # One pool, of one worker, however many threads raced to make it.
+    # One chain of pools, with a worker for each pair of cores, however many threads raced to make it.
+    while thread_count() > before + max(available_cores() // 2, 1):
         time.sleep(0.01)
 
 
@@ -424,13 +415,15 @@ def a_quota_limits_the_threads():
     from brograph.system import cpus
 
     os.sched_getaffinity = lambda _: set(range(64))
-    cpus.cpu_quota = lambda: 3.5
+    cpus.cores_of, cpus.cpu_quota = len, lambda: 3.5
     before = thread_count()
     assert_computes(affine())
     assert thread_count() == before + 2
 
 
 def a_full_cache_disk_costs_only_time():
+    import resource
+
     with tempfile.TemporaryDirectory() as folder, bg.options(cache_dir=folder):
         sys.dont_write_bytecode = True
         resource.setrlimit(resource.RLIMIT_FSIZE, (100, resource.getrlimit(resource.RLIMIT_FSIZE)[1]))
@@ -439,6 +432,8 @@ def a_full_cache_disk_costs_only_time():
 
 
 def a_failed_allocation_harms_nothing():
+    import resource
+
     calls = bg.State(0)
 
     def through_the_arena(x):
@@ -478,8 +473,9 @@ def sizes_beyond_any_memory_are_refused():
 
 def exit_with_daemon_threads_in_calls():
     # Registered first, so it keeps the process alive after Python and LLVM have freed what they are going to.
-    libc = ctypes.CDLL(None)
-    libc["__cxa_atexit"](libc.usleep, ctypes.c_void_p(500_000), None)
+    if sys.platform == "linux":
+        libc = ctypes.CDLL(None)
+        libc["__cxa_atexit"](libc.usleep, ctypes.c_void_p(500_000), None)
     program, endless = affine(), bg.compile(count_to, NEVER)
     threading.Thread(target=endless, args=(NEVER,), daemon=True).start()
     forever(lambda: program(LARGE))

@@ -1,6 +1,7 @@
 """Tiny kernels that show what the runner did with them."""
 
 import functools
+import sys
 
 import numpy as np
 
@@ -17,11 +18,12 @@ PROBE = np.dtype(
     + [("factors", np.float64, 2), ("product", np.float64)]
 )
 GAVE_UP = 999
+NAP, NAP_LENGTH = ("Sleep", 1) if sys.platform == "win32" else ("usleep", 100)
 FAULT_VALUE_OF_TASK_0 = -(2**40)
 
 SOURCE = f"""
 %probe = type {{ i64, i64, i64, i64, ptr, double, double, double }}
-declare i32 @usleep(i32)
+declare void @{NAP}(i32)
 
 define i64 @probe(ptr %words, i64 %task, ptr %scratch) {{
 entry:
@@ -54,7 +56,7 @@ look:
   %enough = icmp sge i64 %arrived, %quorum
   br i1 %enough, label %done, label %nap
 nap:
-  call i32 @usleep(i32 100)
+  call void @{NAP}(i32 {NAP_LENGTH})
   %naps.next = add i64 %naps, 1
   %patient = icmp slt i64 %naps, 200000
   br i1 %patient, label %look, label %give_up

@@ -58,15 +58,15 @@ def load(objects: Sequence[bytes], symbols: Sequence[str]) -> Library:
 
 
 def _offer_system_functions(builder: Any, objects: Sequence[bytes]) -> None:
-    if sys.platform != "win32":
-        builder.add_current_process()
-        return
-    from brograph.runtime.coff import undefined_symbols
-    from brograph.system.windows import function_address
+    if sys.platform == "win32":
+        from brograph.runtime.coff import undefined_symbols
+        from brograph.system.windows import function_address
 
-    for name in undefined_symbols(objects):
-        if address := function_address(name):
-            builder.import_symbol(name, address)
+        for name in undefined_symbols(objects):
+            if address := function_address(name):
+                builder.import_symbol(name, address)
+    else:
+        builder.add_current_process()
 
 
 def _unload(jit: Any, tracker: Any) -> None:

@@ -7,6 +7,7 @@ import re
 import shutil
 import stat
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
@@ -17,6 +18,7 @@ else:
     import fcntl
 
 _WORKSHOP = re.compile(r"\.brograph-[0-9a-f]{16}\.tmp")
+_PAUSES = (0.001, 0.01, 0.03, 0.1, 0.3)
 # The suffixes by which brograph, or another program, chooses how to read a file.
 _FORMATS = {
     ".bgx": "an artifact",
@@ -68,22 +70,32 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
 
 
 def _put_in_place(draft: Path, target: Path) -> None:
+    # Windows also refuses while another writer, or a scanner of viruses, is at the file for a moment.
+    for pause in _PAUSES if sys.platform == "win32" else ():
+        with contextlib.suppress(PermissionError):
+            return os.replace(draft, target)
+        with contextlib.suppress(PermissionError, FileNotFoundError):
+            return _move_aside_for(draft, target)
+        time.sleep(pause)
     try:
         os.replace(draft, target)
     except PermissionError:
-        if sys.platform != "win32" or not target.is_file():
+        if sys.platform != "win32":
             raise
-        # Windows neither replaces nor deletes a mapped file, but lets one that we have mapped be moved.
-        try:
-            target.rename(old := draft.with_name("old"))
-        except PermissionError:
-            raise OSError(errno.EACCES, "Another program has it open: close that, or save under another name") from None
-        try:
-            draft.rename(target)
-        except BaseException:
-            if draft.exists():
+        raise OSError(errno.EACCES, "Another program has it open: close that, or save under another name") from None
+
+
+def _move_aside_for(draft: Path, target: Path) -> None:
+    """Windows neither replaces nor deletes a mapped file, but lets one that we have mapped be moved."""
+    old = draft.with_name("old")
+    try:
+        target.replace(old)
+        draft.replace(target)
+    except BaseException:
+        if draft.exists() and old.exists():
+            with contextlib.suppress(FileExistsError):
                 old.rename(target)
-            raise
+        raise
 
 
 @contextlib.contextmanager

@@ -38,16 +38,16 @@ _LFS_POINTER = b"version https://git-lfs"
 
 
 class MappedFile(mmap.mmap):
-    """A read-only mapping. It holds its file open, so renaming, replacing or deleting that changes nothing."""
+    """A read-only mapping. It takes over a descriptor, so renaming, replacing or deleting the file changes nothing."""
 
     def __new__(cls, path: str, descriptor: int, status: os.stat_result) -> "MappedFile":
         return super().__new__(cls, descriptor, status.st_size, access=mmap.ACCESS_READ)
 
     def __init__(self, path: str, descriptor: int, status: os.stat_result) -> None:
-        self.path, self._descriptor = path, os.dup(descriptor)
-        weakref.finalize(self, os.close, self._descriptor).atexit = False
+        self.path, self._descriptor = path, descriptor
         self._size, self._written_ns, self._changed_ns = status.st_size, status.st_mtime_ns, status.st_ctime_ns
         self._sampled = self._sample()
+        weakref.finalize(self, os.close, descriptor).atexit = False
 
     def require_unchanged(self) -> None:
         status = os.fstat(self._descriptor)
@@ -97,8 +97,9 @@ def map_file(path: str | os.PathLike[str]) -> Content:
             try:
                 _wait_out_tick(status)
                 return MappedFile(file.name, descriptor, status)
-            finally:
+            except (OSError, ValueError):
                 os.close(descriptor)
+                raise
         content = file.read()
     refuse_lfs_pointer(path, content)
     return aligned(content)
@@ -165,8 +166,9 @@ def _should_map(file: IO[bytes], status: os.stat_result) -> bool:
     os.close(lowest_free := os.dup(file.fileno()))
     if sys.platform == "win32":
         return lowest_free < _WINDOWS_DESCRIPTORS // 2
-    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    return limit == resource.RLIM_INFINITY or lowest_free < limit // 2
+    else:
+        limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        return limit == resource.RLIM_INFINITY or lowest_free < limit // 2
 
 
 def _descriptor_to_map(file: IO[bytes]) -> int | None:

@@ -2,12 +2,11 @@
 
 import json
 import os
-import resource
-import signal
 import sys
 
 import numpy as np
 import pytest
+from systems import needs_limits, resource_limit
 
 import brograph as bg
 from brograph.cli import main
@@ -148,6 +147,7 @@ def test_a_mistake_gives_one_message_and_leaves_the_output(run, tmp_path, argume
         (("export", "model.bgx", "-o", "out"), ["model.h", "model.o", "model.weights"]),
     ],
 )
+@needs_limits
 def test_a_write_that_runs_out_of_room_leaves_the_output(run, tmp_path, monkeypatch, arguments, outputs):
     # The limit below would also cut the bytecode of a module that the command imports.
     monkeypatch.setattr("sys.dont_write_bytecode", True)
@@ -155,13 +155,8 @@ def test_a_write_that_runs_out_of_room_leaves_the_output(run, tmp_path, monkeypa
     (tmp_path / "out").mkdir()
     for name in outputs:
         (tmp_path / "out" / name).write_text("whole")
-    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (8192, limits[1]))
-    try:
+    with resource_limit("FSIZE", 8192):
         outcome = run(*arguments)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-        signal.signal(signal.SIGXFSZ, handler)
     assert outcome == (2, "", f"Error: out/{outputs[-1]}: File too large\n")
     assert {name: (tmp_path / "out" / name).read_text() for name in os.listdir("out")} == dict.fromkeys(
         outputs, "whole"

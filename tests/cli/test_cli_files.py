@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
+from systems import HAS_SYMLINKS
 
 import brograph as bg
 from brograph.cli import main
@@ -77,7 +78,7 @@ def run(tmp_path, monkeypatch, capsys):
 def test_no_output_overwrites_a_file_that_was_read(run, command, option, source, files):
     for number, file in enumerate(files):
         before = Path(file).read_bytes()
-        os.symlink(file, f"soft{number}")
+        (os.symlink if HAS_SYMLINKS else os.link)(file, f"soft{number}")
         os.link(file, f"hard{number}")
         for output in (file, f"shards/../{file}", f"soft{number}", f"hard{number}"):
             status, _, error = run(command, source, "--input", "x=x.npy", option, output)

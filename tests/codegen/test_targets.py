@@ -2,14 +2,15 @@
 
 import platform
 import shutil
+import struct
 import subprocess
 import sys
-from dataclasses import replace
 
 import jinja2
 import numpy as np
 import pytest
 from kernel_kinds import INPUTS, compiled
+from systems import not_on_windows
 
 import brograph as bg
 from brograph.codegen import render, target as targets
@@ -131,13 +132,44 @@ def test_every_kernel_runs_under_qemu(name, artifact, expected, tmp_path):
 @pytest.mark.parametrize("name", ["aarch64+dotprod", "x86-64-v3"])
 def test_the_runner_and_the_export_compile_for_macos(name, tmp_path):
     bg.compile(lambda x: bg.softmax(x @ x), bg.Spec(("n", "n"), "float32")).save(tmp_path / "m.bgx")
-    target = replace(parse_target(name), system="darwin")
+    target = parse_target(f"macos/{name}")
     assert target.triple.endswith("apple-darwin") and (sys.platform == "darwin" or not target.runs_here())
     code = export(Artifact.open(tmp_path / "m.bgx"), tmp_path, "m", target)[1].read_bytes()
     assert code.startswith(b"\xcf\xfa\xed\xfe") and b"_m_run" in code  # Mach-O.
     assert b"__errno_location" not in code and b"getauxval" not in code
 
 
+@pytest.mark.slow
+def test_objects_for_windows_hold_no_distance_between_sections(eager):
+    """Its linker may put them further apart than 32 bits reach."""
+    _, objects, runner = driver.ahead_of_time(eager.graph, parse_target("windows/x86-64-v3"))
+    kinds = set()
+    for code in (*objects, runner):
+        for section in range(struct.unpack_from("<H", code, 2)[0]):
+            start, count = struct.unpack_from("<I4xH", code, 20 + 40 * section + 24)
+            kinds.update(struct.unpack_from("<H", code, start + 10 * n + 8)[0] for n in range(count))
+    assert kinds == {1}  # IMAGE_REL_AMD64_ADDR64
+
+
+def test_a_target_may_name_its_system():
+    here = parse_target("host")
+    assert parse_target(f"{here.system}/{here.name}") == here and here.spelling == here.name
+    other = parse_target("macos/x86-64-v3" if here.system == "windows" else "windows/x86-64-v3")
+    assert not other.runs_here() and parse_target(other.spelling) == other
+    for name, cause in [("beos/x86-64-v3", "unknown system 'beos'"), ("windows/aarch64", "not supported")]:
+        with pytest.raises(ValueError, match=cause):
+            parse_target(name)
+
+
+@not_on_windows("is not asked this way")
+def test_a_mac_on_arm_has_dot_products(monkeypatch):
+    monkeypatch.setattr(platform, "system", lambda: "Darwin")
+    monkeypatch.setattr(platform, "machine", lambda: "arm64")
+    monkeypatch.setattr(targets, "_host_features", targets._host_features.__wrapped__)
+    assert targets._host_target().name == "aarch64+dotprod"
+
+
+@not_on_windows("is not asked this way")
 @pytest.mark.parametrize(
     ("capabilities", "name"),
     [({16: 0xFF, 26: 0}, "aarch64"), ({16: 0x10119FFF, 26: 0x2000}, "aarch64+dotprod")],
@@ -172,4 +204,5 @@ def test_saved_and_exported_code_needs_only_the_features_that_it_uses(name, leve
     if needed.runs_here():
         with bg.options(target=needed.name):
             loaded = bg.load(tmp_path / "m.bgx", compile=False)
-        np.testing.assert_allclose(loaded(np.ones((1, 32), np.float32)).numpy(), np.full((1, 4), 32), rtol=1e-3)
+        # Activations are rounded in pairs, and exactly if one of each is zero.
+        np.testing.assert_allclose(loaded(np.float32([[2, 0] * 16])).numpy(), np.full((1, 4), 32), rtol=1e-3)

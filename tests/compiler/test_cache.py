@@ -5,7 +5,6 @@ import gc
 import json
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import threading
@@ -15,6 +14,7 @@ from pathlib import Path
 import jinja2
 import numpy as np
 import pytest
+from systems import press_ctrl_c
 
 import brograph as bg
 from brograph.codegen import llvm, render
@@ -235,7 +235,7 @@ def test_an_interrupt_leaves_the_states_whole():
 
     for delay in np.linspace(0.001, 0.01, 30):
         step()
-        timer = threading.Timer(delay, signal.pthread_kill, (threading.main_thread().ident, signal.SIGINT))
+        timer = threading.Timer(delay, press_ctrl_c)
         with pytest.raises(KeyboardInterrupt):
             timer.start()
             while True:

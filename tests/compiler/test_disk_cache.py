@@ -5,6 +5,7 @@ import os
 import random
 
 import pytest
+from systems import WINDOWS, needs_symlinks, not_on_windows
 
 from brograph.compiler.disk_cache import DiskCache
 
@@ -62,7 +63,12 @@ def test_an_entry_under_another_name_is_a_miss(cache):
 
 
 @pytest.mark.parametrize(
-    "make", [os.mkdir, os.mkfifo, lambda path: os.symlink(path, path)], ids=["dir", "pipe", "link"]
+    "make",
+    [
+        pytest.param(os.mkdir, id="dir"),
+        pytest.param(lambda path: os.mkfifo(path), id="pipe", marks=not_on_windows("has no pipes in folders")),
+        pytest.param(lambda path: os.symlink(path, path), id="link", marks=needs_symlinks),
+    ],
 )
 def test_other_kinds_of_file_in_the_way_are_misses(cache, make):
     cache.folder.mkdir(parents=True)
@@ -84,7 +90,7 @@ def test_a_folder_that_cannot_be_made_is_only_a_miss(tmp_path):
     assert cache.usage() == (0, 0)
 
 
-@pytest.mark.skipif(os.geteuid() == 0, reason="root may write anywhere")
+@pytest.mark.skipif(WINDOWS or os.geteuid() == 0, reason="a folder's mode stops neither root nor Windows")
 def test_a_read_only_folder_still_gives_hits(cache):
     cache.put(key(0), b"old")
     cache.folder.chmod(0o555)
@@ -181,7 +187,10 @@ def share(cache, seed, start):
 @pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
 @pytest.mark.parametrize("limit_bytes", [2**30, 400 * KIB], ids=["roomy", "evicting"])
 def test_eight_processes_fill_one_cache(tmp_path, limit_bytes):
-    cache, context = DiskCache(tmp_path / "new", limit_bytes), multiprocessing.get_context("fork")
+    cache, context = (
+        DiskCache(tmp_path / "new", limit_bytes),
+        multiprocessing.get_context("spawn" if WINDOWS else "fork"),
+    )
     start = context.Barrier(8)
     sharers = [context.Process(target=share, args=(cache, seed, start), daemon=True) for seed in range(8)]
     for sharer in sharers:

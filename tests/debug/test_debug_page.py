@@ -52,7 +52,7 @@ def driver():
     options = webdriver.ChromeOptions()
     options.binary_location = CHROMIUM
     # Chromium refuses to start its sandbox as root.
-    for flag in [*FLAGS.split(), *["--no-sandbox"] * (os.geteuid() == 0)]:
+    for flag in [*FLAGS.split(), *["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)]:
         options.add_argument(flag)
     options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
     with webdriver.Chrome(options, webdriver.ChromeService(DRIVER)) as started:

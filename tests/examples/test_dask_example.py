@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import subprocess
 import sys
 from collections import Counter
@@ -12,6 +11,7 @@ import numpy as np
 import pytest
 from distributed import Client, LocalCluster, WorkerPlugin
 from safetensors.numpy import save_file
+from systems import die
 from test_embed_example import CONFIG, VOCABULARY, example, weights  # noqa: F401
 from tokenizers import Tokenizer, models, pre_tokenizers
 
@@ -55,7 +55,7 @@ class Watch(WorkerPlugin):
             self.log.with_suffix(".killed").touch(exist_ok=False)
         except FileExistsError:
             return
-        os.kill(os.getpid(), signal.SIGKILL)
+        die()
 
 
 @pytest.fixture(scope="module")

@@ -1,9 +1,9 @@
 """Caps that turn a huge allocation or a hang into an exception. They hold for the whole process."""
 
-import contextlib
-import resource
-import signal
+import sys
 from pathlib import Path
+
+from systems import after_working
 
 SPARE_BYTES = 2**30
 # Of CPU time, so that a busy machine fails nothing. A case takes milliseconds.
@@ -15,18 +15,16 @@ class Hang(BaseException):
 
 
 def cap_memory():
-    mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-    resource.setrlimit(resource.RLIMIT_AS, (mapped + SPARE_BYTES, mapped + SPARE_BYTES))
+    """Only Linux enforces one."""
+    if sys.platform == "linux":
+        import resource
+
+        mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (mapped + SPARE_BYTES, mapped + SPARE_BYTES))
 
 
-@contextlib.contextmanager
 def time_cap():
     def stop(*_):
         raise Hang(f"still running after {SECONDS} seconds")
 
-    signal.signal(signal.SIGPROF, stop)
-    signal.setitimer(signal.ITIMER_PROF, SECONDS)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_PROF, 0)
+    return after_working(SECONDS, stop)

@@ -5,10 +5,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
+from systems import not_on_windows
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="caps its memory")
+@not_on_windows("refuses to write into a mapped file")
 def test_a_damaged_file_gives_a_right_load_or_a_refusal():
     command = [sys.executable, "-m", "file_fuzz", "0:800"]
     done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, timeout=900)

@@ -5,13 +5,13 @@ import gc
 import json
 import mmap
 import os
-import resource
 import stat
 import zipfile
 
 import numpy as np
 import pytest
 import safetensors.numpy
+from systems import needs_limits, needs_symlinks, resource_limit
 
 from brograph.formats.weights import load_weights, save_weights
 from brograph.ir import build, dtypes
@@ -116,16 +116,12 @@ def test_saving_over_a_mapped_file_loses_nothing(path):
     assert_same(load_weights(path), {"renamed": MATRIX})
 
 
+@needs_limits
 def test_running_out_of_space_leaves_the_old_file_whole(path):
     save_weights(path, {"matrix": MATRIX})
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     # Writes past this size fail as they do on a full disk. It is above anything that the test runner writes.
-    resource.setrlimit(resource.RLIMIT_FSIZE, (2**24, limits[1]))
-    try:
-        with pytest.raises(OSError, match="too large") as caught:
-            save_weights(path, {"large": np.zeros(2**25, np.uint8)})
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    with resource_limit("FSIZE", 2**24), pytest.raises(OSError, match="too large") as caught:
+        save_weights(path, {"large": np.zeros(2**25, np.uint8)})
     assert (caught.value.errno, caught.value.filename) == (errno.EFBIG, str(path))
     assert os.listdir(path.parent) == [path.name]
     assert_same(load_weights(path), {"matrix": MATRIX})
@@ -207,6 +203,7 @@ def test_shards_load_from_their_index_or_their_folder(index):
     assert_same(load_weights(index.parent), SHARDED)
 
 
+@needs_symlinks
 def test_a_hugging_face_cache_s_symlinks_load(index, tmp_path):
     (tmp_path / "blobs").mkdir()
     for number, file in enumerate(list(index.parent.iterdir())):

@@ -5,7 +5,6 @@ import contextlib
 import faulthandler
 import itertools
 import multiprocessing
-import signal
 import tempfile
 import threading
 from pathlib import Path
@@ -18,11 +17,11 @@ BATCH = 250
 def _batch(count, seed, shrink, reached, running):
     def judge(case):
         running.write_text(repr(case))
-        signal.alarm(HANG_SECONDS)
+        faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
         try:
             return verdict(case)
         finally:
-            signal.alarm(0)
+            faulthandler.cancel_dump_traceback_later()
 
     faulthandler.enable()
     return search(count, seed, judge, shrink, reached)

@@ -11,6 +11,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from gguf_models import CONTEXT, END, TOKENS, random_weights, reference_logits, write_folder, write_model
+from systems import press_ctrl_c
 
 import brograph as bg
 from brograph import llm
@@ -119,7 +120,7 @@ def test_ctrl_c_at_any_moment_stops_generation_and_leaves_the_model_working(mode
     want = greedy(IDS, 4)
     for delay in np.linspace(0.001, 0.01, 20):
         assert list(model.generate_ids(IDS, max_tokens=4, stop=())) == want
-        timer = threading.Timer(delay, signal.pthread_kill, (threading.main_thread().ident, signal.SIGINT))
+        timer = threading.Timer(delay, press_ctrl_c)
         with pytest.raises(KeyboardInterrupt):
             timer.start()
             for _ in range(10_000):

@@ -9,6 +9,7 @@ import threading
 
 import pytest
 from gguf_models import END, START, TEMPLATE, TOKENS, random_weights, scripted, write_folder, write_model
+from systems import needs_fork
 from test_llm_text import SENTENCEPIECE, streamed
 
 import brograph as bg
@@ -197,6 +198,7 @@ def test_each_call_draws_afresh_unless_it_has_a_seed(load):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@needs_fork
 def test_a_child_that_was_forked_while_another_thread_generated_computes(load):
     model, done = load(), threading.Event()
 

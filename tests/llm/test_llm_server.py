@@ -17,6 +17,7 @@ import openai
 import pydantic
 import pytest
 from gguf_models import random_weights, write_model
+from systems import not_on_windows
 from test_llm_tools import TOOLS
 
 from brograph import llm
@@ -318,6 +319,7 @@ def test_200_mixed_requests_from_16_clients(client, port, model, file):
     assert sum(isinstance(each, Request) for each in gc.get_objects()) <= 3 * PLACES
 
 
+@not_on_windows("cannot send SIGTERM")
 def test_the_command_drains_on_sigterm_and_logs_no_prompt(file):
     command = [sys.executable, "-m", "brograph", "serve", str(file), "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:

@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx_models import assert_close, parse, random
+from systems import HAS_SYMLINKS, needs_limits, needs_symlinks
 
 import brograph as bg
 from brograph.cli import main
@@ -49,7 +50,7 @@ def save_table(folder, seed=0, rows=4096):
 def test_external_data_is_mapped(tmp_path):
     path, table = save_table(tmp_path)
     model = load(path)
-    assert str(tmp_path / "table.bin") in Path("/proc/self/maps").read_text() or sys.platform != "linux"
+    assert sys.platform != "linux" or str(tmp_path / "table.bin") in Path("/proc/self/maps").read_text()
     assert_close(model([3, 4000]), [table[[3, 4000]]])
 
 
@@ -72,6 +73,7 @@ def test_small_external_data_outlives_its_file(tmp_path):
 
 
 @pytest.mark.parametrize("length", [100, 2**14])
+@needs_limits
 def test_there_may_be_more_external_files_than_descriptors(tmp_path, length):
     parts = {f"w{number}": np.full(length, number, np.float32) for number in range(1100)}
     proto = parse(f"g (float[1] x) => (float[{length}] y) {{ y = Sum(x, {', '.join(parts)}) }}", **parts)
@@ -95,6 +97,7 @@ def test_a_git_lfs_pointer_is_named(tmp_path, name):
         load(path)
 
 
+@needs_symlinks
 def test_the_symlinks_of_a_hugging_face_cache_load(tmp_path):
     save_external(tmp_path / "blobs")
     (snapshot := tmp_path / "snapshots" / "main").mkdir(parents=True)
@@ -109,7 +112,7 @@ def test_the_symlinks_of_a_hugging_face_cache_load(tmp_path):
     [
         ({"location": "../weights.bin"}, "outside the model's folder"),
         ({"location": "{root}/weights.bin"}, "outside the model's folder"),
-        ({"location": "link.bin"}, "outside the model's folder"),
+        pytest.param({"location": "link.bin"}, "outside the model's folder", marks=needs_symlinks),
         ({"location": "other.bin"}, "'other.bin' is missing"),
         ({"offset": "8"}, "2400 bytes at offset 8 of 'weights.bin', which has 2404"),
         ({"offset": "-4"}, "offset -4"),
@@ -120,7 +123,8 @@ def test_the_symlinks_of_a_hugging_face_cache_load(tmp_path):
 def test_bad_external_data_is_refused(tmp_path, entries, cause):
     save_external(tmp_path)
     path = save_external(tmp_path / "inner", **{key: value.format(root=tmp_path) for key, value in entries.items()})
-    (tmp_path / "inner" / "link.bin").symlink_to(tmp_path / "weights.bin")
+    if HAS_SYMLINKS:
+        (tmp_path / "inner" / "link.bin").symlink_to(tmp_path / "weights.bin")
     with pytest.raises(bg.FormatError, match=f"model.onnx: cannot read the tensor 'w'.*{cause}"):
         load(path)
 

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from onnx_models import one_node, parse, random
+from systems import needs_fork
 
 import brograph as bg
 from brograph.onnx import load
@@ -58,6 +59,7 @@ def test_calls_with_no_seed_do_not_take_turns():
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
+@needs_fork
 def test_a_forked_process_has_noise_of_its_own():
     program, (reader, writer) = compiled("y = RandomNormalLike (x)"), os.pipe()
     if not (child := os.fork()):

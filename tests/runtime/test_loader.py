@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from systems import needs_fork
 
 from brograph.codegen.llvm import object_code
 from brograph.codegen.target import parse_target
@@ -73,6 +74,7 @@ def test_threads_load_and_drop_libraries_at_once():
 
 
 @pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
+@needs_fork
 def test_a_child_forked_while_another_thread_links_can_link():
     code, finished = adding(1), threading.Event()
     inherited = load([code], ["f"])

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from runner_kernels import FAULT_VALUE_OF_TASK_0, MirrorChain, Probe, kernels, new_runner, run_probes, runner_code
+from systems import C_LIBRARY, WINDOWS, needs_fork
 
 from brograph.codegen.target import parse_target
 from brograph.runtime.runner import (
@@ -61,6 +62,61 @@ def test_every_task_runs_once(runner, threads):
     for probe in probes:
         assert (probe["runs"] == 1).all()
         assert probe.arrivals[0] == len(probe.tasks)
+
+
+@pytest.mark.parametrize("threads", [9, 16, 17, 64])
+def test_several_crews_run_every_task_once_and_see_the_step_before(runner, threads):
+    probes = [Probe(tasks) for tasks in (threads, 3, 1001, 9, 8, 2 * threads + 1, 65536, 17)]
+    run_probes(runner, threads, *probes)
+    assert all((probe["runs"] == 1).all() for probe in probes)
+    MirrorChain(200, 257).check(runner, threads, calls=5)
+
+
+def test_sleeping_workers_wake_each_other(runner):
+    for threads in (40, 7, 64, 22):
+        time.sleep(0.05)
+        probe = Probe(threads, quorum=threads)
+        run_probes(runner, threads, probe)
+        assert len(np.unique(probe["scratch"])) == threads
+
+
+def test_one_free_thread_takes_the_tasks_of_every_crew(runner):
+    probe = Probe(40, quorum=20)
+    probe["quorum"][:38:2] = 40
+    run_probes(runner, 20, probe)
+    assert (probe.threads[1::2] == 19).all()
+
+
+def test_a_second_caller_gets_the_cores_that_are_left(monkeypatch):
+    monkeypatch.setattr("brograph.runtime.runner.available_cores", lambda: 8)
+    runner, blocked, other = new_runner(), Probe(3, quorum=4), Probe(500, quorum=5)
+    with ThreadPoolExecutor(1) as caller:
+        running = caller.submit(run_probes, runner, 3, blocked)
+        while blocked.arrivals[0] < 3 and not running.done():
+            time.sleep(0.001)
+        run_probes(runner, 8, other)
+        blocked.arrivals[0] = 4
+        running.result()
+    assert len(np.unique(other["scratch"])) == 5
+    run_probes(runner, 8, Probe(8, quorum=8))
+    chain = MirrorChain(50, 64)
+    with ThreadPoolExecutor(6) as callers:
+        list(callers.map(lambda seed: chain.check(runner, 2 + seed, seed, calls=30), range(6)))
+
+
+@pytest.mark.parametrize(
+    ("tasks", "most", "threads", "shards"), [(2, 32, 2, 1), (3, 32, 2, 2), (6, 32, 16, 8), (2, 5, 64, 4)]
+)
+def test_tasks_are_cut_into_as_few_shards_as_keep_the_threads_busy(runner, tasks, most, threads, shards):
+    probe = Probe(tasks)
+    runner.run(Table([probe.step._replace(shards=most)], 0, 0), [], threads)
+    assert (probe["runs"] == shards).all()
+
+
+def test_touching_writes_once_to_each_whole_page(runner):
+    memory = np.ones(5 * 4096 + 100, np.uint8)
+    runner.touch(memory, 3)
+    assert np.flatnonzero(memory == 0).tolist() == list(range(0, 5 * 4096, 4096))
 
 
 def test_a_table_may_be_empty(runner):
@@ -197,8 +253,8 @@ def test_only_flagged_steps_flush_subnormals(runner, threads, factors):
 
 @contextlib.contextmanager
 def rounding_upward():
-    libm = ctypes.CDLL(ctypes.util.find_library("m"))
-    assert libm.fesetround(0x800 if parse_target("host").arch == "x86_64" else 0x400000) == 0
+    libm = C_LIBRARY if WINDOWS else ctypes.CDLL(ctypes.util.find_library("m"))
+    assert libm.fesetround(0x200 if WINDOWS else 0x800 if parse_target("host").arch == "x86_64" else 0x400000) == 0
     try:
         yield
     finally:
@@ -239,6 +295,7 @@ def test_a_run_waits_for_neither_the_gil_nor_the_pool(runner):
 
 
 @forks
+@needs_fork
 def test_a_child_forked_in_the_middle_of_a_run_gets_its_own_threads(runner):
     chain, blocked = MirrorChain(20, 64), Probe(2, quorum=3)
 

@@ -58,9 +58,20 @@ def test_missing_or_garbled_files_mean_no_quota(tmp_path):
 
 @pytest.mark.parametrize(("quota", "expected"), [(None, 4), (0.2, 1), (2.9, 2), (64, 4)])
 def test_the_quota_limits_the_affinity_mask(monkeypatch, quota, expected):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 2, 4, 6}, raising=False)
+    monkeypatch.setattr(cpus, "_cores_in_mask", lambda: 4)
     monkeypatch.setattr(cpus, "cpu_quota", lambda: quota)
     assert available_cores() == expected
+
+
+def test_hyperthreads_count_once(tmp_path):
+    for cpu in range(8):
+        (topology := tmp_path / f"cpu{cpu}" / "topology").mkdir(parents=True)
+        (topology / "thread_siblings_list").write_text(f"{cpu % 4},{cpu % 4 + 4}\n")
+    assert [cpus.cores_of(mask, tmp_path) for mask in (range(8), [0, 4], [0, 1, 5], [0, 8, 9])] == [4, 1, 2, 3]
+
+
+def test_the_system_says_how_many_cores_there_are():
+    assert 1 <= cpus._cores_in_mask() <= os.cpu_count()
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs affinity masks")

@@ -2,13 +2,13 @@
 
 import errno
 import os
-import signal
 import stat
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from systems import WINDOWS, needs_symlinks, not_on_windows
 
 from brograph.system.files import replacing
 
@@ -25,6 +25,7 @@ def write(path, content=b"new"):
         draft.write_bytes(content)
 
 
+@not_on_windows("replaces no file that `open` holds")
 def test_readers_see_the_old_file_until_the_end_and_keep_it_after(old):
     with open(old, "rb") as reader:
         with replacing(old) as draft:
@@ -53,6 +54,7 @@ def test_a_disk_found_full_only_when_syncing(old, monkeypatch):
     assert old.read_bytes() == b"old"
 
 
+@needs_symlinks
 def test_a_symlink_stays_and_its_target_is_replaced(old, tmp_path):
     for target in (old, tmp_path / "absent"):
         link = tmp_path / f"link to {target.name}"
@@ -62,6 +64,7 @@ def test_a_symlink_stays_and_its_target_is_replaced(old, tmp_path):
         assert target.read_bytes() == b"new"
 
 
+@not_on_windows("has no modes")
 def test_permissions_are_kept_or_follow_the_umask(old, tmp_path):
     old.chmod(0o604)
     previous = os.umask(0o027)
@@ -82,11 +85,12 @@ def test_a_file_that_may_not_be_written_is_refused(old, monkeypatch):
 
 
 def test_errors_name_the_path_that_was_given(tmp_path):
-    os.mkfifo(tmp_path / "pipe")
+    if not WINDOWS:
+        os.mkfifo(tmp_path / "pipe")
     for path, message in [
         (tmp_path / "absent" / "x", "No such file"),
         (tmp_path, "Is a directory"),
-        (tmp_path / "pipe", "Not a regular file"),
+        *[(tmp_path / "pipe", "Not a regular file")] * (not WINDOWS),
     ]:
         with pytest.raises(OSError, match=message) as caught:
             write(path)
@@ -104,15 +108,30 @@ from brograph.system.files import replacing
 with replacing(sys.argv[1]) as draft:
     draft.write_bytes(b"ne")
     draft.with_name(".tmp of a library").touch()
-    os.kill(os.getpid(), signal.SIGKILL)
+    os.kill(os.getpid(), getattr(signal, "SIGKILL", 9))
 """
 
 
 def test_the_next_save_clears_what_a_killed_one_left(old):
-    assert subprocess.run([sys.executable, "-c", KILLED, old], timeout=120).returncode == -signal.SIGKILL
+    assert subprocess.run([sys.executable, "-c", KILLED, old], timeout=120).returncode == (9 if WINDOWS else -9)
     assert len(os.listdir(old.parent)) == 2 and old.read_bytes() == b"old"
     write(old.with_name("other"))
     assert sorted(os.listdir(old.parent)) == ["other", old.name]
+
+
+def test_both_files_stay_if_a_writer_was_killed_between_its_two_moves(old):
+    (workshop := old.with_name(f".brograph-{'0' * 16}.tmp")).mkdir()
+    for name in ("old", "draft"):
+        (workshop / name).write_text(name)
+    write(old)
+    assert [(workshop / name).read_text() for name in ("old", "draft")] == ["old", "draft"]
+
+
+@pytest.mark.skipif(not WINDOWS, reason="only Windows refuses")
+def test_a_file_that_another_program_has_open_is_left_as_it_is(old):
+    with open(old, "rb"), pytest.raises(PermissionError, match=r"Another program has it open.*out\.bin"):
+        write(old)
+    assert old.read_bytes() == b"old" and os.listdir(old.parent) == [old.name]
 
 
 def test_a_live_writers_draft_is_left_alone(old):

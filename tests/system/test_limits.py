@@ -15,7 +15,6 @@ from brograph import limits
 from brograph.ir.text import parse_graph
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="caps its memory")
 def test_each_reader_refuses_what_is_past_a_limit(tmp_path):
     done = subprocess.run(
         [sys.executable, past_limits.__file__], cwd=tmp_path, capture_output=True, text=True, timeout=900

@@ -1,13 +1,14 @@
 """Weights stay mapped, and yet nothing that is done to their file changes a result or ends the process."""
 
+import gc
 import os
 import pickle
-import resource
 import shutil
 
 import gguf
 import numpy as np
 import pytest
+from systems import WINDOWS, needs_limits, not_on_windows, resource_limit
 
 import brograph as bg
 from brograph.system import mapping
@@ -16,6 +17,8 @@ SIDE = 256
 OLD = np.random.default_rng(0).integers(-4, 5, (SIDE, SIDE)).astype(np.float32)
 X = np.ones((2, SIDE), np.float32)
 ROWS = np.array([0, SIDE - 1])
+
+needs_writes = not_on_windows("refuses to write into a mapped file")
 
 
 def write_safetensors(path, values):
@@ -142,6 +145,7 @@ def assert_old_or_refused(use, expected, path, name=""):
 
 @pytest.mark.parametrize("write", WRITES)
 @pytest.mark.parametrize("is_prepared", [False, True])
+@needs_writes
 def test_after_a_write_every_use_gives_the_old_result_or_raises(files, write, is_prepared, tmp_path):
     if is_prepared:
         ways = uses(weight_in(files[0]), tmp_path)
@@ -153,8 +157,32 @@ def test_after_a_write_every_use_gives_the_old_result_or_raises(files, write, is
         assert_old_or_refused(use, expected, files[0], name)
 
 
+@pytest.mark.skipif(not WINDOWS, reason="only Windows refuses")
+@pytest.mark.parametrize("write", WRITES)
+def test_a_write_is_refused(files, write):
+    w = weight_in(files[0])
+    with pytest.raises(PermissionError):
+        write(*files)
+    np.testing.assert_array_equal(w.numpy(), OLD)
+
+
+@pytest.mark.parametrize("suffix", ["safetensors", "bgx"])
+def test_saving_over_a_file_in_use_keeps_its_users_and_in_the_end_leaves_nothing(suffix, tmp_path):
+    path, loaded = tmp_path / f"model.{suffix}", []
+    for version in range(3):
+        WRITERS[suffix](path, OLD + version)
+        loaded.append(weight_in(path))
+    assert [(w.numpy() - OLD).max() for w in loaded] == [0, 1, 2]
+    del loaded
+    gc.collect()
+    WRITERS[suffix](path, OLD)
+    assert os.listdir(tmp_path) == [path.name]
+
+
 @pytest.mark.parametrize("change", HARMLESS)
 def test_what_leaves_the_contents_alone_changes_nothing(files, change, tmp_path):
+    if WINDOWS and change in ("replace", "delete"):
+        pytest.skip("Windows neither replaces nor deletes a mapped file")
     ways = uses(weight_in(files[0]), tmp_path)
     HARMLESS[change](*files)
     for name, (use, expected) in ways.items():
@@ -162,6 +190,7 @@ def test_what_leaves_the_contents_alone_changes_nothing(files, change, tmp_path)
 
 
 @pytest.mark.parametrize("write", WRITES)
+@needs_writes
 def test_a_loaded_program_notices_a_write(write, tmp_path):
     path, other = tmp_path / "model.bgx", tmp_path / "other.bgx"
     write_artifact(other, OLD + 1)
@@ -175,6 +204,7 @@ def test_a_loaded_program_notices_a_write(write, tmp_path):
     assert not (tmp_path / "again.bgx").exists()
 
 
+@needs_writes
 def test_a_write_straight_after_the_last_is_noticed(tmp_path):
     path = tmp_path / "data"
     for _ in range(20):
@@ -187,6 +217,7 @@ def test_a_write_straight_after_the_last_is_noticed(tmp_path):
             content.require_unchanged()
 
 
+@needs_writes
 def test_a_write_during_a_call_gives_no_result_and_no_state(tmp_path):
     path = tmp_path / "model.safetensors"
     write_safetensors(path, OLD)
@@ -217,15 +248,13 @@ def test_weights_stay_mapped_and_only_they_are_checked(files, monkeypatch):
     assert checked == [str(files[0])] * 2
 
 
+@needs_limits
 def test_more_files_load_than_may_be_open(tmp_path):
     for number in range(200):
         np.full(2**14, number, np.int32).tofile(tmp_path / str(number))
-    limits, before = resource.getrlimit(resource.RLIMIT_NOFILE), len(os.listdir("/dev/fd"))
-    resource.setrlimit(resource.RLIMIT_NOFILE, (2 * before + 100, limits[1]))
-    try:
+    before = len(os.listdir("/dev/fd"))
+    with resource_limit("NOFILE", 2 * before + 100):
         contents = [mapping.map_file(tmp_path / str(number)) for number in range(200)]
-    finally:
-        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert [np.frombuffer(each, np.int32)[-1] for each in contents] == list(range(200))
     assert 0 < len(mapping.files_of(contents)) < 200
     del contents

@@ -6,8 +6,7 @@ from pathlib import Path
 
 import process_scenarios as scenarios
 import pytest
-
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+from systems import needs_fork, needs_proc
 
 QUICK = [
     scenarios.ctrl_c_ends_an_endless_loop,
@@ -34,9 +33,26 @@ SLOW = [
     scenarios.a_full_cache_disk_costs_only_time,
     scenarios.exit_with_a_daemon_thread_in_llvm,
 ]
+NEEDS = {
+    scenarios.forks_while_other_threads_call_and_compile: needs_fork,
+    scenarios.forks_during_an_import: needs_fork,
+    scenarios.forks_during_a_cached_property: needs_fork,
+    scenarios.forks_at_any_moment_of_a_first_compile: needs_fork,
+    scenarios.ctrl_c_at_any_moment_of_a_compile: needs_fork,
+    scenarios.a_failed_allocation_harms_nothing: needs_proc,
+    scenarios.many_threads_start_at_once: needs_proc,
+    scenarios.a_quota_limits_the_threads: needs_proc,
+    scenarios.a_full_cache_disk_costs_only_time: needs_proc,
+    scenarios.exit_with_a_daemon_thread_in_llvm: needs_proc,
+}
 
 
-@pytest.mark.parametrize("scenario", [*QUICK, *(pytest.param(each, marks=pytest.mark.slow) for each in SLOW)])
+def marked(scenario):
+    marks = NEEDS.get(scenario), pytest.mark.slow if scenario in SLOW else None
+    return pytest.param(scenario, marks=list(filter(None, marks)))
+
+
+@pytest.mark.parametrize("scenario", list(map(marked, QUICK + SLOW)))
 def test_a_process(scenario):
     scenarios.play(scenarios.__file__, scenario.__name__)
 
@@ -83,6 +99,7 @@ print(os.waitpid(child, 0)[1] if child else "child")
 
 
 @pytest.mark.parametrize("before", ["", "import logging"], ids=["during the fork", "after brograph"])
+@needs_fork
 def test_a_fork_waits_for_a_thread_that_logs_whenever_logging_is_imported(before):
     command = [sys.executable, "-W", "ignore", "-c", FORK_DURING_AN_IMPORT.format(before=before)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
@@ -114,12 +131,8 @@ print([bg.jit(lambda x: x + 1)(numpy.arange(n)).tolist() for n in (1, 2)], bg.st
     ],
     ids=["architecture", "system", "pointers", "x86-64-v1"],
 )
+@pytest.mark.skipif(sys.platform != "linux", reason="pretends through what Linux is asked")
 def test_an_unsupported_machine_runs_eagerly_with_one_warning(pretence, named, monkeypatch):
     done = pretending(pretence, monkeypatch)
     assert done.stdout == "[[1], [1, 2]] 0\n"
     assert done.stderr.count("RuntimeWarning: brograph compiles for") == 1 and named in done.stderr
-
-
-def test_windows_is_refused_at_import(monkeypatch):
-    done = pretending("del os.register_at_fork; sys.platform = 'win32'", monkeypatch)
-    assert "ImportError: brograph needs Linux or macOS, not win32" in done.stderr

@@ -9,6 +9,7 @@ import time
 
 import numpy as np
 import pytest
+from systems import SPARE_SIGNAL, after_working
 
 import brograph as bg
 from brograph import nn
@@ -250,16 +251,11 @@ def test_a_handler_completes_a_long_call_that_has_begun_to_write():
             seen.append(None)
             seen.append(read_together([first, second]))
 
-    before = signal.signal(signal.SIGPROF, handler)
-    signal.setitimer(signal.ITIMER_PROF, 0.01, 0.01)
-    try:
+    with after_working(0.01, handler, every=0.01):
         for calls in itertools.count(1):
             program(np.int64(limit << calls))
             if seen:
                 break
-    finally:
-        signal.setitimer(signal.ITIMER_PROF, 0)
-        signal.signal(signal.SIGPROF, before)
     program(np.int64(1))
     assert (whole(seen[1]), whole([first.value, second.value])) == (calls, calls + 1)
 
@@ -308,11 +304,11 @@ def test_a_custom_op_that_fails_or_assigns_leaves_the_states_alone(eager):
 
 def test_every_handler_waits_for_an_import_or_llvm_and_is_then_put_back():
     calls = []
-    with handling(sys.exit), handling(lambda: calls.append("handler"), signal.SIGUSR1):
-        handlers = [signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGUSR1)]
+    with handling(sys.exit), handling(lambda: calls.append("handler"), SPARE_SIGNAL):
+        handlers = [signal.getsignal(number) for number in (signal.SIGTERM, SPARE_SIGNAL)]
         with pytest.raises(SystemExit), uninterrupted():
-            for number in (signal.SIGUSR1, signal.SIGTERM, signal.SIGUSR1):
+            for number in (SPARE_SIGNAL, signal.SIGTERM, SPARE_SIGNAL):
                 signal.raise_signal(number)
             calls.append("block")
-        assert [signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGUSR1)] == handlers
+        assert [signal.getsignal(number) for number in (signal.SIGTERM, SPARE_SIGNAL)] == handlers
     assert calls == ["block", "handler"]

@@ -8,6 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from systems import needs_fork
 
 import brograph as bg
 
@@ -109,6 +110,7 @@ def test_a_trace_does_not_reach_other_threads():
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@needs_fork
 def test_a_forked_child_computes():
     x = np.arange(1_000_000, dtype=np.float32)
     function = bg.jit(lambda x: x * 2 + 1)

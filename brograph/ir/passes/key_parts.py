@@ -21,8 +21,10 @@ def split_keys(graph: Graph) -> Graph:
 
 
 def _part_count(node: Node) -> int:
-    """0 if it stays whole. So does one with a symbolic number of queries, whose bits must not depend on that."""
-    if node.name != "attention" or node.attributes.with_masses or not isinstance(node.size, int) or not node.size:
+    """0 if it stays whole, as it does with symbolic lengths, which may turn out to be short."""
+    if node.name != "attention" or node.attributes.with_masses:
+        return 0
+    if not isinstance(scores := node.operands[3].size, int) or not scores:
         return 0
     *batch, queries, key_count = map(estimate, node.operands[3].shape)
     count = min(key_count // _LEAST_PART, _ENOUGH_TASKS // (math.prod(batch) * -(-queries // _TASK_QUERIES)))

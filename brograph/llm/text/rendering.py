@@ -74,7 +74,11 @@ def _exchange(process: subprocess.Popen[bytes], request: bytes) -> dict[str, str
         complaint, status = process.stderr.read().decode(errors="replace"), process.wait()
     finally:
         watchdog.cancel()
-    if complaint.startswith("Timeout") if sys.platform == "win32" else status == -signal.SIGXCPU:
+    if sys.platform == "win32":
+        is_slow = complaint.startswith("Timeout")
+    else:
+        is_slow = status == -signal.SIGXCPU
+    if is_slow:
         return {"error": f"it computes for over {limits.MAX_TEMPLATE_SECONDS} seconds"}
     return {"error": f"its process ended with {status}: {complaint[-200:]}"}
 
