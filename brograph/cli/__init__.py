@@ -10,7 +10,7 @@ from brograph.cli.language import chat, generate, serve
 from brograph.cli.output import UserError, print_error, warnings_as_text, write_any_text
 from brograph.cli.overwriting import noting_reads
 from brograph.compiler.options import get_options
-from brograph.system.errors import FormatError
+from brograph.system.errors import FormatError, cause_of
 
 # Help and usage errors are plain text, in which `int64[batch,seq]` is not taken for markup.
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -46,5 +46,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except (UserError, FormatError) as error:
         print_error(str(error))
     except OSError as error:
-        print_error(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+        print_error(f"{error.filename}: {cause_of(error)}" if error.filename else str(error))
     sys.exit(2)

@@ -62,7 +62,7 @@ class Target:
     @property
     def spelling(self) -> str:
         """What `parse_target` takes for it in this process."""
-        return self.name if self.system == _HOST_SYSTEM else f"{self.system}/{self.name}"
+        return self.name if self.system == _usual_system(self.arch) else f"{self.system}/{self.name}"
 
     @property
     def cpu(self) -> str:
@@ -100,10 +100,15 @@ def parse_target(text: str) -> Target:
     system, slash, cpu = text.rpartition("/")
     if slash and system not in _SYSTEMS:
         raise ValueError(f"unknown system {system!r} in target {text!r}: use {', '.join(_SYSTEMS)}")
-    target = replace(_parse_cpu(cpu), system=system or _HOST_SYSTEM)
+    target = _parse_cpu(cpu)
+    target = replace(target, system=system or _usual_system(target.arch))
     if (target.system, target.arch) == ("windows", "aarch64"):
-        raise ValueError(f"the target {text!r} is for Windows on AArch64, which is not supported: try linux/{cpu}")
+        raise ValueError(f"the target {text!r} is for Windows on AArch64, which is not supported")
     return target
+
+
+def _usual_system(arch: str) -> str:
+    return "linux" if (_HOST_SYSTEM, arch) == ("windows", "aarch64") else _HOST_SYSTEM
 
 
 @functools.cache

@@ -111,7 +111,7 @@ def _folder(value: Any) -> Path:
 def _user_cache() -> Path:
     import platformdirs
 
-    return platformdirs.user_cache_path("brograph")
+    return platformdirs.user_cache_path("brograph", appauthor=False, opinion=False)
 
 
 def _cannot_compile() -> bool:

@@ -7,7 +7,7 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Mapping
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from brograph.ir import dtypes
 from brograph.ir.buffer import Buffer
 from brograph.ir.node import Array
 from brograph.system.errors import FormatError
-from brograph.system.files import misnamed, replacing
+from brograph.system.files import leaves_folder, misnamed, replacing
 from brograph.system.interrupts import uninterrupted
 from brograph.system.mapping import map_file, reading, refuse_lfs_pointer
 from brograph.tensor.arrays import to_array
@@ -149,12 +149,11 @@ def _read_index(index: Path) -> dict[str, Array]:
 
 def _shard_path(index: Path, shard: str) -> Path:
     # The name is judged, not where it leads: in a Hugging Face cache every file is a symlink out of its folder.
-    name = PurePosixPath(shard)
-    if name.is_absolute() or ".." in name.parts:
+    if leaves_folder(shard):
         raise FormatError(f"{index}: the shard {shard!r} is outside the folder")
-    if not os.path.isfile(index.parent / name):
+    if not os.path.isfile(index.parent / shard):
         raise FormatError(f"{index}: the shard {shard!r} is missing")
-    return index.parent / name
+    return index.parent / shard
 
 
 def _read_file(path: Path) -> dict[str, Array]:

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 import brograph as bg
 from brograph import limits
 from brograph.onnx.values import Array
+from brograph.system.files import leaves_folder
 from brograph.system.mapping import Content, map_file
 
 _NAMES = "BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64 FLOAT16 BFLOAT16 FLOAT DOUBLE"
@@ -89,11 +90,10 @@ class TensorReader:
     def _data_file(self, location: str) -> Path:
         if self._path is None:
             raise ValueError(f"its external data {location!r} cannot be found without the model's path: load the file")
-        name = PurePosixPath(location.replace("\\", "/"))
-        file = self._path.parent / name
+        file = self._path.parent / location.replace("\\", "/")
         # In a Hugging Face cache the model and its data are both symlinks into one folder of blobs.
         folders = self._path.parent.resolve(), self._path.resolve().parent
-        if name.is_absolute() or ".." in name.parts or not any(map(file.resolve().is_relative_to, folders)):
+        if leaves_folder(location) or not any(map(file.resolve().is_relative_to, folders)):
             raise ValueError(f"its external data {location!r} is outside the model's folder")
         if not file.is_file():
             raise ValueError(f"its external data {location!r} is missing")

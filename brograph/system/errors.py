@@ -1,5 +1,9 @@
 """Errors that are not one of Python's own."""
 
+import errno
+import os
+import sys
+
 
 def printable(text: str) -> str:
     """With newlines, a terminal's escape codes and their like spelt out, since a name in a file may hold anything."""
@@ -20,3 +24,13 @@ class FormatError(ValueError):
 
 class CompilerError(RuntimeError):
     """A fault in brograph itself, as opposed to a mistake in the program that it was given."""
+
+
+def cause_of(error: OSError) -> str:
+    """What went wrong with a file, in the same words on every system."""
+    if sys.platform == "win32" and error.errno is not None:
+        if error.errno == errno.EACCES and error.filename and os.path.isdir(error.filename):
+            return os.strerror(errno.EISDIR)
+        if error.errno in (errno.ENOENT, errno.EEXIST):
+            return os.strerror(error.errno)
+    return error.strerror or str(error)

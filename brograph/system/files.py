@@ -9,8 +9,10 @@ import stat
 import sys
 import time
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import IO
+
+from brograph.system.errors import cause_of
 
 if sys.platform == "win32":
     import msvcrt
@@ -44,6 +46,12 @@ def misnamed(path: str | os.PathLike[str], suffix: str, *others: str) -> str | N
     return f"{os.fspath(path)}: the name says {_FORMATS[given]}, which is not what is written: end it in {suffix}"
 
 
+def leaves_folder(name: str) -> bool:
+    """Whether a name that a file gives for another would lead out of their folder, on any system."""
+    path = PureWindowsPath(name)
+    return bool(path.anchor) or ".." in path.parts
+
+
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Gives an empty draft to write, which takes the place of `path` if the block ends without an error.
@@ -66,7 +74,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
         named = Path(target if error.filename is None else os.fsdecode(error.filename))
         if error.errno is None or not (named == target or any(map(_WORKSHOP.fullmatch, named.parts))):
             raise
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+        raise OSError(error.errno, cause_of(error), os.fspath(path)) from None
 
 
 def _put_in_place(draft: Path, target: Path) -> None:
@@ -105,6 +113,7 @@ def _workshop(parent: Path) -> Iterator[Path]:
     Its lock, which the system lets go of with the process, tells an abandoned one from one in use.
     """
     _clear_abandoned(parent)
+    refusals = 0
     while True:
         folder = parent / f".brograph-{os.urandom(8).hex()}.tmp"
         # On Windows a file keeps the rights of the folder that it was made in, so those must be its parent's.
@@ -114,6 +123,10 @@ def _workshop(parent: Path) -> Iterator[Path]:
                 try:
                     lock = stack.enter_context(open(folder / "lock", "ab"))
                 except FileNotFoundError:
+                    continue
+                except PermissionError:  # How Windows says that it is being deleted.
+                    if sys.platform != "win32" or (refusals := refusals + 1) > len(_PAUSES):
+                        raise
                     continue
                 # Where there are no locks, nothing is ever cleared.
                 with contextlib.suppress(OSError):
@@ -162,7 +175,8 @@ def _writable_status(target: Path) -> os.stat_result | None:
         raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
     if not stat.S_ISREG(status.st_mode):
         raise OSError(errno.EINVAL, "Not a regular file")
-    if not os.access(target, os.W_OK):
+    # On Windows `access` says only what the mode does, and would fail while another writer has moved the file aside.
+    if not (status.st_mode & stat.S_IWRITE if sys.platform == "win32" else os.access(target, os.W_OK)):
         raise OSError(errno.EACCES, os.strerror(errno.EACCES))
     return status
 

@@ -176,7 +176,7 @@ def test_a_mistake_gives_one_message_and_status_2(run, arguments, message):
     (line,) = outcome.err.removeprefix("loading\n").splitlines()
     assert (outcome.status, outcome.out) == (2, "")
     assert line.startswith("Error: ")
-    assert message in line
+    assert message in line.replace(os.sep, "/")
 
 
 @pytest.mark.parametrize("arguments", [("[/x]",), ("ir",), ("ir", "graph.ir", "--[/x]")])

@@ -135,7 +135,7 @@ def test_a_mistake_gives_one_message_and_leaves_the_output(run, tmp_path, argume
     (tmp_path / "old").write_text("whole")
     status, out, err = run(*arguments)
     assert (status, out, len(err.splitlines())) == (2, "", 1)
-    assert message in err
+    assert message in err.replace(os.sep, "/")
     assert (tmp_path / "old").read_text() == "whole"
 
 

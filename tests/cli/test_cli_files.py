@@ -158,7 +158,7 @@ def test_an_odd_op_is_shown_as_text(run, command):
 def test_a_git_lfs_pointer_is_named(run, command, source, pointer):
     Path(pointer).write_text(POINTER)
     status, _, error = run(command, source, "--input", "x=x.npy", *["-o", "out.bgx"] * (command == "compile"))
-    assert status == 2 and "Git LFS pointer" in error and pointer in error
+    assert status == 2 and "Git LFS pointer" in error and str(Path(pointer)) in error
 
 
 @pytest.mark.parametrize("name", ["m.bgx", "m.onnx", "m.gguf", "m.safetensors", "m.npz", "m.safetensors.index.json"])

@@ -1,6 +1,7 @@
 """`brograph profile`, and the function behind it."""
 
 import json
+import os
 
 import numpy as np
 import pytest
@@ -85,7 +86,7 @@ def test_a_mistake_gives_one_message_and_status_2(command, arguments, message):
     outcome = command(*arguments)
     (line,) = outcome.err.splitlines()
     assert (outcome.status, outcome.out) == (2, "")
-    assert message in line
+    assert message in line.replace(os.sep, "/")
 
 
 def test_the_kernels_of_a_loop_count_each_turn_and_a_branch_not_taken_has_none():

@@ -214,7 +214,7 @@ def test_a_hugging_face_cache_s_symlinks_load(index, tmp_path):
 
 def test_a_shard_may_not_be_named_outside_the_folder(index, path):
     save_weights(path, SHARDED)
-    for shard in (f"../{path.name}", str(path), f"x/../../{path.name}"):
+    for shard in (f"../{path.name}", str(path), f"x/../../{path.name}", f"..\\{path.name}", "C:x", "\\\\a\\b"):
         index.write_text(json.dumps({"weight_map": {"first": shard}}))
         assert_refused(index, "outside the folder")
 

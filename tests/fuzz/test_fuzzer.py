@@ -6,6 +6,7 @@ from unittest import mock
 import jinja2
 import numpy as np
 import pytest
+from systems import needs_fork
 
 import brograph as bg
 from brograph.codegen import render
@@ -107,6 +108,7 @@ class TestPlantedFaults:
             (failure,) = search(100, seed=0, shrink=False).failures
         assert "is wrong in" in failure
 
+    @needs_fork
     def test_a_long_run_outlives_a_crash_and_reports_it(self, tmp_path):
         said, prepare = [], functools.partial(plant_a_read_past_the_end, str(tmp_path))
         found = campaign(100, seed=0, shrink=False, max_failures=1, say=said.append, prepare=prepare)

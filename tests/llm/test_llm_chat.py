@@ -5,11 +5,13 @@ import json
 import os
 import signal
 import sys
+import tempfile
 import threading
+from pathlib import Path
 
 import pytest
 from gguf_models import END, START, TEMPLATE, TOKENS, random_weights, scripted, write_folder, write_model
-from systems import needs_fork
+from systems import WINE, needs_fork
 from test_llm_text import SENTENCEPIECE, streamed
 
 import brograph as bg
@@ -24,7 +26,11 @@ NAMED = {"bos_token": "<|im_start|>", "eos_token": "<|im_end|>"}
 
 @pytest.fixture
 def load(tmp_path):
-    return lambda changes=None: llm.load(write_model(tmp_path / "tiny.gguf", WEIGHTS, changes=changes))
+    def loaded(changes=None):
+        # In a folder of its own, since the last one may still be mapped.
+        return llm.load(write_model(Path(tempfile.mkdtemp(dir=tmp_path), "tiny.gguf"), WEIGHTS, changes=changes))
+
+    return loaded
 
 
 @pytest.fixture
@@ -135,8 +141,10 @@ def test_a_gguf_file_adds_its_start_token_where_the_template_does_not(load):
         ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "for over 1 seconds"),
         ("{{ 9 ** (9 ** 9) }}", "for over 1 seconds"),
         ("{{ range(10 ** 9) | list }}", "Range too big"),
-        ("{{ 'a' * 10 ** 10 }}", "MiB of memory"),
-        ("{{ 'a'.ljust(10 ** 10) }}", "MiB of memory"),
+        *(
+            pytest.param(each, "MiB of memory", marks=pytest.mark.skipif(WINE, reason="Wine ignores a job's limits"))
+            for each in ("{{ 'a' * 10 ** 10 }}", "{{ 'a'.ljust(10 ** 10) }}")
+        ),
         ("{{ 'a' * 10 ** 7 }}", "characters"),
         ("{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}", "recursion"),
     ],

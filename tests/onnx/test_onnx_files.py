@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx_models import assert_close, parse, random
-from systems import HAS_SYMLINKS, needs_limits, needs_symlinks
+from systems import HAS_SYMLINKS, needs_limits, needs_symlinks, not_on_windows
 
 import brograph as bg
 from brograph.cli import main
@@ -56,6 +56,7 @@ def test_external_data_is_mapped(tmp_path):
 
 @pytest.mark.parametrize("rows", [4096, 64])
 @pytest.mark.parametrize("compiled", [False, True])
+@not_on_windows("refuses to write into a mapped file")
 def test_external_data_that_is_written_into_raises(tmp_path, rows, compiled):
     (path, table), _ = save_table(tmp_path), save_table(tmp_path / "other", 1, rows)
     model = load(path).compile() if compiled else load(path)

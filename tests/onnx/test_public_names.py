@@ -14,7 +14,7 @@ SUBMODULES = {"fft", "nn", "optim", "random", "limits"}
 
 
 def nodes_in(folder):
-    return [node for file in (PACKAGE / folder).rglob("*.py") for node in ast.walk(ast.parse(file.read_text()))]
+    return [node for file in (PACKAGE / folder).rglob("*.py") for node in ast.walk(ast.parse(file.read_bytes()))]
 
 
 def names_used(node):

@@ -1,6 +1,7 @@
 import os
 
 import pytest
+from systems import not_on_windows
 
 from brograph.system import cpus
 from brograph.system.cpus import available_cores, cpu_quota
@@ -28,6 +29,7 @@ def fake_process(folder, groups, mounts, files):
         ("1 0", "nonsense", None),
     ],
 )
+@not_on_windows("has no colons in names")
 def test_the_tightest_cgroup2_limit_counts(tmp_path, outer, inner, quota):
     files = {"the groups/a/cpu.max": outer, "the groups/a/b:c/cpu.max": inner, "the groups/other/cpu.max": "1 100"}
     assert cpu_quota(fake_process(tmp_path, "0::/a/b:c", [("/", "the groups", "cgroup2", "rw")], files)) == quota

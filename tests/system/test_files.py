@@ -77,8 +77,9 @@ def test_permissions_are_kept_or_follow_the_umask(old, tmp_path):
 
 
 def test_a_file_that_may_not_be_written_is_refused(old, monkeypatch):
-    # Root may write anything, so a mode would not do.
+    # Root may write anything, so a mode would not do. Windows goes by the mode.
     monkeypatch.setattr(os, "access", lambda path, mode: False)
+    old.chmod(0o444)
     with pytest.raises(PermissionError, match=r"out\.bin"):
         write(old)
     assert old.read_bytes() == b"old"

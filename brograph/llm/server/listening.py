@@ -1,6 +1,7 @@
 """The socket, and the server's life from ready to drained."""
 
 import contextlib
+import errno
 import os
 import signal
 import socket
@@ -28,7 +29,8 @@ def bound(host: str, port: int, has_key: bool) -> Iterator[socket.socket]:
         try:
             listener.bind(address)
         except OSError as error:
-            raise ValueError(f"cannot listen on {host}, port {port}: {error.strerror}") from None
+            cause = "it is in use" if error.errno == errno.EADDRINUSE else error.strerror
+            raise ValueError(f"cannot listen on {host}, port {port}: {cause}") from None
         yield listener
 
 

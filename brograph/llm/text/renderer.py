@@ -98,6 +98,7 @@ def answer_to(request: dict[str, Any]) -> dict[str, str]:
 
 def main() -> None:
     sys.path += sys.argv[1:]
+    compiled("")  # Importing Jinja is no part of a template's time.
     with contextlib.suppress(EOFError):
         while True:
             print(json.dumps(answer_to(marshal.load(sys.stdin.buffer))), flush=True)

@@ -45,6 +45,8 @@ def test_accuracy(name, dtype):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("name", ["hypot", "logaddexp"])
 def test_accuracy_of_pairs(name, dtype):
+    if (name, dtype) == ("logaddexp", "float64") and np.finfo(np.longdouble).nmant == 52:
+        pytest.skip("needs a long double, without which NumPy's own result is as far off")
     x, y = spread(dtype), spread(dtype, seed=1)
     grid = [each.ravel() for each in np.meshgrid(*[np.array(SPECIAL, dtype)] * 2)]
     x, y = np.concatenate([x, x, x, grid[0]]), np.concatenate([y, x, x * 0.7, grid[1]])
