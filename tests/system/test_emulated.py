@@ -109,7 +109,15 @@ def test_an_export_for_windows_links_and_runs(tmp_path):
     with pytest.raises(SystemExit, match="0"):
         main(["export", str(tmp_path / "m.bgx"), "-o", str(tmp_path)])
     (tmp_path / "main.c").write_text(PROGRAM)
-    run("x86_64-w64-mingw32-gcc", "main.c", "m.o", "-o", "main.exe", folder=tmp_path)
+    run(
+        "x86_64-w64-mingw32-gcc",
+        "main.c",
+        "m.o",
+        "-Wl,--defsym,__chkstk=___chkstk_ms",
+        "-o",
+        "main.exe",
+        folder=tmp_path,
+    )
     printed = run(WINE, "-c", "import subprocess; subprocess.run('main.exe', check=True)", folder=tmp_path)
     assert printed == "absent: No such file or directory\n4 9801\n"
 
