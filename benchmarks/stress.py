@@ -1,4 +1,4 @@
-"""Measures brograph against itself: beside a busy process, when idle, over many calls, and at ten times the size.
+"""Measures brograph against itself: beside a busy process, with too many threads, when idle, over time and at scale.
 
 Needs Linux. A missed goal is only reported.
 """
@@ -82,6 +82,22 @@ def busy(effort: float) -> Iterator[Figure]:
         os.sched_setaffinity(0, allowed)
 
 
+def crowded(effort: float) -> Iterator[Figure]:
+    """Sixty-four threads on two cores, against two."""
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, sorted(allowed)[:2])
+    try:
+        for batch, tokens in (1, 16), (8, 128):
+            with SideProcess(OURS, partial(encoder._brograph, encoder._checkpoint(), (batch, tokens)), 2) as side:
+                turns = range(max(round(7 * effort), 1))
+                rounds = [[side.ask(partial(_on_threads, count, effort / 2)) for count in (64, 2)] for _ in turns]
+            assert len({bits for pair in rounds for _, bits in pair}) == 1
+            ratio = statistics.median(many / few for (many, _), (few, _) in rounds)
+            yield Figure(f"crowded/minilm-{batch}x{tokens}", ratio, 2, "with the same bits")
+    finally:
+        os.sched_setaffinity(0, allowed)
+
+
 def idle(effort: float) -> Iterator[Figure]:
     with SideProcess(OURS, _changing_lengths, 2) as side:
         share = side.ask(partial(_idle_share, 5 * effort))
@@ -162,6 +178,12 @@ def _mean_seconds(seconds: float, run: Run) -> float:
     return statistics.mean(worker._sample(run, 1, seconds))
 
 
+def _on_threads(count: int, seconds: float, run: Run) -> tuple[float, bytes]:
+    with bg.options(threads=count):
+        bits = np.asarray(run()).tobytes()
+        return _mean_seconds(seconds, run), bits
+
+
 def _idle_share(seconds: float, run: Run) -> float:
     _resident_after(20, run)  # Some of these are large enough for every thread.
     time.sleep(0.01)
@@ -198,7 +220,7 @@ def _status_bytes(field: str) -> int:
 
 
 def main() -> None:
-    groups = {group.__name__: group for group in (busy, idle, memory, footprint, scaling)}
+    groups = {group.__name__: group for group in (busy, crowded, idle, memory, footprint, scaling)}
     parser = argparse.ArgumentParser(prog="python -m benchmarks.stress", description=__doc__)
     parser.add_argument("-k", dest="chosen", action="append", choices=groups, help="only this group; repeatable")
     parser.add_argument("--quick", action="store_true", help="a fiftieth of the work, only to see that it runs")
