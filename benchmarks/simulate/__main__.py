@@ -4,6 +4,7 @@ import argparse
 import math
 from collections import defaultdict
 
+from benchmarks.limits import measure_limits
 from benchmarks.simulate.model import Launch, seconds_on
 from benchmarks.simulate.tasks import measure
 from benchmarks.simulate.workloads import WORKLOADS
@@ -30,11 +31,12 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=3, metavar="N", help="how many of the limiting steps to name")
     parser.add_argument("--runs", type=int, default=9, metavar="N", help="a task's time is the median of so many")
     args = parser.parse_args()
+    real_bandwidth = measure_limits(REAL_THREADS).bytes_per_second
     for name, make in WORKLOADS.items():
         if any(pattern in name for pattern in args.patterns or [""]):
             by_cores, real = measure(*make(), REAL_THREADS, [1, *args.cores], args.runs)
             launches, work = by_cores[REAL_THREADS], sum(sum(launch.task_seconds) for launch in by_cores[1])
-            predicted = sum(seconds_on(launch, REAL_THREADS, args.bandwidth * 1e9) for launch in launches)
+            predicted = sum(seconds_on(launch, REAL_THREADS, real_bandwidth) for launch in launches)
             print(f"{name}: {len(launches)} steps, {sum(len(each.task_seconds) for each in launches)} tasks")
             print(f"  {REAL_THREADS} real threads: {real * 1e3:.2f} ms, and predicted {predicted / real - 1:+.0%}")
             for cores in args.cores:

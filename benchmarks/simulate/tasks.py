@@ -27,6 +27,8 @@ from brograph.runtime.loader import load
 from brograph.runtime.plan import EagerStep, KernelStep, Place
 
 _MOST_TASKS = 2**22
+# They wake the workers, and give each core its share of the data again.
+_WARMING_RUNS = 4
 
 
 class Measured(NamedTuple):
@@ -73,7 +75,8 @@ def measure(program: bg.Program, inputs: tuple[Any, ...], threads: int, cores: l
             if log[0, 0] > _MOST_TASKS:
                 raise ValueError(f"a program with over {_MOST_TASKS:,} tasks cannot be simulated")
             own.append(log[1 : 1 + log[0, 0]].copy())
-        plain.profile(arrays, threads)  # It wakes the workers.
+        for _ in range(_WARMING_RUNS):
+            plain.profile(arrays, threads)
         seconds.append(sum(step.nanoseconds for step in plain.profile(arrays, threads)[0]) / 1e9)
     described = list(_described(planned, compiled.arrays, lengths))
     return Measured({count: _launches(own, described) for count, own in logs.items()}, statistics.median(seconds))
