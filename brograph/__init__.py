@@ -39,13 +39,13 @@ from brograph.tensor.state import State as State
 from brograph.tensor.tensor import Tensor as Tensor, asarray as asarray, realize as realize
 
 if _typing.TYPE_CHECKING:
-    from brograph import fft as fft, nn as nn, optim as optim, random as random
+    from brograph import fft as fft, linalg as linalg, nn as nn, optim as optim, random as random
     from brograph.catalogue import *  # noqa: F403
 
 _methods.attach()
 
 # Imported when they are first used, which keeps `import brograph` quick.
-_LAZY_MODULES = ("fft", "nn", "optim", "random")
+_LAZY_MODULES = ("fft", "linalg", "nn", "optim", "random")
 # The types of results and errors that have no name in the API, but need a lasting one in pickles.
 _UNLISTED = {
     each.__name__: each

@@ -29,6 +29,7 @@ from brograph.ops.array.creation import (
     full as full,
     full_like as full_like,
     linspace as linspace,
+    one_hot as one_hot,
     ones as ones,
     ones_like as ones_like,
     zeros as zeros,
@@ -146,6 +147,7 @@ from brograph.ops.array.reductions import (
     argmax as argmax,
     argmin as argmin,
     count_nonzero as count_nonzero,
+    logsumexp as logsumexp,
     masked_mean as masked_mean,
     max as max,
     mean as mean,
@@ -272,10 +274,14 @@ from brograph.ops.models.stylegan import (
 )
 from brograph.programs.inspection import dump as dump, label as label, stats as stats
 from brograph.system.names import publish as _publish
+from brograph.transforms.checkpoint import checkpoint as checkpoint
 from brograph.transforms.control import cond as cond, scan as scan, while_loop as while_loop
 from brograph.transforms.custom import custom_op as custom_op
 from brograph.transforms.custom_vjp import custom_vjp as custom_vjp
 from brograph.transforms.gradients import grad as grad, value_and_grad as value_and_grad, vjp as vjp
+from brograph.transforms.jacobians import hessian as hessian, jacfwd as jacfwd, jacrev as jacrev, jvp as jvp
 from brograph.transforms.jit import jit as jit
+from brograph.transforms.mapping import tree_map as tree_map, vmap as vmap
+from brograph.transforms.printing import debug_print as debug_print
 
 _publish("brograph", [value for name, value in globals().items() if name[0] != "_"])

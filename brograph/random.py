@@ -4,8 +4,8 @@
 comes from block `counter + i` of the key's stream. For fresh numbers, change the key or add the size to the counter.
 """
 
-from brograph.ops.array.random import bernoulli, fresh_key, normal, truncated_normal, uniform
+from brograph.ops.array.random import bernoulli, fresh_key, normal, permutation, randint, truncated_normal, uniform
 from brograph.system.names import publish as _publish
 
-__all__ = ["bernoulli", "fresh_key", "normal", "truncated_normal", "uniform"]
+__all__ = ["bernoulli", "fresh_key", "normal", "permutation", "randint", "truncated_normal", "uniform"]
 _publish(__name__, map(globals().get, __all__))

@@ -30,6 +30,7 @@ FAMILIES = {
     "Reductions": "array.reductions* array.cumulative",
     "Sorting and sets": "array.sorting*",
     "Products": "array.products array.contractions",
+    "Linear algebra": "linalg.solving linalg.factorisations linalg.matrices",
     "Norms": "layers.norms*",
     "Softmax and losses": "layers.losses*",
     "Attention": "layers.attention layers.multi_head layers.attention_maps layers.kv_cache layers.rope",
@@ -39,7 +40,7 @@ FAMILIES = {
     "Convolutions": "layers.convolutions",
     "Images": "layers.spatial layers.pooling layers.interpolation models.grids",
     "Detection": "models.detection",
-    "Fourier transforms": "array.fourier",
+    "Fourier transforms": "array.fourier array.spectra",
     "Audio": "models.spectrograms models.codebooks",
     "Diffusion": "models.diffusion*",
     "StyleGAN": "models.stylegan*",
@@ -48,7 +49,7 @@ FAMILIES = {
     "Optimiser steps": "layers.optim",
     "Questions about dtypes": "array.namespace",
 }
-NAMESPACES = {"": bg, "fft.": bg.fft, "random.": bg.random}
+NAMESPACES = {"": bg, "fft.": bg.fft, "linalg.": bg.linalg, "random.": bg.random}
 
 Ops = dict[str, Callable[..., Any]]
 
@@ -61,6 +62,8 @@ def home_of(op: Callable[..., Any]) -> str:
 def public_ops() -> Ops:
     """By their names after `bg.`."""
     public = {prefix + name: getattr(space, name) for prefix, space in NAMESPACES.items() for name in space.__all__}
+    # `linalg` also has four ops that are in `bg` itself.
+    public = {name: op for name, op in public.items() if "." not in name or op.__module__ != "brograph"}
     return {name: op for name, op in sorted(public.items()) if inspect.isfunction(op) and PACKAGE in home_of(op)}
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from brograph.codegen.target import Target, parse_target
 from brograph.compiler import options, progress
 from brograph.compiler.store import Store, store_for
+from brograph.ir.bodies import nested_nodes
 from brograph.ir.buffer import Buffer, aligned_empty
 from brograph.ir.dtypes import DType
 from brograph.ir.graph import Graph
@@ -183,7 +184,7 @@ def _code_for(graph: Graph, target: Target, specialise: bool, counted: Counters)
 
 def _plan_and_objects(graph: Graph, store: Store, specialise: bool, counted: Counters) -> tuple[Plan, list[bytes]]:
     # A user's function cannot be told from another by its text.
-    is_storable = all(node.name != "custom" or node.attributes.function is PAUSE for node in graph.nodes)
+    is_storable = all(node.name != "custom" or node.attributes.function is PAUSE for node in nested_nodes(graph))
     plan = store.plan(graph, specialise) if is_storable else None
     objects: Sequence[bytes | None] = [] if plan is None else [store.object_code(symbol) for symbol in plan.symbols]
     if plan is None or None in objects:

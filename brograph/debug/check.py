@@ -17,6 +17,7 @@ from brograph.compiler.listing import names_in, summarise
 from brograph.debug.call import Call, call_of
 from brograph.debug.reference import Reference, has_nan, largest_difference
 from brograph.debug.wording import counted, operation_text, source_text, table_text
+from brograph.ir.bodies import nested_nodes
 from brograph.ir.graph import Graph, verify
 from brograph.ir.interpret import prepared
 from brograph.ir.node import Array, Node, Source, type_text
@@ -149,7 +150,7 @@ def _fold_reference(call: Call, fold: Folded) -> Reference:
 
 
 def _require_repeatable(call: Call, eager: Reference) -> None:
-    if labels := [node.attributes.label for node in call.graph.nodes if node.name == "custom"]:
+    if labels := [node.attributes.label for node in nested_nodes(call.graph) if node.name == "custom"]:
         again = _reference(call, prepared(call.graph), [])
         if any(map(largest_difference, again.values, eager.values)):
             raise ValueError(f"check: two eager runs differ, so a custom op is not pure: {counted(labels)}")

@@ -46,6 +46,18 @@ def differentiable_ancestors(
     return found
 
 
+def varying_steps(
+    outputs: Sequence[Node], variables: Sequence[Node], fixed: Collection[Node], realized: Mapping[Node, Node]
+) -> list[tuple[Node, Node]]:
+    """The nodes that lead from `variables` to `outputs`, in order, each with a copy of its definition."""
+    varying, boundary, steps = set(variables), {*variables, *fixed}, []
+    for node, definition in differentiable_ancestors(outputs, boundary, realized).items():
+        if node not in boundary and _passes_gradient(definition) and not varying.isdisjoint(definition.operands):
+            varying.add(node)
+            steps.append((node, definition_of(definition)))
+    return steps
+
+
 class Pullback:
     """Maps cotangents of `outputs` to those of `variables`, of which none may depend on another.
 
@@ -61,13 +73,8 @@ class Pullback:
         realized: Mapping[Node, Node] = MappingProxyType({}),
     ) -> None:
         self._outputs, self._variables = outputs, variables
-        self._varying = set(variables)
-        self._steps: list[tuple[Node, Node]] = []
-        boundary = {*variables, *fixed}
-        for node, definition in differentiable_ancestors(outputs, boundary, realized).items():
-            if node not in boundary and _passes_gradient(definition) and self._varying & set(definition.operands):
-                self._varying.add(node)
-                self._steps.append((node, definition_of(definition)))
+        self._steps = varying_steps(outputs, variables, fixed, realized)
+        self._varying = {*variables, *(node for node, _ in self._steps)}
 
     def __call__(self, given: Gradients) -> list[Node | None]:
         """None stands for zeros, among the cotangents given and among those returned."""
@@ -92,7 +99,7 @@ class Pullback:
                     continue
                 wanted = tuple([operand in self._varying for operand in definition.operands])
                 step = Backward(incoming, node, definition.operands, definition.attributes, wanted)
-                found = _apply_rule(definition, step)
+                found = apply_rule(definition, step)
             for operand, is_wanted, gradient in zip(step.operands, wanted, found, strict=True):
                 if is_wanted and gradient is not None:
                     if (gradient.shape, gradient.dtype) != (operand.shape, operand.dtype):
@@ -124,7 +131,7 @@ def _passes_gradient(node: Node) -> bool:
     return holds_floats and node.primitive.gradient is not rules.no_gradient
 
 
-def _apply_rule(node: Node, step: Backward) -> Gradients:
+def apply_rule(node: Node, step: Backward) -> Gradients:
     if node.primitive.gradient is not None:
         return node.primitive.gradient(step)
     if node.primitive.decompose is not None:

@@ -3,6 +3,7 @@
 Whatever works on bodies calls itself once for each level of nesting, but never along a graph.
 """
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
@@ -24,12 +25,6 @@ class Body:
     __slots__ = ("_hash", "graph")
 
     def __init__(self, graph: Graph) -> None:
-        for node in graph.nodes:
-            if node.name == "custom":
-                raise TypeError(
-                    f"the custom_op {node.attributes.label} is a Python function, which cannot run inside scan, cond "
-                    "or while_loop: call it outside, or write the loop in Python"
-                )
         if graph.updates:
             raise ValueError("a body has no updates: they belong to the outermost graph")
         self.graph, self._hash = graph, hash(graph.structure)
@@ -45,6 +40,28 @@ class Body:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Body, (self.graph,)
+
+
+class Carries:
+    """Which of a loop's carries, or of a branch's results, a transform reaches. Only building the body can tell."""
+
+    class _MoreError(Exception):
+        pass
+
+    def __init__(self, marks: Iterable[object]) -> None:
+        self.marks = list(map(bool, marks))
+
+    def widen(self, found: Iterable[object]) -> None:
+        """To be called with those that a step has reached. If there are new ones, the attempt ends here."""
+        marks = [old or bool(new) for old, new in zip(self.marks, found, strict=True)]
+        if marks != self.marks:
+            self.marks = marks
+            raise self._MoreError
+
+    def settled(self, attempt: Callable[[], list[Node]]) -> list[Node]:
+        while True:
+            with contextlib.suppress(self._MoreError):
+                return attempt()
 
 
 def bodies_of(node: Node) -> list[Body]:
@@ -132,7 +149,14 @@ def enclose(
         else:
             require_at_most(*each)
     definers = needed_definers(scope, outputs, staying.values())
-    # Copies, which stay as they are when a tensor is realized.
+    graph, captured = lifted(parameters, outputs, definers, lambda node: node.serial < start)
+    return Body(replace(graph, requirements=tuple(staying.values()))), captured
+
+
+def lifted(
+    parameters: list[Node], outputs: Sequence[Node], definers: Sequence[Node], is_outside: Callable[[Node], bool]
+) -> tuple[Graph, list[Node]]:
+    """A graph of copies, which stay as they are when a tensor is realized, and the nodes that it captures."""
     copies = {node: _input(node.attributes.name, node.shape, node.dtype) for node in parameters}
     captured: list[Node] = []
     stack = [*definers, *outputs][::-1]
@@ -140,7 +164,7 @@ def enclose(
         node = stack.pop()
         if node in copies:
             continue
-        if node.serial < start or node.kind is Kind.LEAF:
+        if node.kind is Kind.LEAF or is_outside(node):
             copies[node] = _input(f"captured{len(captured)}", node.shape, node.dtype)
             captured.append(node)
         elif waiting := [operand for operand in node.operands if operand not in copies]:
@@ -150,7 +174,7 @@ def enclose(
     inputs, results, kept = (
         tuple(map(copies.__getitem__, each)) for each in (parameters + captured, outputs, definers)
     )
-    return Body(Graph(inputs, results, tuple(staying.values()), kept=kept)), captured
+    return Graph(inputs, results, kept=kept), captured
 
 
 def replay(graph: Graph, operands: Sequence[Node], symbols: Mapping[str, Length] | None = None) -> list[Node]:

@@ -150,6 +150,17 @@ def in_order(roots: Iterable[Node], known: Iterable[Node] = ()) -> list[Node]:
     return order
 
 
+def made_since(serial: int, roots: Iterable[Node]) -> list[Node]:
+    """Those of `roots`, and of all that they depend on, that are no older than `serial`. Each is after its operands."""
+    found: set[Node] = set()
+    pending = list(roots)
+    while pending:
+        if (node := pending.pop()).serial >= serial and node not in found:
+            found.add(node)
+            pending += node.operands
+    return sorted(found, key=lambda node: node.serial)
+
+
 def verify(graph: Graph) -> None:
     """Raises `CompilerError` unless every node has the type that its primitive's rule gives it."""
     declared = set(graph.inputs)

@@ -85,6 +85,41 @@ class Backward(NamedTuple):
         return only
 
 
+class Forward(NamedTuple):
+    """What a tangent rule is given about one node."""
+
+    # One for each operand, and not all None.
+    tangents: Gradients
+    operands: tuple["Node", ...]
+    attributes: Any
+
+
+class Batch(NamedTuple):
+    """What a batching rule is given: a node for one example, and its operands for all of them."""
+
+    node: "Node"
+    # At least one has a further first axis, of `size` examples. The others are the same for each.
+    operands: tuple["Node", ...]
+    size: Length
+
+    @property
+    def attributes(self) -> Any:
+        return self.node.attributes
+
+    @property
+    def is_batched(self) -> list[bool]:
+        return [new.ndim > old.ndim for new, old in zip(self.operands, self.node.operands, strict=True)]
+
+    @property
+    def shape(self) -> Shape:
+        """That of the batched result."""
+        return (self.size, *self.node.shape)
+
+    def all_batched(self) -> tuple["Node", ...]:
+        pairs = zip(self.operands, self.is_batched, strict=True)
+        return tuple(operand if is_batched else repeated(operand, self.size) for operand, is_batched in pairs)
+
+
 @dataclass(frozen=True, eq=False)
 class Primitive:
     """Everything that the compiler knows about one operation. Calling it makes a node."""
@@ -105,6 +140,11 @@ class Primitive:
     # The cotangent of each operand that is wanted, in that operand's shape and dtype. A composite without a rule is
     # differentiated through its decomposition, and a primitive that gives no floats needs none.
     gradient: Callable[[Backward], Gradients] | None = None
+    # The tangent of each result. Without one, forward mode transposes the gradient rule.
+    tangent: Callable[[Forward], Gradients] | None = None
+    # The result for all the examples, or a list if there are several. One that is the same for each may lack their
+    # axis. Elementwise primitives get theirs by default, and those that only passes make need none.
+    batch: Callable[[Batch], Any] | None = None
     # (node) -> its floating-point operations, for the profile. By default one for each element.
     flops: Callable[["Node"], Length] | None = None
 
@@ -127,6 +167,8 @@ class Primitive:
     def __post_init__(self) -> None:
         implied = {Kind.KERNEL: self.name, Kind.REDUCTION: "rows", Kind.UPDATE: "update", Kind.EAGER: "eager"}
         object.__setattr__(self, "group", self.group or implied.get(self.kind, "map"))
+        if self.kind is Kind.ELEMENTWISE:
+            object.__setattr__(self, "batch", with_leading_axis)
         PRIMITIVES[self.name] = self
 
     def __call__(self, *operands: "Node", **attributes: Any) -> "Node":
@@ -147,6 +189,12 @@ PRIMITIVES: dict[str, Primitive] = {}
 NO_ATTRIBUTES = NoAttributes()
 # Nodes are numbered as they are made, which tells those of a body from those that it captures.
 next_serial = itertools.count().__next__
+
+
+def with_leading_axis(step: Batch, **changed: Any) -> "Node":
+    """The batching rule of a primitive that takes any leading axes, once its attributes have been `changed`."""
+    attributes = step.attributes._replace(**changed) if changed else step.attributes
+    return step.node.primitive.make(step.all_batched(), attributes)
 
 
 def _primitive_named(name: str) -> Primitive:
@@ -253,6 +301,11 @@ def stretch(node: Node, shape: Shape) -> Node:
     if not node.shape:
         node = PRIMITIVES["reshape"](node, shape=(1,) * len(shape))
     return node if node.shape == shape else PRIMITIVES["broadcast"](node, shape=shape)
+
+
+def repeated(node: Node, times: Length) -> Node:
+    """`node` along a new first axis."""
+    return stretch(PRIMITIVES["reshape"](node, shape=(1, *node.shape)), (times, *node.shape))
 
 
 def elementwise(name: str, *operands: Operand, **attributes: Any) -> Node:

@@ -3,7 +3,8 @@
 from brograph.llm.engine.sampler import Logprob
 from brograph.llm.generation import Generation, Usage
 from brograph.llm.loading import load
+from brograph.llm.lora import LoRA
 from brograph.llm.model import Model
 from brograph.llm.text.tools import ToolCall
 
-__all__ = ["Generation", "Logprob", "Model", "ToolCall", "Usage", "load"]
+__all__ = ["Generation", "LoRA", "Logprob", "Model", "ToolCall", "Usage", "load"]

@@ -12,7 +12,7 @@ import numpy as np
 
 import brograph as bg
 from brograph.formats.gguf_file import is_gguf
-from brograph.llm import adapter as lora
+from brograph.llm import adapter as peft
 from brograph.llm.checkpoint import Checkpoint
 from brograph.llm.from_folder import read_config, read_folder
 from brograph.llm.from_gguf import part_names, read_gguf
@@ -29,7 +29,7 @@ DEFAULT_CONTEXT = 8192
 DEFAULT_PARALLEL = 8
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:/(\w.*\.gguf))?")
 _HUB_FILES = ["*config.json", "tokenizer.json", "special_tokens_map.json", "added_tokens.json", "*.jinja"]
-_HUB_FILES += ["model*.safetensors", "model*.index.json", lora.WEIGHTS_FILE]
+_HUB_FILES += ["model*.safetensors", "model*.index.json", peft.WEIGHTS_FILE]
 
 
 def load(
@@ -64,8 +64,8 @@ def load(
         with blamed_on(path):
             checkpoint = read_folder(path, ignore) if path.is_dir() else read_gguf(path, ignore)
         if adapter is not None:
-            checkpoint = _adapted(checkpoint, _locate(adapter, lora.CONFIG_FILE, ignore), ignore)
-        elif (found / lora.CONFIG_FILE).exists():
+            checkpoint = _adapted(checkpoint, _locate(adapter, peft.CONFIG_FILE, ignore), ignore)
+        elif (found / peft.CONFIG_FILE).exists():
             checkpoint = _adapted(checkpoint, found, ignore)
         trained, weights = checkpoint.decoder.context, checkpoint.decoder.weights
         if context is not None and context > trained:
@@ -81,7 +81,7 @@ def load(
 
 def _adapted(checkpoint: Checkpoint, folder: Path, ignore: Collection[str]) -> Checkpoint:
     with blamed_on(folder):
-        checkpoint = lora.merged(checkpoint, folder, ignore)
+        checkpoint = peft.merged(checkpoint, folder, ignore)
     if not (folder / "tokenizer.json").exists():
         return checkpoint
     # It was trained with the tokenizer and the template that were saved with it.
@@ -120,7 +120,7 @@ def _model_in(path: Path) -> Path:
         return path
     if path.is_dir():
         files = sorted({part_names(file.name)[0]: file for file in path.glob("*.gguf")}.values())
-        if not files and (path / lora.CONFIG_FILE).exists():
+        if not files and (path / peft.CONFIG_FILE).exists():
             raise bg.FormatError(
                 f"{path}: holds only a LoRA adapter: load its base model, and give this as the adapter"
             )

@@ -31,6 +31,10 @@ def write_gguf(
 
     if problem := misnamed(path, ".gguf"):
         raise ValueError(problem)
+    if decoder.additions:
+        raise ValueError(
+            "its adapter lies beside quantised weights: load the float model with the adapter and quantize"
+        )
     network, extra = decoder.to_gguf()
     _require_same_network(decoder, network, extra)
     keys = {f"{decoder.architecture}.{key}": value for key, value in network.items()} | _generation_keys(defaults)

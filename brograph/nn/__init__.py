@@ -2,29 +2,46 @@
 
 from brograph.nn.attention import MultiheadAttention
 from brograph.nn.checkpoints import load_checkpoint, save_checkpoint
-from brograph.nn.convolution import Conv1d, Conv2d
+from brograph.nn.containers import ModuleList, Sequential
+from brograph.nn.convolution import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d
 from brograph.nn.layers import Dropout, Embedding, Linear
-from brograph.nn.module import Module, Sequential, value_and_grad
-from brograph.nn.norms import BatchNorm2d, GroupNorm, LayerNorm, RMSNorm
+from brograph.nn.module import Module, value_and_grad
+from brograph.nn.norms import BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm, RMSNorm
+from brograph.nn.pooling import AdaptiveAvgPool1d, AdaptiveAvgPool2d, AvgPool1d, AvgPool2d, MaxPool1d, MaxPool2d
 from brograph.nn.randomness import seed
-from brograph.nn.recurrent import LSTM
+from brograph.nn.recurrent import GRU, LSTM
+from brograph.nn.transformer import TransformerDecoderLayer, TransformerEncoder, TransformerEncoderLayer
 from brograph.system.names import publish as _publish
 from brograph.tensor.restore import Unmatched
 
 __all__ = [
+    "GRU",
     "LSTM",
+    "AdaptiveAvgPool1d",
+    "AdaptiveAvgPool2d",
+    "AvgPool1d",
+    "AvgPool2d",
+    "BatchNorm1d",
     "BatchNorm2d",
     "Conv1d",
     "Conv2d",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
     "Dropout",
     "Embedding",
     "GroupNorm",
     "LayerNorm",
     "Linear",
+    "MaxPool1d",
+    "MaxPool2d",
     "Module",
+    "ModuleList",
     "MultiheadAttention",
     "RMSNorm",
     "Sequential",
+    "TransformerDecoderLayer",
+    "TransformerEncoder",
+    "TransformerEncoderLayer",
     "load_checkpoint",
     "save_checkpoint",
     "seed",

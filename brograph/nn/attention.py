@@ -7,13 +7,14 @@ import numpy as np
 from brograph.ir import dtypes
 from brograph.nn.layers import Linear
 from brograph.nn.module import Module
-from brograph.nn.parameters import as_probability, as_size, float_tensor, normal, parameter, uniform
+from brograph.nn.parameters import as_size, float_tensor, normal, parameter, uniform
 from brograph.nn.randomness import dropped
 from brograph.ops.array.creation import full, zeros
 from brograph.ops.array.elementwise import where
 from brograph.ops.array.products import linear
 from brograph.ops.array.shapes import broadcast_to, concat, permute_dims, split, triu
 from brograph.ops.layers.attention import scaled_dot_product_attention
+from brograph.ops.layers.dropout import as_probability
 from brograph.ops.layers.losses import softmax
 from brograph.ops.support.arguments import DTypeLike, as_shape
 from brograph.ops.support.broadcasting import shaped_as

@@ -3,8 +3,8 @@
 import os
 
 from brograph.formats.weights import load_weights, write_safetensors
-from brograph.nn import randomness
 from brograph.nn.module import Module
+from brograph.ops.layers import dropout
 from brograph.optim.base import Optimiser
 from brograph.system.files import misnamed
 from brograph.tensor.restore import restore
@@ -20,7 +20,7 @@ def _named_states(caller: str, model: Module, optimiser: Optimiser | None) -> di
     states = {f"model.{name}": state for name, state in model._states().items()}
     if optimiser is not None:
         states |= {_OPTIMISER + name: state for name, state in optimiser._states().items()}
-    return states | {"random.key": randomness.key, "random.counter": randomness.counter}
+    return states | {"random.key": dropout.key, "random.counter": dropout.counter}
 
 
 def save_checkpoint(path: str | os.PathLike[str], model: Module, optimiser: Optimiser | None = None) -> None:

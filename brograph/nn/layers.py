@@ -1,11 +1,12 @@
 """The basic layers. Each starts from the distribution that PyTorch's does."""
 
 from brograph.nn.module import Module
-from brograph.nn.parameters import as_probability, as_size, normal, parameter, uniform, value_of
+from brograph.nn.parameters import as_size, normal, parameter, uniform, value_of
 from brograph.nn.randomness import dropped
 from brograph.ops.array.elementwise import equal, stop_gradient, where
 from brograph.ops.array.gather import embedding
 from brograph.ops.array.products import linear
+from brograph.ops.layers.dropout import as_probability
 from brograph.ops.support.arguments import DTypeLike, as_int
 from brograph.ops.support.operands import TensorLike, float_node
 from brograph.tensor.tensor import Tensor

@@ -1,14 +1,16 @@
 """The normalisation layers."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import numpy as np
 
 from brograph.ir import dtypes
 from brograph.nn.module import Module
-from brograph.nn.parameters import as_probability, as_size, float_tensor, parameter, value_of
+from brograph.nn.parameters import as_size, float_tensor, parameter, value_of
 from brograph.ops.array.creation import zeros
 from brograph.ops.array.elementwise import stop_gradient
+from brograph.ops.layers.dropout import as_probability
 from brograph.ops.layers.norms import batch_norm, batch_norm_train, group_norm, layer_norm, rms_norm
 from brograph.ops.support.arguments import DTypeLike, as_float, as_sequence
 from brograph.ops.support.operands import TensorLike, float_node
@@ -86,12 +88,10 @@ class GroupNorm(Module):
         return group_norm(x, self.num_groups, value_of(self.weight), value_of(self.bias), eps=self.eps)
 
 
-class BatchNorm2d(Module):
-    """Normalises `(N, C, H, W)`: while training by the batch's statistics, and otherwise by their running averages.
-
-    With `momentum=None`, every batch counts equally in those.
-    """
-
+class _BatchNorm(Module):
+    _name: ClassVar[str]
+    # The shapes that it takes, by their ranks.
+    _shapes: ClassVar[dict[int, str]]
     running_mean: State
     running_var: State
     num_batches_tracked: State
@@ -107,7 +107,7 @@ class BatchNorm2d(Module):
         bias: bool = True,
         dtype: DTypeLike | None = None,
     ) -> None:
-        layer = "BatchNorm2d"
+        layer = self._name
         self.num_features = as_size(layer, "num_features", num_features)
         self.eps = as_float(layer, "eps", eps)
         self.momentum = None if momentum is None else as_probability(layer, "momentum", momentum)
@@ -120,9 +120,9 @@ class BatchNorm2d(Module):
             self.register_buffer("num_batches_tracked", 0)
 
     def forward(self, x: TensorLike) -> Tensor:
-        x = Tensor(float_node("BatchNorm2d", "x", x))
-        if x.ndim != 4:
-            raise ValueError(f"BatchNorm2d: x must be (N, C, H, W), but got shape {x.shape}")
+        x = Tensor(float_node(self._name, "x", x))
+        if x.ndim not in self._shapes:
+            raise ValueError(f"{self._name}: x must be {' or '.join(self._shapes.values())}, but got shape {x.shape}")
         affine = value_of(self.weight), value_of(self.bias)
         if self.track_running_stats and not self.training:
             return batch_norm(x, self.running_mean.value, self.running_var.value, *affine, eps=self.eps)
@@ -139,3 +139,18 @@ class BatchNorm2d(Module):
                 # Training never reads these, so they would keep the graph of every batch.
                 realize(y, count, self.running_mean.value, self.running_var.value)
         return y
+
+
+class BatchNorm1d(_BatchNorm):
+    """As `BatchNorm2d`, of `(N, C)` or `(N, C, L)`."""
+
+    _name, _shapes = "BatchNorm1d", {2: "(N, C)", 3: "(N, C, L)"}
+
+
+class BatchNorm2d(_BatchNorm):
+    """Normalises `(N, C, H, W)`: while training by the batch's statistics, and otherwise by their running averages.
+
+    With `momentum=None`, every batch counts equally in those.
+    """
+
+    _name, _shapes = "BatchNorm2d", {4: "(N, C, H, W)"}

@@ -7,7 +7,7 @@ import numpy as np
 from brograph.ir import dtypes
 from brograph.ir.node import Array
 from brograph.nn.randomness import next_generator
-from brograph.ops.support.arguments import DTypeLike, as_dtype, as_float, as_int
+from brograph.ops.support.arguments import DTypeLike, as_dtype, as_int
 from brograph.tensor.state import State
 from brograph.tensor.tensor import Tensor, asarray
 
@@ -17,13 +17,6 @@ def as_size(layer: str, name: str, value: Any) -> int:
     if size < 1:
         raise ValueError(f"{layer}: {name} must be at least 1, but got {size}")
     return size
-
-
-def as_probability(layer: str, name: str, value: Any) -> float:
-    probability = as_float(layer, name, value)
-    if not 0 <= probability <= 1:
-        raise ValueError(f"{layer}: {name} must be in [0, 1], but got {probability}")
-    return probability
 
 
 def float_tensor(layer: str, values: Array, dtype: DTypeLike | None) -> Tensor:

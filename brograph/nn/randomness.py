@@ -1,18 +1,11 @@
-"""The one random stream that initialisers and dropout draw from."""
-
-import contextvars
+"""How layers use the random stream."""
 
 import numpy as np
 
-from brograph.ops.array import random
-from brograph.ops.array.elementwise import where
+from brograph.ops.layers import dropout
+from brograph.ops.layers.dropout import counter, key
 from brograph.ops.support.arguments import as_int
-from brograph.tensor.state import State
-from brograph.tensor.tensor import Tensor, asarray
-
-# Made in an empty context, since this module may first be imported while a function is traced.
-key = contextvars.Context().run(State, 0, name="random.key")
-counter = contextvars.Context().run(State, 0, name="random.counter")
+from brograph.tensor.tensor import Tensor
 
 
 def seed(n: int) -> None:
@@ -29,12 +22,4 @@ def next_generator() -> np.random.Generator:
 
 
 def dropped(x: Tensor, p: float) -> Tensor:
-    """`x` with each element zeroed with probability `p`, and the others scaled to keep its mean."""
-    if p == 0:
-        return x
-    position = counter.value
-    counter.value = position + x.size
-    kept = random.bernoulli(key.value, 1 - p, x.shape, counter=position)
-    # Scaled in float32 at least: 16 bits cannot hold the factor well enough.
-    wide = asarray(x, dtype=np.promote_types(x.dtype, np.float32))
-    return asarray(where(kept, wide * (1 / (1 - p) if p < 1 else 0.0), 0.0), dtype=x.dtype)
+    return Tensor(dropout.dropped(x._node, p)) if p else x

@@ -1,18 +1,17 @@
-"""What the optimisers share: the learning rate, the count of steps, and the checks on gradients."""
+"""What the optimisers share: groups of parameters, the count of steps, and how a step is assigned."""
 
 import abc
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from brograph.ir import build, dtypes
 from brograph.ir.node import Node
-from brograph.ir.primitives.elementwise import copy
-from brograph.ops.layers.optim import as_non_negative, learning_rate
-from brograph.ops.support.arguments import as_scalar
-from brograph.ops.support.broadcasting import shaped_as
-from brograph.ops.support.operands import TensorLike, float_node
+from brograph.ops.support.operands import TensorLike
+from brograph.optim.checks import checked_gradients, checked_parameters
+from brograph.optim.groups import ParameterGroup
 from brograph.tensor.attributes import restore_attributes
 from brograph.tensor.restore import restore
 from brograph.tensor.stack import active_trace
@@ -21,43 +20,83 @@ from brograph.tensor.tensor import Tensor, asarray, realize
 from brograph.transforms.modes import note_trained
 from brograph.transforms.scope import unfollowed
 
+# A dict of parameters, or a list of groups: dicts that have one under "params", and any settings of their own.
+Parameters: TypeAlias = Mapping[str, State] | Sequence[Mapping[str, Any]]
+
+
+class _Setting(property):
+    pass
+
+
+def setting(name: str) -> Any:
+    """An optimiser's attribute, which stands for that setting of all its groups."""
+
+    def read(optimiser: "Optimiser") -> Any:
+        first, *others = (group[name] for group in optimiser.param_groups)
+        if others and (active_trace() is not None or any(each != first for each in others)):
+            raise ValueError(f"{optimiser._name}: each group has its own {name}: read param_groups[i][{name!r}]")
+        return first
+
+    def assign(optimiser: "Optimiser", value: Any) -> None:
+        for group in optimiser.param_groups:
+            group[name] = value
+
+    return _Setting(read, assign)
+
 
 class Optimiser(abc.ABC):
-    # The attributes that a step reads. To assign any other would do nothing.
-    _options: tuple[str, ...] = ("lr", "weight_decay", "maximize")
+    lr, weight_decay, maximize = setting("lr"), setting("weight_decay"), setting("maximize")
+    # The schedules of its rates, in the order in which they apply, and the rates that they start from.
+    _schedules: tuple[Any, ...] = ()
+    _first_rates: tuple[float, ...] = ()
 
-    __setstate__ = restore_attributes
-
-    def __init__(self, params: Mapping[str, State], lr: TensorLike, weight_decay: float, maximize: bool) -> None:
+    def __init__(self, params: Parameters, **defaults: Any) -> None:
         self._name = type(self).__name__
-        self._parameters = _checked_parameters(self._name, params)
-        self.weight_decay, self.maximize = as_non_negative(self._name, "weight_decay", weight_decay), bool(maximize)
-        self._lr = State(np.zeros((), np.float64), name="lr")
-        self.lr = lr
+        is_grouped = isinstance(params, list | tuple) and all(isinstance(each, Mapping) for each in params)
+        given: Any = params if is_grouped and params else [{"params": params}]
+        self._groups = tuple(self._group(each, defaults) for each in given)
+        self._parameters: dict[str, State] = {}
+        for group in self._groups:
+            if twice := self._parameters.keys() & group["params"]:
+                raise ValueError(f"{self._name}: {min(twice)!r} is in two groups")
+            self._parameters |= group["params"]
+        checked_parameters(self._name, self._parameters)
         # A count for each parameter, since one that a step leaves out falls behind. They share a state, so one small
         # kernel computes every bias correction. The order is that of the names, which a checkpoint keeps.
-        self._positions = {name: position for position, name in enumerate(sorted(params))}
-        self._steps = State(np.zeros(len(params), np.int64), name="steps")
+        self._positions = {name: position for position, name in enumerate(sorted(self._parameters))}
+        self._steps = State(np.zeros(len(self._parameters), np.int64), name="steps")
+
+    def _group(self, given: Mapping[str, Any], defaults: dict[str, Any]) -> ParameterGroup:
+        if "params" not in given or given.keys() - {"params", *defaults}:
+            allowed = f"'params', and any of {', '.join(defaults)}"
+            raise ValueError(f"{self._name}: a group must have the key {allowed}, but got {list(given)}")
+        settings = {name: given.get(name, value) for name, value in defaults.items()}
+        return ParameterGroup(self._name, checked_parameters(self._name, given["params"]), settings)
+
+    @classmethod
+    def _settings(cls) -> list[str]:
+        return [name for each in cls.__mro__[::-1] for name, member in vars(each).items() if type(member) is _Setting]
 
     @unfollowed
     def __setattr__(self, name: str, value: Any) -> None:
         # A subclass of the user's may have any attributes of its own.
         is_ours = type(self).__module__.startswith("brograph.")
-        if is_ours and name not in self._options and not name.startswith("_"):
-            raise AttributeError(f"{type(self).__name__}: {name} cannot be set: it has {', '.join(self._options)}")
+        if is_ours and not name.startswith("_") and type(getattr(type(self), name, None)) is not _Setting:
+            raise AttributeError(f"{type(self).__name__}: {name} cannot be set: it has {', '.join(self._settings())}")
         super().__setattr__(name, value)
 
-    @property
-    def lr(self) -> Any:
-        """The learning rate: a float, or while tracing a 0-d tensor. A jitted step follows it with no new trace."""
-        return self._lr.value.item() if active_trace() is None else self._lr.value
+    def __setstate__(self, state: Any) -> None:
+        restore_attributes(self, state)
+        if "_groups" not in (held := vars(self)):
+            # Release 0.1.0 had one group, whose settings were attributes but for the rate.
+            rate = held.pop("_lr")
+            group = ParameterGroup(self._name, self._parameters, {name: held.pop(name, 0) for name in self._settings()})
+            group._states["lr"], self._groups = rate, (group,)
 
-    @lr.setter
-    def lr(self, value: TensorLike) -> None:
-        if as_scalar(value) is None:
-            self._lr.value = Tensor(learning_rate(self._name, value, dtypes.float64))
-        else:
-            self._lr.value = as_non_negative(self._name, "lr", value)
+    @property
+    def param_groups(self) -> tuple[ParameterGroup, ...]:
+        """Mappings in which each group's settings can be read and assigned."""
+        return self._groups
 
     @property
     def steps(self) -> Any:
@@ -67,82 +106,70 @@ class Optimiser(abc.ABC):
     def step(self, grads: Mapping[str, TensorLike]) -> None:
         """Updates each parameter that `grads` names. The others stay as they are, and so do their moments."""
         # `jit` sees these reads. To follow the rest, for each parameter, would take longer than tracing it.
-        for name in self._options:
-            vars(self).get(name)
-        self._step(self._checked_gradients(dict(grads) if isinstance(grads, Mapping) else grads))
+        for group in self._groups:
+            vars(group).get("_had_momentum")
+        self._step(dict(grads) if isinstance(grads, Mapping) else grads)
 
     @unfollowed
-    def _step(self, gradients: dict[str, Node]) -> None:
+    def _step(self, grads: Mapping[str, TensorLike]) -> None:
+        gradients = checked_gradients(f"{self._name}.step", self._parameters, grads)
         note_trained([self._parameters[name] for name in gradients])
-        lr = self._lr.value._node
         steps = (self._steps.value + np.array([name in gradients for name in self._positions], np.int64))._node
-        # A state that a program only reads is one of its weights, and to change one of those is slow. So the rate
-        # is written back, which takes no kernel.
-        updates = {self._lr: copy(lr), self._steps: steps, **dict(self._updates(gradients, lr, steps))}
-        values = [Tensor(build.convert(node, state.dtype)) for state, node in updates.items()]
-        assign_together(list(updates), realize(values) if active_trace() is None else values)
+        updates = {self._steps: steps}
+        for group in self._groups:
+            settings, own = group._nodes(), group["params"]
+            by_dtype: defaultdict[dtypes.DType, dict[str, Node]] = defaultdict(dict)
+            for name in filter(own.__contains__, gradients):
+                by_dtype[gradients[name].dtype][name] = gradients[name]
+            for dtype, alike in by_dtype.items():
+                sign = 1 - build.convert(settings["maximize"], dtype) * 2
+                updates.update(
+                    self._updates(group, {name: grad * sign for name, grad in alike.items()}, settings, steps)
+                )
+        assign(updates)
 
     def state_dict(self) -> dict[str, Tensor]:
-        """The learning rate, the counts of steps and the moments."""
+        """The learning rates, the counts of steps, those of any schedules, and the moments."""
         return values_of(self._states())
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         restore(f"{self._name}.load_state_dict", self._states(), state_dict)
 
     @abc.abstractmethod
-    def _updates(self, gradients: dict[str, Node], lr: Node, steps: Node) -> Iterator[tuple[State, Node]]:
-        """States with their new values. `steps` already counts this one."""
+    def _updates(
+        self, group: ParameterGroup, gradients: dict[str, Node], settings: dict[str, Node], steps: Node
+    ) -> Iterator[tuple[State, Node]]:
+        """States with their new values, for some of a group's gradients of one dtype. `steps` counts this one."""
 
     @abc.abstractmethod
     def _moments(self) -> dict[str, dict[str, State]]:
         """Each kind of moment under PyTorch's name for it, with a state for each parameter."""
 
     def _states(self) -> dict[str, State]:
+        rates = {f"lr.{number}" if number else "lr": group._states["lr"] for number, group in enumerate(self._groups)}
+        schedules = {f"schedule.{number}": each._count for number, each in enumerate(self._schedules)}
         moments = {f"{name}.{kind}": each[name] for kind, each in self._moments().items() for name in each}
-        return {"lr": self._lr, "steps": self._steps, **moments}
+        return {**rates, "steps": self._steps, **schedules, **moments}
 
     def _zeros(self) -> dict[str, State]:
-        """A moment for each parameter, in at least `float32`. It takes no memory until it is written."""
-        return {
-            name: State(asarray(np.zeros(state.shape, dtypes.computed_in(state.dtype)), copy=False))
-            for name, state in self._parameters.items()
-        }
+        return zeros_for(self._parameters)
 
     @unfollowed
     def _own(self, name: str, for_all: Node) -> Node:
         """One parameter's element of a vector that is laid out like the counts of steps."""
         return build.reshape(build.narrow(for_all, 0, self._positions[name], 1), ())
 
-    @unfollowed
-    def _checked_gradients(self, grads: Mapping[str, TensorLike]) -> dict[str, Node]:
-        op = f"{self._name}.step"
-        if not isinstance(grads, Mapping):
-            raise TypeError(f"{op}: takes a dict of gradients by parameter name, but got {type(grads).__name__}")
-        if not grads:
-            raise ValueError(f"{op}: got no gradients")
-        gradients = {}
-        for name, grad in grads.items():
-            if name not in self._parameters:
-                raise ValueError(f"{op}: got a gradient for {name!r}, which is not among this optimiser's parameters")
-            state, what = self._parameters[name], f"the gradient of {name!r}"
-            node = shaped_as(op, what, float_node(op, what, grad), state.shape)
-            node = build.convert(node, dtypes.computed_in(state.dtype))
-            gradients[name] = -node if self.maximize else node
-        return gradients
+
+def zeros_for(params: Mapping[str, State]) -> dict[str, State]:
+    """A state for each parameter, in at least `float32`. It takes no memory until it is written."""
+    return {
+        name: State(asarray(np.zeros(state.shape, dtypes.computed_in(state.dtype)), copy=False))
+        for name, state in params.items()
+    }
 
 
-def _checked_parameters(optimiser: str, params: Mapping[str, State]) -> dict[str, State]:
-    if not isinstance(params, Mapping):
-        raise TypeError(
-            f"{optimiser}: params must be a dict such as model.parameters(), but got {type(params).__name__}"
-        )
-    if not params:
-        raise ValueError(f"{optimiser}: params is empty: is the whole model frozen?")
-    first_names: dict[State, str] = {}
-    for name, state in params.items():
-        if not isinstance(state, State) or state.dtype not in dtypes.FLOATS:
-            given = repr(state) if isinstance(state, State) else type(state).__name__
-            raise TypeError(f"{optimiser}: the parameter {name!r} must be a float State, but got {given}")
-        if first_names.setdefault(state, name) != name:
-            raise ValueError(f"{optimiser}: {first_names[state]!r} and {name!r} are one parameter, so give it once")
-    return dict(params)
+@unfollowed
+def assign(updates: Mapping[State, Node]) -> None:
+    """All at once. Outside a trace they are computed now, so that no graph grows from step to step."""
+    values = [Tensor(build.convert(node, state.dtype)) for state, node in updates.items()]
+    assign_together(list(updates), realize(values) if active_trace() is None else values)

@@ -1,24 +1,24 @@
 """Stochastic gradient descent."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from brograph.ir import build
 from brograph.ir.node import Node
-from brograph.ops.layers.optim import as_non_negative, with_decay
-from brograph.ops.support.arguments import as_float
+from brograph.ops.layers.optim import with_decay
 from brograph.ops.support.operands import TensorLike
-from brograph.optim.base import Optimiser
+from brograph.optim.base import Optimiser, Parameters, setting
+from brograph.optim.groups import ParameterGroup
 from brograph.tensor.state import State
 
 
 class SGD(Optimiser):
-    """`torch.optim.SGD`, over a dict of parameters. Without momentum it keeps no velocity."""
+    """`torch.optim.SGD`. Until it has a momentum it keeps no velocity."""
 
-    _options = (*Optimiser._options, "momentum", "dampening", "nesterov")
+    momentum, dampening, nesterov = setting("momentum"), setting("dampening"), setting("nesterov")
 
     def __init__(
         self,
-        params: Mapping[str, State],
+        params: Parameters,
         lr: TensorLike = 1e-3,
         momentum: float = 0.0,
         dampening: float = 0.0,
@@ -27,24 +27,31 @@ class SGD(Optimiser):
         *,
         maximize: bool = False,
     ) -> None:
-        super().__init__(params, lr, weight_decay, maximize)
-        self.momentum = as_non_negative("SGD", "momentum", momentum)
-        self.dampening, self.nesterov = as_float("SGD", "dampening", dampening), bool(nesterov)
-        if nesterov and (not momentum or dampening):
-            raise ValueError(f"SGD: nesterov needs a momentum and no dampening, but got {momentum} and {dampening}")
+        own = {"momentum": momentum, "dampening": dampening, "nesterov": nesterov}
+        super().__init__(params, lr=lr, weight_decay=weight_decay, maximize=maximize, **own)
+        for group in self.param_groups:
+            if group["nesterov"] and (not group["momentum"] or group["dampening"]):
+                given = f"{group['momentum']} and {group['dampening']}"
+                raise ValueError(f"SGD: nesterov needs a momentum and no dampening, but got {given}")
         self._velocities = self._zeros()
 
     def _moments(self) -> dict[str, dict[str, State]]:
-        return {"momentum_buffer": self._velocities} if self.momentum else {}
+        moving = (name for group in self.param_groups if group._had_momentum for name in group["params"])
+        return {"momentum_buffer": {name: self._velocities[name] for name in moving}}
 
-    def _updates(self, gradients: dict[str, Node], lr: Node, steps: Node) -> Iterator[tuple[State, Node]]:
+    def _updates(
+        self, group: ParameterGroup, gradients: dict[str, Node], settings: dict[str, Node], steps: Node
+    ) -> Iterator[tuple[State, Node]]:
+        dtype = next(iter(gradients.values())).dtype
+        lr, decay, momentum = (build.convert(settings[name], dtype) for name in ("lr", "weight_decay", "momentum"))
+        undamped, is_moving = build.convert(1 - settings["dampening"], dtype), settings["momentum"] > 0
         for name, grad in gradients.items():
             param = build.widen(self._parameters[name].value._node)
-            change = grad = with_decay(grad, param, self.weight_decay)
-            if self.momentum:
+            change = grad = with_decay(grad, param, decay)
+            if group._had_momentum:
+                old = self._velocities[name].value._node
                 # The first step's gradient is not dampened.
-                added = build.where(self._own(name, steps) > 1, grad * (1 - self.dampening), grad)
-                velocity = self._velocities[name].value._node * self.momentum + (added if self.dampening else grad)
-                yield self._velocities[name], velocity
-                change = grad + velocity * self.momentum if self.nesterov else velocity
-            yield self._parameters[name], param - build.convert(lr, grad.dtype) * change
+                velocity = old * momentum + grad * build.where(self._own(name, steps) > 1, undamped, 1)
+                yield self._velocities[name], build.where(is_moving, velocity, old)
+                change = build.where(settings["nesterov"] | ~is_moving, grad + velocity * momentum, velocity)
+            yield self._parameters[name], param - lr * change

@@ -32,6 +32,8 @@ def inline(traced: Traced, arguments: Sequence[Tensor], symbols: Mapping[str, Le
     operands = [build.reshape(value, substituted(node.shape, symbols)) for node, value in pairs]
     outputs = map(Tensor, replay(replace(graph, requirements=()), operands, symbols))
     results = trees.filled(traced.results, outputs.__next__)
+    changed = set(traced.changed())
     for state, value in zip(traced.written, outputs, strict=True):
-        state.value = value
+        if state in changed:
+            state.value = value
     return results

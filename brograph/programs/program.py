@@ -28,7 +28,7 @@ from brograph.tensor import encoding, trees
 from brograph.tensor.arrays import DENSE
 from brograph.tensor.capture import unique_name
 from brograph.tensor.dim import Dim
-from brograph.tensor.entropy import ENTROPY
+from brograph.tensor.entropy import Unkept
 from brograph.tensor.spec import Spec, shape_of
 from brograph.tensor.stack import transforms
 from brograph.tensor.state import State, assign_together, read_together
@@ -98,7 +98,7 @@ class Program:
         states = list(self.state.values())
         values = read_together(states)
         copies = {state: State(value, name=state.name) for state, value in zip(states, values, strict=True)}
-        copies[ENTROPY] = ENTROPY
+        copies |= {state: state for state in states if isinstance(state, Unkept)}
         named = {name: copies[state] for name, state in self.state.items()}
         runnable = self._runnable.with_states(copies)
         # It trains its own copies, whatever becomes of the module's parameters.
@@ -213,7 +213,7 @@ def _drafted(fn: Callable[..., Tree], signature: Signature) -> Draft:
     with noting_modes() as noted, typically(typical := signature.typical()):
         traced, states = trace(call, nodes)
     traced = replace(traced, source=replace(traced.graph, typical=typical))
-    return Draft(signature, traced, states, noted.premises(traced.written))
+    return Draft(signature, traced, states, noted.premises(traced.changed()))
 
 
 def _signature(names: Sequence[str], specs: Sequence[Tree]) -> Signature:

@@ -17,6 +17,7 @@ from brograph.formats.bgx.manifest import Derived, Form, Manifest, NamedState, N
 from brograph.formats.bgx.native import write_code
 from brograph.formats.bgx.pieces import covers, rearranges
 from brograph.formats.bgx.recipes import write_recipe
+from brograph.ir.bodies import nested_nodes
 from brograph.ir.buffer import Buffer, Layout, bytes_of
 from brograph.ir.graph import Graph
 from brograph.ir.lengths import evaluate
@@ -104,7 +105,7 @@ def _release() -> str:
 
 
 def _require_no_custom_op(graph: Graph) -> None:
-    for node in graph.nodes:
+    for node in nested_nodes(graph):
         if node.name == "custom":
             raise NotSavable(f"cannot save or pickle the custom op {node.attributes.label}, which is a Python function")
 

@@ -84,7 +84,7 @@ class Signature:
         """A value for each input. A tree may be given whole, or else leaf by leaf."""
         if not positional and named.keys() == self._names.keys():
             return list(map(named.__getitem__, self._names))
-        flat = not any(value is None or isinstance(value, (*trees.BRANCHES, Mapping)) for value in positional)
+        flat = not any(value is None or isinstance(value, trees.BRANCHES) for value in positional)
         if flat and not named and len(positional) == len(self.inputs):
             return list(positional)
         if len(positional) > len(self.parameters):

@@ -1,5 +1,6 @@
 """Runs a plan: native code, with NumPy only for the steps of custom ops."""
 
+import bisect
 import contextlib
 import functools
 import itertools
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from brograph.ir.buffer import Buffer, Empty, aligned_empty
-from brograph.ir.dtypes import DType
+from brograph.ir.dtypes import DType, bool_
 from brograph.ir.interpret import bind_lengths
 from brograph.ir.lengths import Shape, evaluate
 from brograph.ir.node import Array
@@ -22,7 +23,7 @@ from brograph.runtime.counters import Counters
 from brograph.runtime.executable import Allocator, Outcome, Progress, followed, write_back
 from brograph.runtime.loader import Library
 from brograph.runtime.pauses import UNUSED, pause_of, touched
-from brograph.runtime.plan import EagerStep, Fold, KernelStep, Place, Plan, Sizing
+from brograph.runtime.plan import EagerStep, Fold, Jump, KernelStep, Place, Plan, Sizing
 from brograph.runtime.results import Results, require_possible
 from brograph.runtime.runner import Timing
 from brograph.runtime.table import TableBuilder
@@ -34,7 +35,7 @@ _LARGE_ARENA_BYTES = 2**26
 
 
 class _Segment(NamedTuple):
-    """Consecutive native steps from step `start` on, or one eager step."""
+    """Consecutive native steps from step `start` on, or one step that Python takes."""
 
     start: int
     table: native.Table | None
@@ -47,6 +48,7 @@ class Code:
         self.plan, self.library, self.runner = plan, library, runner
         self.builder = TableBuilder(plan, library.__getitem__)
         require_possible(self.builder.arena_bytes)
+        self._in_python = _steps_in_python(plan)
         self.segments = self.segments_of(range(len(plan.steps)))
         kernels = [step for step in plan.steps if isinstance(step, KernelStep)]
         self.launches = len(kernels)
@@ -73,13 +75,20 @@ class Code:
 
     def segments_of(self, numbers: range) -> list[_Segment]:
         segments = []
-        for is_eager, run in itertools.groupby(numbers, lambda number: isinstance(self.plan.steps[number], EagerStep)):
+        for is_in_python, run in itertools.groupby(numbers, self._in_python.__contains__):
             some = list(run)
-            if is_eager:
+            if is_in_python:
                 segments += [_Segment(number, None) for number in some]
             else:
                 segments.append(_Segment(some[0], self.builder.table(range(some[0], some[-1] + 1))))
         return segments
+
+
+def _steps_in_python(plan: Plan) -> set[int]:
+    """The eager steps, and the jumps of the loops around them."""
+    eager = {number for number, step in enumerate(plan.steps) if isinstance(step, EagerStep)}
+    jumps = ((n, sorted([n, n + step.distance])) for n, step in enumerate(plan.steps) if isinstance(step, Jump))
+    return eager | {number for number, (first, stop) in jumps if any(first <= each < stop for each in eager)}
 
 
 @dataclass(eq=False)
@@ -167,7 +176,7 @@ class Bound:
         workspace: native.Workspace,
         progress: Progress | None = None,
     ) -> None:
-        for start, table in segments:
+        for start, table in self._in_turn(segments, arrays, workspace):
             try:
                 if table is None:
                     self._call(self._plan.steps[start], arrays, workspace)
@@ -177,6 +186,19 @@ class Bound:
                     self._runner.run(table, arrays, threads, self._constants, workspace)
             except native.KernelFault as fault:
                 raise self._refusal(fault, start, workspace) from None
+
+    def _in_turn(
+        self, segments: Sequence[_Segment], arrays: list[Array], workspace: native.Workspace
+    ) -> Iterator[_Segment]:
+        """Each segment when it is to run. This takes the jumps among them."""
+        place = 0
+        while place < len(segments):
+            start, table = segment = segments[place]
+            place += 1
+            if table is not None or not isinstance(step := self._plan.steps[start], Jump):
+                yield segment
+            elif bool(self._viewer(arrays, workspace)(step.flag, (), bool_)) == step.when:
+                place = bisect.bisect_left(segments, start + step.distance, key=lambda each: each.start)
 
     def _outputs(self, arrays: list[Array], workspace: native.Workspace) -> list[Array]:
         left = iter(self._copies_from(workspace) if self._plan.measured else ())
@@ -234,7 +256,12 @@ class Bound:
         """Runs the plan. Returns the timing of each of its steps, and the values of its lengths."""
         arrays = [*arrays, *(make(shape, dtype) for make, shape, dtype in self._fresh)]
         with self._workspace(threads) as workspace:
-            times = [each for part in self._code.segments for each in self._timed(part, arrays, threads, workspace)]
+            times = [Timing(0, 0)] * len(self._plan.steps)
+            for segment in self._in_turn(self._code.segments, arrays, workspace):
+                for number, more in enumerate(self._timed(segment, arrays, threads, workspace), segment.start):
+                    times[number] = Timing(
+                        times[number].nanoseconds + more.nanoseconds, times[number].turns + more.turns
+                    )
             return times, self._lengths(workspace)
 
     def stepwise(self, arrays: Sequence[Array], threads: int) -> Iterator["Viewer"]:
@@ -245,7 +272,7 @@ class Bound:
         opening = int(bool(spans) and isinstance(self._plan.steps[0], Sizing))
         with self._workspace(threads) as workspace:
             for span in [range(opening), *(range(max(opening, span.start), span.stop) for span in spans)]:
-                for segment in self._code.segments_of(span):
+                for segment in self._in_turn(self._code.segments_of(span), arrays, workspace):
                     self._timed(segment, arrays, threads, workspace)
                 yield self._viewer(arrays, workspace)
 

@@ -108,7 +108,7 @@ def _require_known(values: Iterable[Any], symbols: set[str]) -> None:
 
 def _foreign(what: str) -> TracerError:
     return TracerError(
-        f"this tensor depends on {what}, which has no value here. While jit, compile or a loop or branch traces a "
-        "function, its tensors cannot be read or realized, and they cannot be used after it: "
+        f"this tensor depends on {what}, which has no value here. While jit, compile, vmap or a loop or branch traces "
+        "a function, its tensors cannot be read or realized, and they cannot be used after it: "
         "return the tensor, or assign it to a State"
     )

@@ -8,7 +8,7 @@ import numpy as np
 
 from brograph.ir import dtypes
 from brograph.tensor.arrays import aligned_copy
-from brograph.tensor.state import State
+from brograph.tensor.state import Count
 from brograph.tensor.tensor import Tensor
 
 
@@ -20,22 +20,27 @@ class _NoLock(contextlib.nullcontext[None]):
         pass
 
 
-class Entropy(State):
-    """An `int64` that the system draws whenever it is read outside a trace, as it is at the start of a call.
+class Unkept(Count):
+    """An `int64` that a trace follows, but that keeps nothing between calls. So calls do not take turns at it."""
 
-    It keeps nothing, so calls do not take turns at it, and no saved file, clone or forked child repeats another.
-    """
-
-    name, _shape, _dtype, _tensor, _shared, _update = "entropy", (), dtypes.int64, None, False, None
+    _shape, _dtype, _tensor, _shared, _update = (), dtypes.int64, None, False, None
     _lock: Any = _NoLock()
 
     def __init__(self) -> None:
         pass
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # A trace does follow an assignment.
         if name == "value":
             super().__setattr__(name, value)
+
+
+class Entropy(Unkept):
+    """The system draws it whenever it is read outside a trace, as it is at the start of a call.
+
+    No saved file, clone or forked child repeats another.
+    """
+
+    name = "entropy"
 
     def _current(self) -> Tensor:
         return Tensor(aligned_copy(np.frombuffer(os.urandom(8), np.int64).reshape(()), self.dtype))

@@ -1,4 +1,4 @@
-"""The transforms that the running code is inside: traces, the bodies of loops and branches, and gradients' tapes."""
+"""The transforms that the running code is inside: traces, bodies of loops and branches, maps and gradients' tapes."""
 
 import contextlib
 from collections.abc import Iterator
@@ -21,6 +21,9 @@ class Transform:
     def write(self, state: Any, value: Node) -> None:
         """Only the innermost trace is given an assignment."""
         raise NotImplementedError
+
+    def note_changing(self, value: Node) -> None:
+        """Says that `value`, if it is a state's, is likely to be another at the next call."""
 
 
 _stack: ContextVar[tuple[Transform, ...]] = ContextVar("transforms", default=())

@@ -43,6 +43,8 @@ class State:
 
     __slots__ = ("__weakref__", "_absence", "_dtype", "_lock", "_shape", "_shared", "_tensor", "_update", "name")
 
+    # Whether it only counts upwards, so that of the values that several examples give it the largest will do.
+    _is_count = False
     # None after a call has failed while writing it, and then `_absence` says why.
     _tensor: Tensor | None
     # Whether anything else may hold `_tensor`. If not, it is a bare array, which the next call may overwrite.
@@ -150,6 +152,13 @@ class State:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return State, (self.value,), (None, {"name": self.name})
+
+
+class Count(State):
+    """A place in a stream, which a batch of examples may leave at the furthest that any of them reached."""
+
+    __slots__ = ()
+    _is_count = True
 
 
 class _Update(Progress):

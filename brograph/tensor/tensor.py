@@ -2,6 +2,7 @@
 
 import math
 import operator
+import sys
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -152,6 +153,15 @@ class Tensor:
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.CPU_DEVICE
 
+    @classmethod
+    def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Lets PyTorch read a tensor, as a module's `load_state_dict` does."""
+        torch = sys.modules["torch"]
+        given = trees.map_with_paths(
+            lambda _, x: torch.from_dlpack(x) if isinstance(x, cls) else x, (args, kwargs or {})
+        )
+        return function(*given[0], **given[1])
+
     def __repr__(self) -> str:
         try:
             array = self.numpy()
@@ -201,6 +211,8 @@ class Tensor:
         def __getitem__(self, key: Any) -> "Tensor": ...
         def __contains__(self, value: Any) -> bool: ...
         def __iter__(self) -> Iterator["Tensor"]: ...
+        @property
+        def at(self) -> Any: ...
         @property
         def T(self) -> "Tensor": ...
         @property

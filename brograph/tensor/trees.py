@@ -1,18 +1,21 @@
-"""Trees: tuples, lists and dicts of trees, `None`, or a leaf, which is anything else."""
+"""Trees: tuples, lists and mappings of trees, `None`, or a leaf, which is anything else."""
 
-from collections import OrderedDict
+import copy
+from collections import OrderedDict, UserDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import MappingProxyType
 from typing import Any, TypeAlias
 
 Tree: TypeAlias = Any
 Path: TypeAlias = tuple[Any, ...]
 
-BRANCHES = (tuple, list, dict)
+CONTAINERS = (tuple, list, dict)
+BRANCHES = (*CONTAINERS, Mapping)
 
 
 def children(branch: Tree) -> Iterable[tuple[Any, Tree]]:
-    """Each child with its key: a dict's key, a named tuple's field, or a position."""
-    if isinstance(branch, dict):
+    """Each child with its key: a mapping's key, a named tuple's field, or a position."""
+    if isinstance(branch, Mapping):
         return branch.items()
     return zip(branch._fields, branch, strict=True) if hasattr(branch, "_fields") else enumerate(branch)
 
@@ -40,7 +43,7 @@ def filled(tree: Tree, take: Callable[[], Any]) -> Tree:
     """A tree of the same structure, whose leaves come from calling `take`."""
     if not isinstance(tree, BRANCHES):
         return None if tree is None else take()
-    return _like(tree, [filled(child, take) for child in (tree.values() if isinstance(tree, dict) else tree)])
+    return _like(tree, [filled(child, take) for child in (tree if isinstance(tree, tuple | list) else tree.values())])
 
 
 def matched(like: Tree, given: Tree, path: Path = ()) -> Iterator[tuple[Path, Tree, Tree]]:
@@ -48,7 +51,7 @@ def matched(like: Tree, given: Tree, path: Path = ()) -> Iterator[tuple[Path, Tr
 
     A branch that `given` does not match comes whole, for the caller to refuse.
     """
-    if isinstance(like, dict) and isinstance(given, Mapping) and given.keys() == like.keys():
+    if isinstance(like, Mapping) and isinstance(given, Mapping) and given.keys() == like.keys():
         given = [given[key] for key in like]
     elif not (isinstance(like, tuple | list) and isinstance(given, tuple | list) and len(given) == len(like)):
         yield path, like, given
@@ -70,7 +73,16 @@ def _like(branch: Tree, items: list[Tree]) -> Tree:
         return (OrderedDict if isinstance(branch, OrderedDict) else dict)(zip(branch, items, strict=True))
     if isinstance(branch, list):
         return items
-    return branch._make(items) if hasattr(branch, "_fields") else tuple(items)
+    if isinstance(branch, tuple):
+        return getattr(branch, "_make", tuple)(items)
+    contents = dict(zip(branch, items, strict=True))
+    if isinstance(branch, UserDict):
+        # A tokenizer's batch is one, whose attributes are of use.
+        like = copy.copy(branch)
+        like.data = contents
+        return like
+    # Nothing says how to make another mapping of the same class.
+    return MappingProxyType(contents) if isinstance(branch, MappingProxyType) else contents
 
 
 def path_text(path: Path) -> str:

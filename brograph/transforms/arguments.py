@@ -1,6 +1,6 @@
 """Gives a traced function copies of its arguments, and does to the caller's lists and dicts what it does to those."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 from brograph.tensor import trees
@@ -8,6 +8,8 @@ from brograph.tensor.quantized import QuantizedTensor
 from brograph.tensor.tensor import Tensor
 from brograph.tensor.trees import Path, Tree
 from brograph.transforms.fingerprint import is_array
+
+_EDITABLE = (list, MutableMapping)
 
 
 def map_arrays(function: Callable[[Path, Any], Any], tree: Tree, path: Path = ()) -> Tree:
@@ -46,7 +48,7 @@ class Copies:
     def __init__(self, tree: Tree) -> None:
         self._parts = list(_parts(tree))
         self._numbers = {id(part): number for number, part in enumerate(self._parts)}
-        self._before = {n: _items(part) for n, part in enumerate(self._parts) if isinstance(part, list | dict)}
+        self._before = {n: _items(part) for n, part in enumerate(self._parts) if isinstance(part, _EDITABLE)}
         # Set by `edits`: the tensors that those take, and whatever else they hold that the function has made.
         self.new_tensors: list[Tensor] = []
         self.new_objects: list[Any] = []
@@ -67,8 +69,8 @@ class Copies:
         return _Part(None) if isinstance(value, Tensor) else value
 
 
-def _items(container: list[Any] | dict[Any, Any]) -> list[Any]:
-    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+def _items(container: list[Any] | MutableMapping[Any, Any]) -> list[Any]:
+    return list(container) if isinstance(container, list) else [*container, *container.values()]
 
 
 def apply_edits(edits: Sequence[Edit], arguments: Tree, new_tensors: Sequence[Tensor]) -> None:
@@ -82,4 +84,4 @@ def apply_edits(edits: Sequence[Edit], arguments: Tree, new_tensors: Sequence[Te
     for number, contents in edits:
         container, contents = parts[number], trees.map_with_paths(filled, contents)
         container.clear()
-        (container.update if isinstance(container, dict) else container.extend)(contents)
+        (container.extend if isinstance(container, list) else container.update)(contents)

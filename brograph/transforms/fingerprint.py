@@ -2,13 +2,12 @@
 
 import dataclasses
 import struct
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from types import MemberDescriptorType
 from typing import Any
 
 import numpy as np
 
-from brograph.tensor import trees
 from brograph.tensor.quantized import QuantizedTensor
 from brograph.tensor.tensor import Tensor
 
@@ -36,9 +35,10 @@ def fingerprint(value: Any, arrays: list[Any] | None, above: tuple[int, ...] = (
     if arrays is not None and kind is QuantizedTensor:
         arrays.extend(value._parts())
         return kind, value.format, value.shape
-    if isinstance(value, dict):
+    # Inside another object, a mapping of some class of its own may be anything, and is compared as an object.
+    if isinstance(value, dict) or (arrays is not None and isinstance(value, Mapping)):
         return kind, *[(fingerprint(key, None), fingerprint(item, arrays, above)) for key, item in value.items()]
-    if isinstance(value, trees.BRANCHES):
+    if isinstance(value, tuple | list):
         return kind, *[fingerprint(item, arrays, above) for item in value]
     return kind, _contents(value, above)
 

@@ -11,6 +11,7 @@ from brograph.ir.node import Node, full, type_text
 from brograph.ir.requirements import require_equal
 from brograph.tensor import trees
 from brograph.tensor.capture import nodes_lock
+from brograph.tensor.stack import transforms
 from brograph.tensor.state import State
 from brograph.tensor.tape import Tape, recording
 from brograph.tensor.tensor import Tensor, asarray, scalar_dtype
@@ -48,11 +49,11 @@ def vjp(fn: Callable[..., Any], *primals: Tree) -> tuple[Tree, Callable[[Tree], 
     The cotangents are a tree like the result. `None` stands for zeros, and those of integer results are ignored.
     """
     require_function("vjp", fn)
-    arguments, variables = _with_variables("vjp", fn, primals, range(len(primals)))
-    structure = _structure(tuple(arguments))
+    arguments, variables = with_variables("vjp", fn, primals, range(len(primals)))
+    structure = structure_of(tuple(arguments))
     with recording(tape := Tape(variables, {})):
         results = as_tensors(f"vjp: the result of {function_name(fn)}", fn(*arguments))
-        pull = _pullback(tape, [tensor._node for tensor in trees.leaves(results)])
+        pull = pullback_of(tape, [tensor._node for tensor in trees.leaves(results)])
 
     def pullback(cotangents: Tree) -> tuple[Tree, ...]:
         gradients = pull(cotangents_like("vjp: the cotangent", cotangents, results))
@@ -97,9 +98,9 @@ def _differentiated(
     @functools.wraps(fn, updated=())
     def both(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         positions = argument_positions(op, "argnums", numbers, len(args))
-        arguments, variables = _with_variables(op, fn, args, positions)
+        arguments, variables = with_variables(op, fn, args, positions)
         chosen = tuple(arguments[position] for position in positions)
-        structure = _structure(chosen if several else chosen[0])
+        structure = structure_of(chosen if several else chosen[0])
         value, gradients = _value_and_gradients(
             op, lambda: fn(*arguments, **kwargs), function_name(fn), Tape(variables, {}), has_aux
         )
@@ -108,7 +109,7 @@ def _differentiated(
     return both
 
 
-def _structure(tree: Tree) -> Tree:
+def structure_of(tree: Tree) -> Tree:
     """A copy without the leaves, in case the function changes a list or dict that it is given."""
     return trees.filled(tree, object)
 
@@ -126,7 +127,7 @@ def _value_and_gradients(
                 f"{op}: {name} read a tensor's value and returned {described(result)}, which has no gradient: "
                 "return a tensor, without item(), float() or numpy()"
             )
-        pull = _pullback(tape, [value._node])
+        pull = pullback_of(tape, [value._node])
     return (value, aux) if has_aux else value, pull([full(1, (), value.dtype)])
 
 
@@ -142,14 +143,14 @@ def _scalar_result(op: str, name: str, result: Any) -> Tensor:
     return value
 
 
-def _pullback(tape: Tape, outputs: Sequence[Node]) -> Callable[[Sequence[Node | None]], list[Tensor]]:
+def pullback_of(tape: Tape, outputs: Sequence[Node]) -> Callable[[Sequence[Node | None]], list[Tensor]]:
     variables = tape.variables
     with nodes_lock:
         pull = autodiff.Pullback(outputs, variables, realized=tape.realized)
     return lambda cotangents: [Tensor(node) for node in autodiff.or_zeros(pull(cotangents), variables)]
 
 
-def _with_variables(
+def with_variables(
     op: str, fn: Callable[..., Any], args: Sequence[Any], positions: Sequence[int]
 ) -> tuple[list[Any], list[Node]]:
     """The arguments with a variable for each leaf of the chosen ones, and those variables."""
@@ -170,6 +171,8 @@ def _variable(op: str, label: str, tensor: Tensor) -> Node:
     if tensor.dtype not in dtypes.INEXACT:
         kind = "an integer" if tensor.dtype in dtypes.INTEGERS else "a bool"
         raise TypeError(f"{op}: can differentiate only with respect to floats, but {label} is {kind} ({tensor.dtype})")
+    for transform in transforms():
+        transform.note_changing(tensor._node)
     return autodiff.variable(tensor._node)
 
 

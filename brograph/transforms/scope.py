@@ -12,9 +12,16 @@ Result = TypeVar("Result")
 
 _PACKAGE = __file__[: __file__.rindex(os.sep + "brograph" + os.sep)] + os.sep + "brograph" + os.sep
 # The parts of brograph whose objects have attributes that users change. The rest depends on its arguments alone.
-_CHANGEABLE_CLASSES = ("brograph.nn.", "brograph.optim.", "brograph.custom_vjp", "brograph.transforms.modes.")
+_CHANGEABLE_CLASSES = (
+    "brograph.nn.",
+    "brograph.optim.",
+    "brograph.llm.lora.",
+    "brograph.custom_vjp",
+    "brograph.transforms.modes.",
+)
 _CHANGEABLE_FILES = tuple(
-    _PACKAGE + os.path.normpath(part) for part in ("nn", "optim/base", "transforms/custom_vjp", "transforms/modes")
+    _PACKAGE + os.path.normpath(part)
+    for part in ("nn", "llm/lora", "optim/base", "optim/lr_scheduler", "transforms/custom_vjp", "transforms/modes")
 )
 # These keep state of their own, which no result depends on.
 _UNFOLLOWED_FILES = (

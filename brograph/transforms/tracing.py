@@ -37,6 +37,7 @@ class Trace(Transform):
         # For each state, in the order that they were first touched: its value on entry, and its value now.
         self.incoming: dict[State, Node] = {}
         self.latest: dict[State, Node] = {}
+        self._changing: set[Node] = set()
 
     def read(self, state: State) -> Node:
         if state not in self.incoming:
@@ -47,6 +48,13 @@ class Trace(Transform):
     def write(self, state: State, value: Node) -> None:
         self.read(state)
         self.latest[state] = value
+
+    def note_changing(self, value: Node) -> None:
+        self._changing.add(value)
+
+    def is_weight(self, state: State) -> bool:
+        """A weight is packed, which is slow to do again. So one that may soon change is written back, at no cost."""
+        return self.latest[state] is self.incoming[state] and self.incoming[state] not in self._changing
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +77,12 @@ class Traced:
     def graph(self) -> Graph:
         return self.source if isinstance(self.source, Graph) else self.source()
 
+    def changed(self) -> list[State]:
+        """The written states, less those that get their own value back."""
+        graph = self.graph
+        pairs = zip(self.written, graph.updates.items(), strict=True)
+        return [state for state, (new, old) in pairs if graph.outputs[new] is not graph.inputs[old]]
+
 
 def placeholder(name: str, shape: Shape, dtype: DType) -> Node:
     return input_(name=name, shape=shape, dtype=dtype)
@@ -83,8 +97,8 @@ def trace(call: Callable[[], Tree], arguments: Sequence[Node]) -> tuple[Traced, 
     with handlers_outside(), inside(states), requirements.collecting() as needed, scopes.of_function(given) as scope:
         results = as_results(call())
 
-    written = tuple(state for state, node in states.incoming.items() if states.latest[state] is not node)
-    read = tuple(state for state, node in states.incoming.items() if states.latest[state] is node)
+    written = tuple(state for state in states.incoming if not states.is_weight(state))
+    read = tuple(filter(states.is_weight, states.incoming))
     outputs = [tensor._node for tensor in trees.leaves(results)]
     require_no_variables([*outputs, *states.latest.values()])
     roots = [*outputs, *(states.latest[state] for state in written)]

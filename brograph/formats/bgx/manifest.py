@@ -3,6 +3,7 @@
 import functools
 import keyword
 from collections import OrderedDict, namedtuple
+from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 from brograph import limits
@@ -145,7 +146,7 @@ def describe_tree(tree: Tree, depth: int = 0) -> Any:
     if depth >= limits.MAX_NESTING:
         raise NotSavable(f"to be saved, inputs and results may be nested at most {limits.MAX_NESTING} deep")
     children = tuple(describe_tree(child, depth + 1) for _, child in trees.children(tree))
-    if isinstance(tree, dict):
+    if isinstance(tree, Mapping):
         keys = tuple(map(_checked_key, tree))
         return Branch("OrderedDict" if isinstance(tree, OrderedDict) else "dict", children, keys)
     if hasattr(tree, "_fields"):

@@ -1,13 +1,15 @@
 """Attention, and the gradients of its queries, keys and values. Neither kernel stores the scores."""
 
+import itertools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from brograph.ir import autodiff, build, dtypes
+from brograph.ir import autodiff, batching, build, dtypes
 from brograph.ir.dtypes import DType
 from brograph.ir.lengths import Length, Shape, estimate, product, total
-from brograph.ir.node import Array, Backward, Gradients, Kind, Node, Primitive, full
+from brograph.ir.node import Array, Backward, Batch, Gradients, Kind, Node, Primitive, full
 from brograph.ir.primitives import composites
 from brograph.ir.primitives.elementwise import tanh
 from brograph.ir.primitives.products import matmul
@@ -115,7 +117,9 @@ def _attention(attributes: Attention, *operands: Array) -> Array:
     return np.concatenate([result, peak, mass], -1) if attributes.with_masses else result
 
 
-def _attention_from_primitives(attributes: Attention, *operands: Node) -> Node:
+def attention_from_primitives(
+    attributes: Attention, *operands: Node, drop: Callable[[Node], Node] | None = None
+) -> Node:
     """Stores the scores. What the kernel never reads is replaced by zeros, since a weight of 0 does not cancel NaN."""
     queries, keys, values, bias, first, stop, scale, cap, sinks = AttentionOperands(*_in_sequence(attributes, operands))
     first, stop = (build.reshape(end, (*end.shape, 1)) for end in (first, stop))
@@ -136,15 +140,24 @@ def _attention_from_primitives(attributes: Attention, *operands: Node) -> Node:
         weights = build.where(build.reduce(weights, "add", [-1]) > 0, weights, np.nan)
     if attributes.drops_nan:
         weights = build.where(weights >= 0, weights, 0)
-    return build.where(sees_keys, matmul(weights, values), 0)
+    return build.where(sees_keys, matmul(drop(weights) if drop else weights, values), 0)
 
 
 def _attention_rule(step: Backward) -> Gradients:
     queries, keys, values, bias, first, stop, scale, _, *extras = step.operands
     if extras or any(step.attributes) or any(step.wanted[3:]):
-        return autodiff.through(_attention_from_primitives, step)
+        return autodiff.through(attention_from_primitives, step)
     parts = _gradients_in_parts(queries, keys, values, step.cotangent, bias, first, stop, scale)
     return [*(build.convert(part, like.dtype) for part, like in zip(parts, step.operands, strict=False)), *[None] * 5]
+
+
+def _batch(step: Batch, from_primitives: Callable[..., Node]) -> Node:
+    """The kernels take any leading axes, but only one scale and one cap."""
+    is_scalar = [not x.shape for x in step.node.operands]
+    if any(itertools.compress(step.is_batched, is_scalar)):
+        return batching.through(from_primitives, step)
+    triples = zip(is_scalar, step.operands, step.all_batched(), strict=True)
+    return step.node.primitive.make(tuple(one if stays else each for stays, one, each in triples), step.attributes)
 
 
 def _attention_samples(draw: Any) -> list[Node]:
@@ -181,6 +194,7 @@ attention: Primitive = Primitive(
     Attention,
     _attention_samples,
     gradient=_attention_rule,
+    batch=lambda step: _batch(step, attention_from_primitives),
     flops=lambda node: _flops(node, 1, 1),
     has_epilogue=True,
     strided=(False,) * 3,
@@ -216,7 +230,7 @@ def _gradients(_: Any, *operands: Array) -> Array:
 def _gradients_from_primitives(_: Any, *operands: Node) -> Node:
     queries, keys, values, cotangents, bias, first, stop, scale = operands
     variables = [autodiff.variable(build.widen(each)) for each in (queries, keys, values)]
-    result = _attention_from_primitives(Attention(False), *variables, bias, first, stop, scale, scale)
+    result = attention_from_primitives(Attention(False), *variables, bias, first, stop, scale, scale)
     parts = autodiff.gradients([result], variables, [cotangents])
     return build.concat([build.reshape(part, (*part.shape[:-2], product(part.shape[-2:]))) for part in parts], -1)
 
@@ -236,6 +250,7 @@ attention_gradient: Primitive = Primitive(
     _gradients,
     samples=_gradient_samples,
     gradient=lambda step: autodiff.through(_gradients_from_primitives, step),
+    batch=lambda step: _batch(step, _gradients_from_primitives),
     flops=lambda node: _flops(node, 3, 2),
     strided=(False,) * 4,
     computes_operands=True,

@@ -5,7 +5,7 @@ from typing import Any
 
 from brograph.ir.dtypes import DType, complex64, float32, uint32, uint64
 from brograph.ir.lengths import Shape
-from brograph.ir.node import Kind, Node, Primitive, full
+from brograph.ir.node import Kind, Node, Primitive, full, with_leading_axis
 from brograph.ir.primitives.elementwise import bitcast, convert
 from brograph.ir.primitives.rules import expect, expect_dtype, partials
 
@@ -32,6 +32,7 @@ complex_: Primitive = Primitive(
     samples=lambda draw: [complex_(draw((37,)), draw((37,)))],
     decompose=_packed,
     gradient=partials(lambda g, *_: parts(g)[0], lambda g, *_: parts(g)[1]),
+    batch=with_leading_axis,
 )
 
 
@@ -51,7 +52,14 @@ def _define_part(name: str, is_imaginary: bool) -> Primitive:
         return [primitive(draw((37,), complex64))]
 
     primitive = Primitive(
-        name, Kind.COMPOSITE, infer, None, samples=samples, decompose=unpacked, gradient=partials(gradient)
+        name,
+        Kind.COMPOSITE,
+        infer,
+        None,
+        samples=samples,
+        decompose=unpacked,
+        gradient=partials(gradient),
+        batch=with_leading_axis,
     )
     return primitive
 

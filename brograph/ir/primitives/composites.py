@@ -8,7 +8,17 @@ import numpy as np
 from brograph.ir import build, dtypes
 from brograph.ir.dtypes import WIDE_FLOATS, DType
 from brograph.ir.lengths import Shape, product
-from brograph.ir.node import Backward, Gradients, Kind, NoAttributes, Node, Primitive, elementwise
+from brograph.ir.node import (
+    Backward,
+    Batch,
+    Gradients,
+    Kind,
+    NoAttributes,
+    Node,
+    Primitive,
+    elementwise,
+    with_leading_axis,
+)
 from brograph.ir.primitives.elementwise import (
     ORDERED,
     abs_,
@@ -20,7 +30,7 @@ from brograph.ir.primitives.elementwise import (
     sqrt,
     unchanged,
 )
-from brograph.ir.primitives.rules import each_operand, expect_dtype, no_gradient, partials
+from brograph.ir.primitives.rules import along_axis, each_operand, expect_dtype, no_gradient, partials
 from brograph.ir.primitives.views import Axis
 
 
@@ -31,6 +41,7 @@ def composite(
     attributes: type[Any] = NoAttributes,
     allowed: Collection[DType] = WIDE_FLOATS,
     gradient: Callable[[Backward], Gradients] | None = None,
+    batch: Callable[[Batch], Node] = with_leading_axis,
 ) -> Primitive:
     """A composite whose operands share a dtype, and whose result has the type of the first."""
 
@@ -38,7 +49,7 @@ def composite(
         expect_dtype(name, allowed, x, *others)
         return x.shape, x.dtype
 
-    return Primitive(name, Kind.COMPOSITE, infer, None, attributes, samples, decompose, gradient=gradient)
+    return Primitive(name, Kind.COMPOSITE, infer, None, attributes, samples, decompose, gradient=gradient, batch=batch)
 
 
 stop_gradient: Primitive = composite(
@@ -130,6 +141,7 @@ softmax: Primitive = composite(
     lambda draw: [softmax(draw((5, 37)), axis=axis) for axis in (0, 1)],
     Axis,
     gradient=each_operand(_softmax_gradient),
+    batch=along_axis,
 )
 log_softmax: Primitive = composite(
     "log_softmax",
@@ -137,6 +149,7 @@ log_softmax: Primitive = composite(
     lambda draw: [log_softmax(draw((5, 37)), axis=axis) for axis in (0, 1)],
     Axis,
     gradient=each_operand(_log_softmax_gradient),
+    batch=along_axis,
 )
 
 
@@ -181,6 +194,14 @@ def _standardize_by_eps(step: Backward) -> Node:
     return build.reshape(build.reduce(terms, "add", range(terms.ndim)), ())
 
 
+def _batch_standardize(step: Batch) -> Node:
+    x, eps = step.all_batched()
+    attributes = step.attributes._replace(axes=tuple(axis + 1 for axis in step.attributes.axes))
+    if step.is_batched[1]:
+        return _standardize(attributes, x, build.reshape(eps, (step.size, *(1,) * step.node.ndim)))
+    return standardize.make((x, step.operands[1]), attributes)
+
+
 # Scales to a mean square of 1 over the axes. The second operand is 0-d, and is added under the root.
 standardize: Primitive = composite(
     "standardize",
@@ -191,4 +212,5 @@ standardize: Primitive = composite(
     ],
     Standardize,
     gradient=each_operand(_standardize_by_x, _standardize_by_eps),
+    batch=_batch_standardize,
 )

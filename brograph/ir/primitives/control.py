@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from brograph.ir import build, control_gradients, dtypes, interpret, scopes
+from brograph.ir import build, control_batching, control_gradients, control_tangents, dtypes, interpret, scopes
 from brograph.ir.bodies import Body, Type, enclose, mentioned, replay, substituted, types_of
 from brograph.ir.dtypes import DType
 from brograph.ir.graph import Graph, defined_by
 from brograph.ir.lengths import Length, Shape, Sym, as_atom, symbol, symbols_of
 from brograph.ir.node import Array, Backward, Gradients, Kind, Node, Primitive, WeightUse, full, stretch
 from brograph.ir.primitives import leaves, updates, views
-from brograph.ir.primitives.custom import result
+from brograph.ir.primitives.custom import results_of
 from brograph.ir.primitives.rules import expect
 
 FLAG: Type = ((), dtypes.bool_)
@@ -72,7 +72,7 @@ def make_loop(
     defines: Sequence[Sym] = (),
 ) -> list[Node]:
     """Carries that change their shapes have the `types`, with one of `defines` for each axis that changes."""
-    return _results(_noted(_loop_node(step, initial, types, defines)))
+    return results_of(_noted(_loop_node(step, initial, types, defines)))
 
 
 def make_scan(
@@ -92,7 +92,7 @@ def make_scan(
     ]:
         body = Body(replace(body.graph, outputs=(*given, *kept)))
     attributes = Scan(body, count, len(scanned), length, reverse, _scan_results(body, count, length))
-    return _results(scan.make((*initial, *scanned, *captured), attributes))[: len(given)]
+    return results_of(scan.make((*initial, *scanned, *captured), attributes))[: len(given)]
 
 
 def make_cond(
@@ -112,7 +112,7 @@ def make_cond(
     pairs = zip(first.graph.outputs, second.graph.outputs, strict=True)
     results = tuple((tuple(map(either, zip(a.shape, b.shape, strict=True))), a.dtype) for a, b in pairs)
     attributes = Cond(first, second, results, tuple(symbols.values()))
-    return _results(_noted(cond.make((condition, *first_captured, *second_captured), attributes)))
+    return results_of(_noted(cond.make((condition, *first_captured, *second_captured), attributes)))
 
 
 def make_length(count: Node) -> Sym:
@@ -149,10 +149,6 @@ def _loop_node(
     results = tuple(types or types_of(initial))
     body, captured = enclose(step, results, may_not_run=is_branch or bool(defines))
     return loop(*initial, *captured, body=body, results=results, defines=tuple(defines))
-
-
-def _results(several: Node) -> list[Node]:
-    return [result(several, position=position) for position in range(len(several.attributes.results))]
 
 
 def _rows(stacks: Sequence[Node]) -> tuple[Type, ...]:
@@ -304,7 +300,7 @@ def _cond_as_loops(attributes: Cond, condition: Node, *captured: Node) -> Node:
     nothing = _unwritten(substituted(attributes.results, dict.fromkeys(own, 0)))
     between = {name: symbol(f"{name}_if") for name in own}
     first = once(attributes.chosen, captured[:count], [*nothing, condition], between)
-    return once(attributes.otherwise, captured[count:], [*_results(first)[:-1], ~condition], {})
+    return once(attributes.otherwise, captured[count:], [*results_of(first)[:-1], ~condition], {})
 
 
 def _unwritten(types: Sequence[Type]) -> list[Node]:
@@ -313,8 +309,8 @@ def _unwritten(types: Sequence[Type]) -> list[Node]:
 
 def _no_loop_gradient(_: Backward) -> Gradients:
     raise TypeError(
-        "cannot differentiate while_loop, whose number of steps is not known beforehand: use scan, or put "
-        "stop_gradient around it"
+        "cannot differentiate while_loop, whose number of steps is not known beforehand: use scan or jvp, or "
+        "put stop_gradient around it"
     )
 
 
@@ -322,7 +318,16 @@ measure: Primitive = Primitive(
     "measure", Kind.EAGER, _measure_type, lambda _, count: count, Measure, group="measure", weights=WeightUse.WHOLE
 )
 loop: Primitive = Primitive(
-    "loop", Kind.EAGER, _loop_type, _run_loop, Loop, gradient=_no_loop_gradient, group="loop", weights=WeightUse.WHOLE
+    "loop",
+    Kind.EAGER,
+    _loop_type,
+    _run_loop,
+    Loop,
+    gradient=_no_loop_gradient,
+    tangent=lambda step: control_tangents.of_loop(step, make_loop),
+    batch=lambda step: control_batching.of_loop(step, make_loop),
+    group="loop",
+    weights=WeightUse.WHOLE,
 )
 scan: Primitive = Primitive(
     "scan",
@@ -332,6 +337,8 @@ scan: Primitive = Primitive(
     Scan,
     decompose=_scan_as_loop,
     gradient=lambda step: control_gradients.of_scan(step, make_scan),
+    tangent=lambda step: control_tangents.of_scan(step, make_scan),
+    batch=lambda step: control_batching.of_scan(step, make_scan),
 )
 cond: Primitive = Primitive(
     "cond",
@@ -341,4 +348,6 @@ cond: Primitive = Primitive(
     Cond,
     decompose=_cond_as_loops,
     gradient=lambda step: control_gradients.of_cond(step, make_cond),
+    tangent=lambda step: control_tangents.of_cond(step, make_cond),
+    batch=lambda step: control_batching.of_cond(step, make_cond),
 )

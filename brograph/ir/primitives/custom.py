@@ -1,15 +1,16 @@
 """Users' NumPy functions and gradient rules as nodes, and how a node has several results."""
 
 import enum
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from brograph.ir import dtypes
+from brograph.ir import batching, dtypes
 from brograph.ir.dtypes import DType
 from brograph.ir.lengths import Shape
-from brograph.ir.node import Array, Backward, Gradients, Kind, Node, Primitive, full, type_text
+from brograph.ir.node import Array, Backward, Batch, Gradients, Kind, Node, Primitive, full, type_text
 from brograph.ir.primitives.rules import expect
 
 
@@ -30,6 +31,8 @@ class Custom(NamedTuple):
     function: Callable[..., Any]
     results: tuple[tuple[Shape, DType], ...]
     gradient: Callable[[Backward], Gradients] | None = None
+    # Whether the function and its gradient rule take any leading axes, as long as all the operands have them.
+    takes_batches: bool = False
 
 
 class NamedRule(str):
@@ -72,7 +75,7 @@ def _result_type(attributes: Result, several: Node) -> tuple[Shape, DType]:
     return results[attributes.position]
 
 
-def _placeholder_type(*_: Any) -> tuple[Shape, DType]:
+def placeholder_type(*_: Any) -> tuple[Shape, DType]:
     return (), dtypes.bool_
 
 
@@ -92,8 +95,44 @@ def _named_rule_gradient(step: Backward) -> Gradients:
     return rule.apply(step)
 
 
+def _batched_results(step: Batch) -> tuple[tuple[Shape, DType], ...]:
+    return tuple(((step.size, *shape), dtype) for shape, dtype in step.attributes.results)
+
+
+def results_of(several: Node) -> list[Node]:
+    return [result(several, position=position) for position in range(len(several.attributes.results))]
+
+
+def _one_by_one(attributes: Custom, is_batched: list[bool], *operands: Array) -> list[Array]:
+    size = len(operands[is_batched.index(True)])
+    pairs = list(zip(operands, is_batched, strict=True))
+    calls = [attributes.function(*(x[n, ...] if own else x for x, own in pairs)) for n in range(size)]
+    if not calls:
+        return [np.empty((0, *shape), dtype) for shape, dtype in attributes.results]
+    return list(map(np.stack, zip(*calls, strict=True)))
+
+
+def _batch_custom(step: Batch) -> list[Node]:
+    attributes = step.attributes._replace(results=_batched_results(step))
+    if attributes.takes_batches:
+        return results_of(custom.make(step.all_batched(), attributes))
+    function = functools.partial(_one_by_one, step.attributes, step.is_batched)
+    gradient = attributes.gradient and batching.gradient_rule(attributes.gradient, step)
+    return results_of(custom.make(step.operands, attributes._replace(function=function, gradient=gradient)))
+
+
+def _batch_named_rule(step: Batch) -> list[Node]:
+    rule = step.attributes.rule
+    if isinstance(rule, NamedRule):
+        rule = NamedRule(rule)
+        rule.apply = batching.gradient_rule(step.attributes.rule.apply, step)
+    return results_of(custom_gradient(*step.operands, rule=rule, results=_batched_results(step)))
+
+
 # A node with a `results` attribute stands for a tuple. Its own type is a placeholder, and only `result` reads it.
-custom: Primitive = Primitive("custom", Kind.EAGER, _placeholder_type, _call, Custom, gradient=_custom_op_gradient)
+custom: Primitive = Primitive(
+    "custom", Kind.EAGER, placeholder_type, _call, Custom, gradient=_custom_op_gradient, batch=_batch_custom
+)
 result: Primitive = Primitive("result", Kind.EAGER, _result_type, lambda a, several: several[a.position], Result)
 
 # Has results with a gradient rule but no values. Each is the first operand of a `straight_through`, so decomposing
@@ -101,9 +140,10 @@ result: Primitive = Primitive("result", Kind.EAGER, _result_type, lambda a, seve
 custom_gradient: Primitive = Primitive(
     "custom_gradient",
     Kind.COMPOSITE,
-    _placeholder_type,
+    placeholder_type,
     None,
     CustomGradient,
     decompose=lambda _, *operands: full(False, (), dtypes.bool_),
     gradient=_named_rule_gradient,
+    batch=_batch_named_rule,
 )

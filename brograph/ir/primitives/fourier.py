@@ -11,7 +11,7 @@ from brograph.ir import dtypes
 from brograph.ir.dtypes import DType
 from brograph.ir.lengths import Length, Shape
 from brograph.ir.node import Array, Backward, Float, Kind, Node, Primitive
-from brograph.ir.primitives.rules import each_operand, expect, expect_dtype
+from brograph.ir.primitives.rules import as_more_rows, each_operand, expect, expect_dtype
 from brograph.system.interrupts import uninterrupted
 
 # The kernel holds so many complex points for each vector lane: half a megabyte with 16 lanes.
@@ -146,6 +146,7 @@ fourier: Primitive = Primitive(
     Fourier,
     _samples,
     gradient=each_operand(_gradient),
+    batch=as_more_rows(),
     flops=_flops,
     computes_operands=True,
 )

@@ -12,11 +12,12 @@ import numpy as np
 from brograph.ir import build, dtypes
 from brograph.ir.dtypes import DType
 from brograph.ir.lengths import Length, Shape
-from brograph.ir.node import Array, Backward, Gradients, Node, Primitive, elementwise, full
+from brograph.ir.node import Array, Backward, Batch, Gradients, Node, Primitive, elementwise, full
 from brograph.ir.primitives import composites, leaves, products, quantized
-from brograph.ir.primitives.rules import expect, expect_dtype, no_gradient
+from brograph.ir.primitives.rules import as_more_rows, expect, expect_dtype, no_gradient
 from brograph.ir.primitives.views import clamp_positions
 from brograph.ir.quantized.storage import PANEL, ROW_MULTIPLE
+from brograph.ir.sliding import merge_axes
 
 
 def entries(attributes: Any, stack: Shape) -> tuple[Any, Any]:
@@ -53,7 +54,9 @@ def _indexed(plain: Primitive, **rules: Any) -> Primitive:
             result[rows] = plain.reference(attributes, x[rows], matrices[number], *(each[rows] for each in factors))
         return result
 
-    return replace(plain, name=name, infer=infer, reference=reference, is_indexed=True, **rules)
+    return replace(
+        plain, name=name, infer=infer, reference=reference, is_indexed=True, **{"batch": as_more_rows(1), **rules}
+    )
 
 
 def _float_gradient(step: Backward) -> Gradients:
@@ -65,6 +68,17 @@ def _float_gradient(step: Backward) -> Gradients:
     is_its_own = elementwise("equal", build.positions((count, 1, 1), 0), build.reshape(indices, (1, indices.size, 1)))
     rows, pulls = (build.where(is_its_own, build.reshape(each, (1, *each.shape)), 0) for each in (x, g))
     return by_x, build.convert(products.matmul(build.transpose(rows), pulls), stack.dtype), None
+
+
+def _float_batch(step: Batch) -> Node:
+    if not step.is_batched[1]:
+        return as_more_rows(1)(step)
+    x, stacks, indices = step.all_batched()
+    # Each example's matrices follow those of the one before.
+    count = stacks.shape[1]
+    inside = build.where((indices >= 0) & (indices < count), indices, count - 1)
+    operands = x, stacks, inside + build.positions(indices.shape, 0) * count
+    return build.reshape(indexed_matmul(*(merge_axes(each, 0) for each in operands)), step.shape)
 
 
 def _quantized_gradient(step: Backward) -> Gradients:
@@ -98,6 +112,7 @@ indexed_matmul: Primitive = _indexed(
         indexed_matmul(draw((2, 40)), build.transpose(draw((5, 19, 40), "float16")), draw((2,), "int64", 0, 4)),
     ],
     gradient=_float_gradient,
+    batch=_float_batch,
     strided=(False, False),
 )
 indexed_quantized_matmul: Primitive = _indexed(

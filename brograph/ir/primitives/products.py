@@ -6,9 +6,12 @@ import numpy as np
 
 from brograph.ir import build, dtypes
 from brograph.ir.dtypes import DType
-from brograph.ir.lengths import Length, Shape
-from brograph.ir.node import Kind, Node, Primitive, WeightUse
+from brograph.ir.lengths import Length, Shape, at_most
+from brograph.ir.node import Batch, Kind, Node, Primitive, WeightUse, with_leading_axis
 from brograph.ir.primitives.rules import expect, expect_dtype, partials
+
+# With no more columns than this, an example's product would leave lanes idle.
+_FEW_COLUMNS = 15
 
 
 def _matmul_type(_: Any, left: Node, right: Node) -> tuple[Shape, DType]:
@@ -44,6 +47,23 @@ def _matmul_by_right(g: Node, _: Node, left: Node, right: Node) -> Node:
     return build.convert(_product_laid_out_as(right, build.transpose(left), g), right.dtype)
 
 
+def _times_shared(lefts: Node, right: Node) -> Node:
+    """One product, whose rows are those of all the examples along the first axis."""
+    beside = build.move_axis(lefts, 0, -3)
+    *batch, size, rows, depth = beside.shape
+    result = matmul(build.reshape(beside, (*batch, size * rows, depth)), right)
+    return build.move_axis(build.reshape(result, (*batch, size, rows, right.shape[-1])), -3, 0)
+
+
+def _batch(step: Batch) -> Node:
+    left, right = step.operands
+    if not step.is_batched[1]:
+        return _times_shared(left, right)
+    if not step.is_batched[0] and at_most(right.shape[-1], _FEW_COLUMNS):
+        return build.transpose(_times_shared(build.transpose(build.widen(right)), build.transpose(left)))
+    return with_leading_axis(step)
+
+
 # Leading axes are equal, not broadcast. Beside a float32 left side, the right may be a 16-bit float.
 matmul: Primitive = Primitive(
     "matmul",
@@ -57,6 +77,7 @@ matmul: Primitive = Primitive(
         matmul(build.transpose(draw((7, 13))), build.transpose(draw((19, 7)))),
     ],
     gradient=partials(_matmul_by_left, _matmul_by_right),
+    batch=_batch,
     has_epilogue=True,
     flops=product_flops,
     strided=(True, False),

@@ -7,10 +7,10 @@ import numpy as np
 from brograph.ir import build, dtypes
 from brograph.ir.dtypes import DType, float32, int8, int16, int32
 from brograph.ir.lengths import Length, Shape, product, round_up
-from brograph.ir.node import Array, Backward, Gradients, Kind, Node, Primitive, WeightUse, elementwise
+from brograph.ir.node import Array, Backward, Batch, Gradients, Kind, Node, Primitive, WeightUse, elementwise
 from brograph.ir.primitives import leaves
 from brograph.ir.primitives.products import matmul, product_flops
-from brograph.ir.primitives.rules import expect, expect_dtype, no_gradient
+from brograph.ir.primitives.rules import as_more_rows, expect, expect_dtype, no_gradient
 from brograph.ir.primitives.views import clamp_positions
 from brograph.ir.quantized import storage
 from brograph.ir.quantized.storage import CHUNK, PANEL, ROW_MULTIPLE, SCHEMES, Scheme
@@ -73,6 +73,12 @@ def _decoded_rows(attributes: Quantized, packed: Array, positions: Array) -> Arr
     return values[places * PANEL + rows % PANEL]
 
 
+def _batch_decoded(step: Batch) -> Node:
+    if step.is_batched[0]:
+        raise TypeError("vmap: cannot map over a quantised matrix")
+    return decoded_rows.make(step.operands, step.attributes)
+
+
 # The rows at `positions`, with their padding. As with `gather`, ops put a `check` in front.
 decoded_rows: Primitive = Primitive(
     "decoded_rows",
@@ -85,6 +91,7 @@ decoded_rows: Primitive = Primitive(
         for name in SCHEMES
     ],
     gradient=no_gradient,
+    batch=_batch_decoded,
 )
 
 
@@ -107,7 +114,9 @@ def _flops(node: Node) -> Length:
     return product_flops(node) * (2 if node.operands[0].dtype == int16 else 1)
 
 
-_PRODUCT: dict[str, Any] = dict(group="matmul", has_epilogue=True, flops=_flops, weights=WeightUse.ENCODED)
+_PRODUCT: dict[str, Any] = dict(
+    batch=as_more_rows(1), group="matmul", has_epilogue=True, flops=_flops, weights=WeightUse.ENCODED
+)
 # x @ matrix.T, on the decoded values.
 quantized_matmul: Primitive = Primitive(
     "quantized_matmul",
@@ -230,5 +239,13 @@ integer_matmul: Primitive = Primitive(
 
 # `quantized_matmul` with its left side rounded to 8 bits. The gradient passes through the rounding.
 rounded_matmul: Primitive = Primitive(
-    "rounded_matmul", Kind.COMPOSITE, _product_type, None, Rounded, None, _rounded_product, gradient=_product_gradient
+    "rounded_matmul",
+    Kind.COMPOSITE,
+    _product_type,
+    None,
+    Rounded,
+    None,
+    _rounded_product,
+    gradient=_product_gradient,
+    batch=as_more_rows(1),
 )

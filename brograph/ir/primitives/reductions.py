@@ -7,9 +7,9 @@ import numpy as np
 from brograph.ir import dtypes
 from brograph.ir.dtypes import DType
 from brograph.ir.lengths import Length, Shape
-from brograph.ir.node import Array, Backward, Kind, Node, Primitive, elementwise, stretch
+from brograph.ir.node import Array, Backward, Kind, Node, Primitive, elementwise, stretch, with_leading_axis
 from brograph.ir.primitives.elementwise import NUMBERS, ORDERED, convert, is_zero
-from brograph.ir.primitives.rules import each_operand, expect, expect_dtype
+from brograph.ir.primitives.rules import along_axes, each_operand, expect, expect_dtype
 from brograph.ir.requirements import require_at_most
 
 _COMBINE = {"add": np.add, "multiply": np.multiply, "maximum": np.maximum, "minimum": np.minimum}
@@ -76,6 +76,7 @@ reduce: Primitive = Primitive(
         reduce(draw((3, 5)), combine="multiply", axes=(1,)),
     ],
     gradient=each_operand(_reduce_gradient),
+    batch=along_axes,
 )
 
 
@@ -108,4 +109,5 @@ top_positions: Primitive = Primitive(
         top_positions(draw((3, 37), dtype), k=k, largest=largest)
         for dtype, k, largest in (("float32", 5, True), ("int8", 37, False), ("uint64", 9, True))
     ],
+    batch=with_leading_axis,
 )

@@ -11,7 +11,7 @@ from brograph.ir.dtypes import DType
 from brograph.ir.lengths import Shape
 from brograph.ir.node import Array, Backward, Gradients, Kind, Node, Primitive
 from brograph.ir.primitives.elementwise import NUMBERS
-from brograph.ir.primitives.rules import each_operand, expect, expect_dtype
+from brograph.ir.primitives.rules import along_axis, each_operand, expect, expect_dtype
 
 
 class Run(NamedTuple):
@@ -86,7 +86,9 @@ def _define(
             for dtype, axis, reverse in cases
         ]
 
-    primitive = Primitive(name, Kind.KERNEL, infer, reference, Run, samples, gradient=gradient, computes_operands=True)
+    primitive = Primitive(
+        name, Kind.KERNEL, infer, reference, Run, samples, gradient=gradient, batch=along_axis, computes_operands=True
+    )
     return primitive
 
 

@@ -9,10 +9,10 @@ from brograph.ir.dtypes import DType
 from brograph.ir.lengths import Shape
 from brograph.ir.node import Array, Backward, Gradients, Kind, Node, Primitive, elementwise, full
 from brograph.ir.primitives.elementwise import ORDERED
-from brograph.ir.primitives.rules import each_operand, expect, expect_dtype
-from brograph.ir.primitives.views import Window, clamp_positions, expect_equal_but_for, gather, slice_
+from brograph.ir.primitives.rules import along_axis, each_operand, expect, expect_dtype
+from brograph.ir.primitives.views import Window, batch_window, clamp_positions, expect_equal_but_for, gather, slice_
 
-_COMBINE = {"add": np.add, "maximum": np.maximum, "minimum": np.minimum}
+_COMBINE = {"add": np.add, "multiply": np.multiply, "maximum": np.maximum, "minimum": np.minimum}
 
 
 class Scatter(NamedTuple):
@@ -58,6 +58,17 @@ def _scatter_gradient(step: Backward) -> Gradients:
         last_turn = scatter(full(0, x.shape, dtypes.int64), positions, turns, axis=axis, combine="set")
         kept = scatter(g, positions, build.full_like(source, 0), axis=axis, combine="set")
         return kept, None, build.where(at_positions(last_turn) > turns, 0, at_positions(g))
+    if combine == "multiply":
+        is_zero = elementwise("equal", source, 0)
+        divisors, ones = build.where(is_zero, 1, source), build.full_like(x, 1)
+        zeros = scatter(build.full_like(x, 0), positions, build.convert(is_zero, x.dtype), axis=axis, combine="add")
+        others = at_positions(g * scatter(x, positions, divisors, axis=axis, combine="multiply")) / divisors
+        has_other_zero = at_positions(zeros) > build.convert(is_zero, x.dtype)
+        return (
+            g * scatter.make((ones, positions, source), step.attributes),
+            None,
+            build.where(has_other_zero, 0, others),
+        )
     # Tied extremes share the gradient.
     stays, wins = elementwise("equal", x, step.result), elementwise("equal", source, at_positions(step.result))
     share = g / scatter(
@@ -88,9 +99,10 @@ scatter: Primitive = Primitive(
     Scatter,
     lambda draw: [
         scatter(draw((5, 19)), draw((5, 19), "int64", 0, 4), draw((5, 19)), axis=axis, combine=combine)
-        for axis, combine in ((0, "add"), (1, "add"), (0, "set"), (1, "maximum"))
+        for axis, combine in ((0, "add"), (1, "add"), (0, "set"), (1, "maximum"), (0, "multiply"))
     ],
     gradient=_scatter_gradient,
+    batch=along_axis,
 )
 update_slice: Primitive = Primitive(
     "update_slice",
@@ -103,5 +115,6 @@ update_slice: Primitive = Primitive(
         lambda step: update_slice.make((step.cotangent, build.full_like(step.operands[1], 0)), step.attributes),
         lambda step: slice_.make((step.cotangent,), step.attributes),
     ),
+    batch=batch_window,
     flops=lambda _: 0,
 )

@@ -7,11 +7,22 @@ import numpy as np
 from brograph.ir import dtypes
 from brograph.ir.dtypes import DType
 from brograph.ir.lengths import Length, Shape, minimum, product, total
-from brograph.ir.node import PRIMITIVES, Array, Backward, Gradients, Kind, Node, Primitive, full
+from brograph.ir.node import (
+    PRIMITIVES,
+    Array,
+    Backward,
+    Batch,
+    Gradients,
+    Kind,
+    Node,
+    Primitive,
+    full,
+    with_leading_axis,
+)
 from brograph.ir.primitives.complex import by_parts
 from brograph.ir.primitives.elementwise import convert
 from brograph.ir.primitives.reductions import reduce
-from brograph.ir.primitives.rules import each_operand, expect, expect_dtype, partials
+from brograph.ir.primitives.rules import along_axis, each_operand, expect, expect_dtype, partials
 from brograph.ir.requirements import require_at_most, require_equal, require_one_or
 
 
@@ -158,16 +169,22 @@ def _stretch_gradient(g: Node, x: Node, axis: int) -> Node:
     return reshape(_broadcast_gradient(split, split, like), shape=x.shape)
 
 
+def ascending(values: Node, window: Window) -> tuple[Node, Window]:
+    """The same positions with positive steps, and `values` in that order."""
+    starts, steps, shape = window
+    ends = tuple(count - 1 if stride < 0 else 0 for stride, count in zip(steps, shape, strict=True))
+    flipped = slice_(values, starts=ends, steps=tuple(-1 if stride < 0 else 1 for stride in steps), shape=shape)
+    starts = tuple(start + end * stride for start, end, stride in zip(starts, ends, steps, strict=True))
+    return flipped, Window(starts, tuple(map(abs, steps)), shape)
+
+
 def _slice_gradient(step: Backward) -> Node:
     """An update of zeros with positive steps, which `cotangents.add_up` turns into a concatenation where it can."""
-    (x,), g, (starts, steps, shape) = step.operands, step.cotangent, step.attributes
-    if 0 in shape:
+    (x,), g, window = step.operands, step.cotangent, step.attributes
+    if 0 in window.shape:
         return full(0, x.shape, x.dtype)
-    if min(steps, default=1) < 0:
-        ends = tuple(count - 1 if stride < 0 else 0 for stride, count in zip(steps, shape, strict=True))
-        g = slice_(g, starts=ends, steps=tuple(-1 if stride < 0 else 1 for stride in steps), shape=shape)
-        starts = tuple(start + end * stride for start, end, stride in zip(starts, ends, steps, strict=True))
-    window = Window(starts, tuple(map(abs, steps)), shape)
+    if min(window.steps, default=1) < 0:
+        g, window = ascending(g, window)
     return PRIMITIVES["update_slice"].make((full(0, x.shape, x.dtype), g), window)
 
 
@@ -191,6 +208,27 @@ def _gather_gradient(step: Backward) -> Node:
     return _converted(by_parts(scattered, _converted(step.cotangent, dtypes.computed_in(table.dtype))), table.dtype)
 
 
+def _to_batched_shape(step: Batch) -> Node:
+    return with_leading_axis(step, shape=step.shape)
+
+
+def batch_window(step: Batch) -> Node:
+    starts, steps, shape = step.attributes
+    return with_leading_axis(step, starts=(0, *starts), steps=(1, *steps), shape=(step.size, *shape))
+
+
+def _batch_gather(step: Batch) -> Node:
+    (table, positions), axis = step.operands, step.attributes.axis
+    if step.is_batched[0]:
+        return along_axis(step)
+    # One longer gather. From a repeated table, the gradient would be a whole table for each example.
+    order = (*range(1, axis + 1), 0, *range(axis + 1, positions.ndim))
+    beside = permute(positions, axes=order)
+    merged = reshape(beside, shape=replace_axis(step.node.shape, axis, step.size * step.node.shape[axis]))
+    found = reshape(gather(table, merged, axis=axis), shape=beside.shape)
+    return permute(found, axes=tuple(map(order.index, range(len(order)))))
+
+
 reshape: Primitive = Primitive(
     "reshape",
     Kind.VIEW,
@@ -200,6 +238,7 @@ reshape: Primitive = Primitive(
     lambda draw: [reshape(permute(draw((6, 35)), axes=(1, 0)), shape=(10, 21))],
     cost=0,
     gradient=partials(lambda g, y, x: g if g.shape == x.shape else reshape(g, shape=x.shape)),
+    batch=_to_batched_shape,
 )
 permute: Primitive = Primitive(
     "permute",
@@ -210,6 +249,7 @@ permute: Primitive = Primitive(
     lambda draw: [permute(draw((3, 19, 5)), axes=(2, 0, 1))],
     cost=0,
     gradient=each_operand(_permute_gradient),
+    batch=lambda step: with_leading_axis(step, axes=(0, *(axis + 1 for axis in step.attributes.axes))),
 )
 broadcast: Primitive = Primitive(
     "broadcast",
@@ -220,6 +260,7 @@ broadcast: Primitive = Primitive(
     lambda draw: [broadcast(draw((1, 3, 1)), shape=(2, 3, 19))],
     cost=0,
     gradient=partials(_broadcast_gradient),
+    batch=_to_batched_shape,
 )
 # Broadcasts an axis whose length may be either 1 or the new one.
 stretch: Primitive = Primitive(
@@ -231,6 +272,7 @@ stretch: Primitive = Primitive(
     lambda draw: [stretch(draw((2, length, 19)), axis=1, length=3) for length in (1, 3)],
     cost=0,
     gradient=lambda step: [_stretch_gradient(step.cotangent, step.operands[0], step.attributes.axis)],
+    batch=along_axis,
 )
 slice_: Primitive = Primitive(
     "slice",
@@ -244,6 +286,7 @@ slice_: Primitive = Primitive(
     ],
     cost=0,
     gradient=each_operand(_slice_gradient),
+    batch=batch_window,
 )
 concat: Primitive = Primitive(
     "concat",
@@ -254,6 +297,7 @@ concat: Primitive = Primitive(
     lambda draw: [concat(*(draw((3, n + 1)) for n in range(count)), axis=1) for count in (3, 9)],
     cost=2,
     gradient=_concat_gradient,
+    batch=along_axis,
 )
 # NumPy's take_along_axis. A position outside the axis reads its last element; ops put a `check` in front.
 gather: Primitive = Primitive(
@@ -265,4 +309,5 @@ gather: Primitive = Primitive(
     lambda draw: [gather(draw((5, 19)), draw((5, 19), "int64", 0, 4), axis=axis) for axis in (0, 1)],
     cost=4,
     gradient=each_operand(_gather_gradient, None),
+    batch=_batch_gather,
 )

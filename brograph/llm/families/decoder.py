@@ -64,6 +64,9 @@ class Decoder:
         **{f"self_attn.{name}_norm": f"attn_{name}_norm" for name in "qk"},
         **{f"mlp.{name}_proj": f"ffn_{name}" for name in ("gate", "up", "down")},
     }
+    # What comes before a layer's number in transformers, and whether its matrices lie transposed there.
+    layers_name: ClassVar[str] = "model.layers"
+    is_stored_transposed: ClassVar[bool] = False
     has_head_norms: ClassVar[bool] = False
     # Whether llama.cpp wants the tensors of `stacks` whole.
     is_saved_stacked: ClassVar[bool] = False
@@ -82,6 +85,8 @@ class Decoder:
     windows: Mapping[int, int]
     has_pairs_together: bool = False
     weights: dict[str, Weight] = field(default_factory=dict, repr=False)
+    # For some of the layers' matrices, what an adapter that is not merged adds to the product.
+    additions: Mapping[str, Callable[[Tensor], Tensor]] = field(default_factory=dict, repr=False)
 
     # Settings.
 
@@ -184,7 +189,7 @@ class Decoder:
     @classmethod
     def converted(cls, name: str, weight: Tensor) -> Tensor:
         """A tensor from a folder, as a GGUF file would have it but for the order of its rows."""
-        return weight
+        return weight.mT if cls.is_stored_transposed and name.startswith("blk.") and weight.ndim == 2 else weight
 
     @property
     def stacks(self) -> Stacks:
@@ -232,15 +237,18 @@ class Decoder:
         """Sequences of these lengths have the same keys for the same tokens only if this is the same."""
         return 0
 
-    def hidden_states(self, batch: Batch) -> Tensor:
-        x = self.embedded(batch)
-        turns = self.turns(batch)
+    def hidden_states(self, batch: Batch, recomputes: bool = False) -> Tensor:
+        """With `recomputes`, a gradient keeps only each layer's input."""
+        x, turns = self.embedded(batch), self.turns(batch)
+        through_layer = bg.checkpoint(self.through_layer) if recomputes else self.through_layer
         for layer in range(self.layers):
-            x = self.added(
-                x, self.attention(layer, self.norm(x, f"blk.{layer}.attn_norm"), batch, turns), layer, "attention"
-            )
-            x = self.added(x, self.feed_forward(layer, self.norm(x, f"blk.{layer}.ffn_norm")), layer, "ffw")
+            x = through_layer(layer, x, batch, turns)
         return x
+
+    def through_layer(self, layer: int, x: Tensor, batch: Batch, turns: list[tuple[Tensor, Tensor] | None]) -> Tensor:
+        attended = self.attention(layer, self.norm(x, f"blk.{layer}.attn_norm"), batch, turns)
+        x = self.added(x, attended, layer, "attention")
+        return self.added(x, self.feed_forward(layer, self.norm(x, f"blk.{layer}.ffn_norm")), layer, "ffw")
 
     def logits(self, hidden_states: Tensor) -> Tensor:
         matrix = self.weights.get("output.weight", self.weights["token_embd.weight"])
@@ -281,7 +289,8 @@ class Decoder:
         return bg.silu(x)
 
     def linear(self, x: Tensor, name: str) -> Tensor:
-        return bg.linear(x, self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias"))
+        y = bg.linear(x, self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias"))
+        return y + self.additions[f"{name}.weight"](x) if f"{name}.weight" in self.additions else y
 
     def norm(self, x: Tensor, name: str) -> Tensor:
         return bg.rms_norm(x, x.shape[-1:], self.vector(f"{name}.weight"), eps=self.eps)

@@ -29,7 +29,8 @@ class GPT2(Decoder):
         **{"ln_1": "attn_norm", "attn.c_attn": "attn_qkv", "attn.c_proj": "attn_output"},
         **{"ln_2": "ffn_norm", "mlp.c_fc": "ffn_up", "mlp.c_proj": "ffn_down"},
     }
-    is_saved_stacked = True
+    layers_name = "transformer.h"
+    is_saved_stacked = is_stored_transposed = True
 
     activation_function: str = "gelu_new"
     scale_attn_weights: bool = True
@@ -65,10 +66,6 @@ class GPT2(Decoder):
     @classmethod
     def gguf_eps_key(cls) -> str:
         return "attention.layer_norm_epsilon"
-
-    @classmethod
-    def converted(cls, name: str, weight: Tensor) -> Tensor:
-        return weight.mT if name.startswith("blk.") and weight.ndim == 2 else weight
 
     def outer_shapes(self) -> Shapes:
         own = {"position_embd.weight": (self.context, self.width), "output_norm.bias": (self.width,)}

@@ -1,6 +1,7 @@
 """Sums of products over labelled axes. Operands are taken in pairs, and a pair of floats is a `matmul` of views."""
 
 import itertools
+import operator
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,10 +9,13 @@ from brograph.ir import build, dtypes
 from brograph.ir.dtypes import DType
 from brograph.ir.lengths import Length, estimate, product
 from brograph.ir.node import Node
+from brograph.ir.primitives.complex import by_parts
+from brograph.ir.primitives.complex_functions import conjugate
 from brograph.ir.requirements import require_equal
 from brograph.ops.array.products import matmul
 from brograph.ops.support.arguments import as_axes, as_axis, as_int, as_sequence
 from brograph.ops.support.broadcasting import common_length, common_shape, restate
+from brograph.ops.support.complex_arithmetic import bilinear
 from brograph.ops.support.operands import TensorLike, as_node, common_dtype, rounded
 from brograph.ops.support.positions import select
 from brograph.ops.support.subscripts import Label, Labels, label_text, parse
@@ -65,7 +69,7 @@ class _Contraction:
         if not axes:
             return factor
         labels = tuple(label for label in factor.labels if label in needed)
-        total = build.reduce(build.convert(factor.node, self.dtype), "add", axes)
+        total = by_parts(lambda part: build.reduce(part, "add", axes), build.convert(factor.node, self.dtype))
         return _Factor(build.reshape(total, self._shape(labels)), labels)
 
     def _cheapest_pair(self, factors: Sequence[_Factor], output: Labels) -> tuple[int, int]:
@@ -97,10 +101,10 @@ class _Contraction:
             [label for label in shared if label not in needed],
         )
         rows, columns = ([label for label in each.labels if label not in shared] for each in (left, right))
-        if self.dtype not in dtypes.FLOATS or not inner or not (rows or columns):
+        if self.dtype not in dtypes.INEXACT or not inner or not (rows or columns):
             labels = (*larger.labels, *(label for label in smaller.labels if label not in shared))
             first, second = (self._grouped(each, [[label] for label in labels]) for each in (left, right))
-            terms = build.convert(first, self.dtype) * build.convert(second, self.dtype)
+            terms = bilinear(operator.mul, build.convert(first, self.dtype), build.convert(second, self.dtype))
             return self._summed(_Factor(terms, labels), needed)
         leading = [[label] for label in batch]
         first, second = self._grouped(left, [*leading, rows, inner]), self._grouped(right, [*leading, inner, columns])
@@ -133,7 +137,7 @@ def _contract(op: str, nodes: Sequence[Node], labelled: Sequence[Labels], output
 
 
 def einsum(*arguments: Any) -> Tensor:
-    """NumPy's `einsum`, of integers or floats: `einsum("ij,jk->ik", a, b)` or `einsum(a, [0, 1], b, [1, 2], [0, 2])`.
+    """NumPy's `einsum`: `einsum("ij,jk->ik", a, b)` or `einsum(a, [0, 1], b, [1, 2], [0, 2])`.
 
     Of more than two operands, the pair that is cheapest to multiply always goes next.
     """
@@ -163,7 +167,7 @@ def tensordot(x1: TensorLike, x2: TensorLike, /, *, axes: int | Sequence[Any] = 
 
 
 def vecdot(x1: TensorLike, x2: TensorLike, /, *, axis: int = -1) -> Tensor:
-    """The dot products of the vectors along `axis` of each tensor. The other axes broadcast."""
+    """The dot products of the vectors along `axis` of each tensor, with `x1` conjugated. The other axes broadcast."""
     op = "vecdot"
     nodes = [as_node(op, x1), as_node(op, x2)]
     left, right = (build.move_axis(node, as_axis(op, axis, node.ndim), -1) for node in nodes)
@@ -171,4 +175,5 @@ def vecdot(x1: TensorLike, x2: TensorLike, /, *, axis: int = -1) -> Tensor:
     require_equal(left.shape[-1], right.shape[-1], message)
     rank = len(common_shape(op, [left.shape[:-1], right.shape[:-1]], "the other axes"))
     labelled: list[Labels] = [tuple(range(1 - x.ndim, 1)) for x in (left, right)]
+    left = conjugate(left) if left.dtype == dtypes.complex64 else left
     return _contract(op, [left, right], labelled, tuple(range(-rank, 0)))

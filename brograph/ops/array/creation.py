@@ -8,6 +8,7 @@ from brograph.ir.dtypes import DType
 from brograph.ir.lengths import Length, Shape
 from brograph.ir.node import Node, elementwise, full as filled
 from brograph.ir.primitives import leaves
+from brograph.ir.primitives.complex import complex_, parts
 from brograph.ir.requirements import require_at_most
 from brograph.ops.support.arguments import (
     DTypeLike,
@@ -24,12 +25,16 @@ from brograph.ops.support.operands import (
     TensorLike,
     as_node,
     as_operand,
+    common_dtype,
+    computable,
     default_dtype,
+    integer_node,
     parameter,
     require_fits,
     rounded,
     scalar_node,
 )
+from brograph.ops.support.positions import checked_positions
 from brograph.tensor.devices import require_cpu
 from brograph.tensor.tensor import Tensor, asarray
 from brograph.transforms.measures import positive_part
@@ -134,6 +139,10 @@ def linspace(
     """`num` evenly spaced floats, `float32` by default, from `start` up to and with `endpoint` including `stop`."""
     require_cpu("linspace", device)
     chosen = as_dtype("linspace", dtype, dtypes.float32)
+    ends = [as_operand("linspace", each) for each in (start, stop)]
+    if chosen == dtypes.complex64 or (dtype is None and common_dtype("linspace", ends) == dtypes.complex64):
+        pairs = zip(*(parts(computable("linspace", each, dtypes.complex64)) for each in ends), strict=True)
+        return Tensor(complex_(*(linspace(Tensor(a), Tensor(b), num, endpoint=endpoint)._node for a, b in pairs)))
     if chosen not in dtypes.FLOATS:
         raise TypeError(f"linspace: dtype must be a float, but got {chosen}")
     count = as_count("linspace", "num", num)
@@ -142,6 +151,16 @@ def linspace(
     steps, index = lengths.maximum(count - 1 if endpoint else count, 1), leaves.iota(length=count)
     values = build.convert(index, dtypes.float64) * ((last - first) / steps) + first
     return rounded(build.where(index < steps, values, last), chosen)
+
+
+def one_hot(x: TensorLike, /, num_classes: LengthLike, *, dtype: DTypeLike | None = None) -> Tensor:
+    """For each integer, a new last axis with a 1 at that place in `[0, num_classes)`. By default it is `int64`."""
+    count = as_count("one_hot", "num_classes", num_classes)
+    classes = checked_positions("one_hot", integer_node("one_hot", "x", x), count, from_end=False)
+    is_own = elementwise(
+        "equal", build.reshape(classes, (*classes.shape, 1)), build.positions((*classes.shape, count), -1)
+    )
+    return rounded(is_own, as_dtype("one_hot", dtype, dtypes.int64))
 
 
 def arange(

@@ -1,12 +1,16 @@
 """Running sums and products along an axis, and differences, which undo the sums."""
 
+import operator
+
 from brograph.ir import build, dtypes, lengths
 from brograph.ir.node import Node, Primitive
 from brograph.ir.primitives import running
+from brograph.ir.primitives.complex import by_parts
 from brograph.ir.primitives.views import replace_axis
 from brograph.ops.array.reductions import total_dtype
 from brograph.ops.support.arguments import DTypeLike, as_axis, as_dtype, as_int
 from brograph.ops.support.broadcasting import shaped_as
+from brograph.ops.support.complex_arithmetic import running_product
 from brograph.ops.support.operands import (
     TensorLike,
     as_node,
@@ -31,7 +35,11 @@ def _cumulative(
     chosen = as_dtype(op, dtype, total_dtype(node.dtype))
     if chosen == dtypes.bool_:
         raise TypeError(f"{op}: dtype must be an integer or a float, but got bool")
-    result = primitive(build.widen(build.convert(node, chosen)), axis=axis, reverse=False)
+    terms = build.widen(build.convert(node, chosen))
+    if chosen == dtypes.complex64 and primitive is running.running_product:
+        result = build.move_axis(running_product(build.move_axis(terms, axis, 0))[1], 0, axis)
+    else:
+        result = by_parts(lambda part: primitive(part, axis=axis, reverse=False), terms)
     return rounded(result if initial is None else build.pad(result, axis, 1, 0, initial), chosen)
 
 
@@ -77,5 +85,5 @@ def diff(
         length = result.shape[axis]
         count = lengths.maximum(length - 1, 0)
         later, earlier = (build.narrow(result, axis, start, count) for start in (length - count, 0))
-        result = later ^ earlier if dtype == dtypes.bool_ else later - earlier
+        result = later ^ earlier if dtype == dtypes.bool_ else by_parts(operator.sub, later, earlier)
     return rounded(result, dtype)

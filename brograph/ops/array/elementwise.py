@@ -389,6 +389,8 @@ def trunc(x: TensorLike, /) -> Tensor:
 def round(x: TensorLike, /, *, straight_through: bool = False) -> Tensor:
     """Rounds to the nearest whole number, halves to the even one. `straight_through` passes the gradient on."""
     if straight_through:
+        if (node := as_node("round", x)).dtype == dtypes.complex64:
+            return Tensor(composites.straight_through(node, round(x)._node))
         return _to_whole("round", lambda x: composites.straight_through(x, pointwise.round_(x)), x)
     return _to_whole("round", pointwise.round_, x)
 

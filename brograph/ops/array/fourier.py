@@ -10,6 +10,7 @@ from brograph.ir.buffer import Buffer
 from brograph.ir.lengths import Length, product
 from brograph.ir.node import Array, Float, Node, elementwise
 from brograph.ir.primitives.complex import complex_, parts
+from brograph.ir.primitives.complex_functions import multiply
 from brograph.ir.primitives.fourier import (
     ACROSS,
     ALONG,
@@ -23,7 +24,6 @@ from brograph.ir.primitives.fourier import (
 from brograph.ir.primitives.views import replace_axis
 from brograph.ir.sliding import span
 from brograph.ops.support.arguments import LengthLike, as_axis, as_length, require_choice
-from brograph.ops.support.complex_arithmetic import multiply
 from brograph.ops.support.operands import TensorLike, as_node
 from brograph.tensor.tensor import Tensor, constant_node
 
@@ -32,6 +32,7 @@ _FEW_LINES = 4
 _MIN_SPLIT_LENGTH = 1024
 # The power of the length that a forward transform is divided by. The inverse is divided by the rest.
 _FORWARD_POWERS = {"backward": 0.0, "ortho": 0.5, "forward": 1.0}
+NORMS = tuple(_FORWARD_POWERS)
 
 
 def transformed(x: Node, transform: Fourier) -> Node:
@@ -127,7 +128,7 @@ def as_transform_length(op: str, name: str, length: Length) -> int:
 def _fft(op: str, x: TensorLike, n: LengthLike | None, axis: int, norm: str, real: bool, inverse: bool) -> Tensor:
     node = as_node(op, x)
     axis = as_axis(op, axis, node.ndim)
-    require_choice(op, "norm", norm, _FORWARD_POWERS)
+    require_choice(op, "norm", norm, NORMS)
     takes_bins = real and inverse
     default = 2 * (node.shape[axis] - 1) if takes_bins else node.shape[axis]
     length = as_transform_length(op, "the length n", default if n is None else as_length(op, "n", n))

@@ -1,8 +1,7 @@
 """`x[...]`, by NumPy's rules: one slice for the basic part of the key, then one gather for its index tensors."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -63,17 +62,32 @@ def _spelled_out(entries: list[Any], shape: Shape) -> list[Any]:
     return [*entries[:at], *[slice(None)] * spare, *entries[at + 1 :]]
 
 
-def _gathered(x: Node, indexed: dict[int, Node], destination: int) -> Node:
-    """Replaces the `indexed` axes by the shape that their positions broadcast to, put at axis `destination`."""
-    shape = common_shape(_OP, [positions.shape for positions in indexed.values()], "the indices' shapes")
-    (_, flat), *others = ((axis, align(positions, shape)) for axis, positions in indexed.items())
-    for axis, positions in others:
-        flat = flat * x.shape[axis] + positions
-    rest = [axis for axis in range(x.ndim) if axis not in indexed]
-    before, after = rest[:destination], rest[destination:]
-    merged = [x.shape[axis] for axis in before]
-    merged += [product(x.shape[axis] for axis in indexed), *(x.shape[axis] for axis in after)]
-    return select(build.reshape(build.permute(x, [*before, *indexed, *after]), merged), flat, destination)
+class Selection(NamedTuple):
+    """What a key picks of a tensor."""
+
+    window: views.Window
+    # The window's elements, without the axes that ints removed and with those that None added.
+    part: Node
+    # The positions along each axis of `part` that has an index tensor, and the axis at which their shape goes.
+    indexed: dict[int, Node]
+    destination: int
+
+    def as_table(self) -> tuple[Node, Node, list[int]]:
+        """`part` with the indexed axes as one at `destination`, the positions in that, and the order of its axes."""
+        x, indexed = self.part, self.indexed
+        shape = common_shape(_OP, [positions.shape for positions in indexed.values()], "the indices' shapes")
+        (_, flat), *others = ((axis, align(positions, shape)) for axis, positions in indexed.items())
+        for axis, positions in others:
+            flat = flat * x.shape[axis] + positions
+        rest = [axis for axis in range(x.ndim) if axis not in indexed]
+        before, after = rest[: self.destination], rest[self.destination :]
+        merged = [x.shape[axis] for axis in before]
+        merged += [product(x.shape[axis] for axis in indexed), *(x.shape[axis] for axis in after)]
+        order = [*before, *indexed, *after]
+        return build.reshape(build.permute(x, order), merged), flat, order
+
+    def read(self) -> Node:
+        return select(*self.as_table()[:2], self.destination) if self.indexed else self.part
 
 
 def _measured_run(part: slice, length: Length) -> Run:
@@ -99,17 +113,14 @@ def _measured_run(part: slice, length: Length) -> Run:
     return Run(positive_part(start) if step > 0 else positive_part(start + 1) - 1, step, count)
 
 
-def _sliced(x: Node, runs: Sequence[Run]) -> Node:
-    if all(run == (0, 1, length) for run, length in zip(runs, x.shape, strict=True)):
-        return x
-    return views.slice_.make((x,), views.Window(*zip(*runs, strict=True)))
-
-
 def getitem(tensor: Tensor, key: Any) -> Tensor:
-    x = tensor._node
+    return Tensor(selection(tensor._node, key).read())
+
+
+def selection(x: Node, key: Any) -> Selection:
     entries = [_entry(item) for item in (key if isinstance(key, tuple) else (key,))]
     runs: list[Run] = []  # One for each axis of x.
-    shape: list[Length] = []  # After slicing, without the axes that ints removed and with those that None added.
+    shape: list[Length] = []  # That of the part.
     indexed: dict[int, Node] = {}  # By axis of `shape`.
 
     def index_next_axis(positions: Node) -> None:
@@ -143,10 +154,12 @@ def getitem(tensor: Tensor, key: Any) -> Tensor:
                 raise IndexError(problem) from None
             for positions in true_indices(entry.values):
                 index_next_axis(positions)
-    result = build.reshape(_sliced(x, runs), shape)
+    window = views.Window(*zip(*runs, strict=True)) if runs else views.Window((), (), ())
+    is_whole = all(run == (0, 1, length) for run, length in zip(runs, x.shape, strict=True))
+    part = build.reshape(x if is_whole else views.slice_.make((x,), window), shape)
     if not indexed:
-        return Tensor(result)
+        return Selection(window, part, indexed, 0)
     # The new axes go where the indices were if those, ints included, stand side by side in the key, and else first.
     advanced = [number for number, entry in enumerate(entries) if isinstance(entry, Node | _Mask | int | Sym)]
     side_by_side = advanced[-1] - advanced[0] + 1 == len(advanced)
-    return Tensor(_gathered(result, indexed, min(indexed) if side_by_side else 0))
+    return Selection(window, part, indexed, min(indexed) if side_by_side else 0)

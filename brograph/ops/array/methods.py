@@ -9,7 +9,7 @@ from brograph.ir import build, dtypes, node
 from brograph.ir.lengths import Sym
 from brograph.ir.primitives import elementwise as pointwise
 from brograph.ir.requirements import require_at_most
-from brograph.ops.array import elementwise, indexing, namespace, products, reductions, shapes
+from brograph.ops.array import at, elementwise, indexing, namespace, products, reductions, shapes
 from brograph.ops.support.shortcuts import binary_shortcut
 from brograph.tensor.dim import Dim
 from brograph.tensor.quantized import QuantizedTensor
@@ -120,6 +120,7 @@ def attach() -> None:
         "__getitem__": indexing.getitem,
         "__iter__": _iterate,
         "__contains__": _contains,
+        "at": property(at.Indexer, doc=f"`x.at[key].set(values)` and its kin. {at.Elements.__doc__}"),
         "T": property(_reversed_axes),
         "mT": property(shapes.matrix_transpose),
         "astype": elementwise.astype,

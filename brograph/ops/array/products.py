@@ -7,7 +7,16 @@ from brograph.ir.node import Node
 from brograph.ir.primitives import indexed, products
 from brograph.ops.array.quantized import is_direct, is_direct_stack, times_indexed, times_transpose, weight_node
 from brograph.ops.support.broadcasting import aligned_to, common_length, expand, joint_shape, restate, shaped_as
-from brograph.ops.support.operands import TensorLike, float_node, integer_node, require_rank, rounded
+from brograph.ops.support.complex_arithmetic import bilinear
+from brograph.ops.support.operands import (
+    TensorLike,
+    as_node,
+    common_dtype,
+    float_node,
+    integer_node,
+    require_rank,
+    rounded,
+)
 from brograph.ops.support.positions import checked_positions
 from brograph.tensor.backlog import watched
 from brograph.tensor.quantized import QuantizedTensor
@@ -19,6 +28,23 @@ def _right_side(x: Node, dtype: DType) -> Node:
     return x if dtypes.computed_in(x.dtype) == dtype else build.convert(x, dtype)
 
 
+def _times(left: Node, right: Node) -> Node:
+    if left.dtype not in dtypes.INTEGERS:
+        return products.matmul(left, right)
+    rows, columns = (
+        build.reshape(left, (*left.shape, 1)),
+        build.reshape(right, (*right.shape[:-2], 1, *right.shape[-2:])),
+    )
+    return build.reshape(build.reduce(rows * columns, "add", [-2]), (*left.shape[:-1], right.shape[-1]))
+
+
+def _side(name: str, x: TensorLike) -> Node:
+    node = weight_node("matmul", name, x) if isinstance(x, QuantizedTensor) else as_node("matmul", x)
+    if node.dtype == dtypes.bool_:
+        raise TypeError(f"matmul: {name} must be a tensor of numbers, but got bool")
+    return node
+
+
 def _product(op: str, left: Node, right: Node, mismatch: str) -> Node:
     """`left @ right`, for a `right` of at least two axes."""
     depth = common_length(left.shape[-1], right.shape[-2], mismatch)
@@ -27,10 +53,10 @@ def _product(op: str, left: Node, right: Node, mismatch: str) -> Node:
     right = restate(right, (*right.shape[:-2], depth, columns))
     if right.ndim == 2:
         rows = build.reshape(left, (product(left.shape[:-1]), depth))
-        return build.reshape(products.matmul(rows, right), (*left.shape[:-1], columns))
+        return build.reshape(bilinear(_times, rows, right), (*left.shape[:-1], columns))
     batch = joint_shape(op, [left, right], "the leading axes", matrices=True)
     own_rows = left.shape[-2:-1]
-    result = products.matmul(expand(left, (*batch, product(own_rows), depth)), expand(right, (*batch, depth, columns)))
+    result = bilinear(_times, expand(left, (*batch, product(own_rows), depth)), expand(right, (*batch, depth, columns)))
     return build.reshape(result, (*batch, *own_rows, columns))
 
 
@@ -42,19 +68,25 @@ def _quantized_product(left: Node, weight: QuantizedTensor, mismatch: str) -> No
 
 
 def matmul(x1: TensorLike, x2: TensorLike, /) -> Tensor:
-    """`x1 @ x2`, of floats. Leading axes broadcast, and a 1-d operand is a vector. One operand may be quantised."""
+    """`x1 @ x2`. Leading axes broadcast, and a 1-d operand is a vector. One operand may be quantised."""
     if isinstance(x1, QuantizedTensor) and isinstance(x2, QuantizedTensor):
         raise TypeError("matmul: only one operand may be quantised: call dequantize on the other")
-    left, right = weight_node("matmul", "x1", x1), weight_node("matmul", "x2", x2)
+    left, right = _side("x1", x1), _side("x2", x2)
     require_rank("matmul", "x1", left, 1)
     require_rank("matmul", "x2", right, 1)
-    plain = [node.dtype for node, given in ((left, x1), (right, x2)) if not isinstance(given, QuantizedTensor)]
-    dtype = dtypes.promote(plain[0], plain[-1])
+    plain = [node for node, given in ((left, x1), (right, x2)) if not isinstance(given, QuantizedTensor)]
+    if len(plain) == 1 and plain[0].dtype not in dtypes.FLOATS:
+        raise TypeError(
+            f"matmul: beside a quantised operand the other must be a float tensor, but got {plain[0].dtype}"
+        )
+    dtype = common_dtype("matmul", plain)
     wide = dtypes.computed_in(dtype)
     mismatch = f"matmul: the inner lengths must be equal, but got shapes {left.shape} and {right.shape}"
     matrix = right if right.ndim > 1 else build.reshape(right, (right.size, 1))
     if is_direct(x1, dtype):
         result = build.transpose(_quantized_product(build.transpose(build.widen(matrix)), x1, mismatch))
+    elif dtype == dtypes.complex64:
+        result = _product("matmul", left, matrix, mismatch)
     else:
         result = _product("matmul", build.convert(left, wide), _right_side(matrix, wide), mismatch)
     return watched(rounded(result if right.ndim > 1 else build.reshape(result, result.shape[:-1]), dtype))

@@ -7,15 +7,27 @@ import numpy as np
 
 from brograph.ir import build, dtypes, lengths
 from brograph.ir.lengths import Length
-from brograph.ir.node import Node, elementwise, full
-from brograph.ir.primitives import elementwise as pointwise, leaves
-from brograph.ops.support.arguments import ShapeLike, as_float, as_int, as_scalar, as_shape
+from brograph.ir.node import Node, elementwise, full, labelled, stretch
+from brograph.ir.primitives import elementwise as pointwise, leaves, reductions
+from brograph.ops.support.arguments import (
+    DTypeLike,
+    ShapeLike,
+    as_axis,
+    as_count,
+    as_dtype,
+    as_float,
+    as_int,
+    as_scalar,
+    as_shape,
+)
 from brograph.ops.support.broadcasting import aligned_to
-from brograph.ops.support.operands import TensorLike, as_node, float_node
+from brograph.ops.support.operands import TensorLike, as_node, float_node, integer_node, rounded
+from brograph.ops.support.positions import select
 from brograph.ops.support.streams import normal_at, uniform_at, word_argument
 from brograph.tensor.dim import Dim
 from brograph.tensor.entropy import ENTROPY
 from brograph.tensor.tensor import Tensor
+from brograph.transforms.mapping import own_part
 
 _ATTEMPTS = 64
 # Ranks after every attempt.
@@ -48,9 +60,8 @@ def key_and_blocks(op: str, key: TensorLike, counter: TensorLike, shape: lengths
 
 def fresh_key() -> Tensor:
     """A 0-d `int64` key from the system's entropy. It is new at each call, in compiled and saved programs too."""
-    key = ENTROPY.value
     # One call draws once, and its further keys count on from that.
-    ENTROPY.value = Tensor(key._node + 1)
+    key, ENTROPY.value = own_part(ENTROPY.value, 1)
     return key
 
 
@@ -78,6 +89,59 @@ def bernoulli(key: TensorLike, p: TensorLike, shape: ShapeLike | None = None, *,
     wanted = chance.shape if shape is None else as_shape(op, shape)
     draws = build.reshape(uniform_at(*key_and_blocks(op, key, counter, wanted)), wanted)
     return Tensor(draws < aligned_to(op, "p", chance, wanted))
+
+
+def _words(op: str, key: TensorLike, counter: TensorLike, shape: lengths.Shape) -> Node:
+    """64 random bits for each element."""
+    stream, blocks = key_and_blocks(op, key, counter, shape)
+    return build.reshape(elementwise("philox", blocks, stream), shape)
+
+
+def randint(
+    key: TensorLike,
+    shape: ShapeLike,
+    minval: TensorLike,
+    maxval: TensorLike,
+    dtype: DTypeLike | None = None,
+    *,
+    counter: TensorLike = 0,
+) -> Tensor:
+    """Integers, `int64` by default, uniform on `[minval, maxval)`. The bounds may be tensors that broadcast to `shape`.
+
+    Each is the remainder of 64 random bits, so the chances are even to within the range over `2**64`.
+    """
+    op = "random.randint"
+    wanted, chosen = as_shape(op, shape), as_dtype(op, dtype, dtypes.int64)
+    if chosen not in dtypes.INTEGERS:
+        raise TypeError(f"{op}: dtype must be an integer, but got {chosen}")
+    bounds = {"minval": minval, "maxval": maxval}
+    low, high = (
+        aligned_to(op, name, build.convert(integer_node(op, name, x), dtypes.int64), wanted)
+        for name, x in bounds.items()
+    )
+    lowest, highest = map(int, dtypes.extremes(chosen))
+    problem = f"{op}: minval must be below maxval, and the values between them must fit {chosen}"
+    if all(type(as_scalar(each)) is int for each in bounds.values()):
+        if not lowest <= minval < maxval <= highest + 1:
+            raise ValueError(f"{problem}, but got {minval} and {maxval}")
+    else:
+        is_valid = (low < high) & (low >= lowest) & (high - 1 <= min(highest, 2**63 - 1))
+        high = pointwise.check(
+            stretch(high, is_valid.shape), is_valid, message=labelled(problem + ", but maxval is {value}")
+        )
+    offsets = _words(op, key, counter, wanted) % build.convert(high - low, dtypes.uint64)
+    return rounded(build.convert(offsets, dtypes.int64) + low, chosen)
+
+
+def permutation(key: TensorLike, x: TensorLike, axis: int = 0, *, counter: TensorLike = 0) -> Tensor:
+    """`x` shuffled along `axis`, or if it is a length `n`, the numbers below that. It uses `n` blocks of the stream."""
+    op = "random.permutation"
+    node = as_node(op, x)
+    if not node.ndim:
+        node = leaves.iota(length=as_count(op, "x", x))
+    axis = as_axis(op, axis, node.ndim)
+    order = reductions.top_positions(_words(op, key, counter, (node.shape[axis],)), k=node.shape[axis], largest=False)
+    return Tensor(select(node, order, axis))
 
 
 def truncated_normal(

@@ -13,6 +13,7 @@ from brograph.ir.primitives.complex import by_parts
 from brograph.ir.requirements import require_at_most
 from brograph.ops.support.arguments import Axes, DTypeLike, LengthLike, as_axes, as_axis, as_count, as_dtype, as_float
 from brograph.ops.support.broadcasting import aligned_to
+from brograph.ops.support.complex_arithmetic import running_product
 from brograph.ops.support.operands import TensorLike, as_node, bool_node, float_dtype
 from brograph.tensor.backlog import watched
 from brograph.tensor.tensor import Tensor
@@ -56,7 +57,10 @@ def _accumulate(op: str, combine: str, x: TensorLike, axis: Axes, dtype: DTypeLi
     if chosen == dtypes.bool_:
         raise TypeError(f"{op}: dtype must be an integer or a float, but got bool")
     if chosen == dtypes.complex64 and combine != "add":
-        raise TypeError(f"{op}: dtype must be an integer or a float, but got complex64")
+        beside = build.permute(build.convert(node, chosen), [*axes, *(n for n in range(node.ndim) if n not in axes)])
+        factors = build.reshape(beside, (product(beside.shape[: len(axes)]), *beside.shape[len(axes) :]))
+        kept = [1 if each in axes else length for each, length in enumerate(node.shape)]
+        return _finish(build.reshape(running_product(factors)[0], kept), chosen, axes, keepdims)
     total = by_parts(lambda part: build.reduce(part, combine, axes), build.widen(build.convert(node, chosen)))
     return _finish(total, chosen, axes, keepdims)
 
@@ -79,6 +83,16 @@ def mean(x: TensorLike, /, *, axis: Axes = None, keepdims: bool = False) -> Tens
     node, axes = _arguments("mean", x, axis)
     average = by_parts(lambda part: composites.mean(part, axes), _fractional(node))
     return _finish(average, float_dtype(node.dtype), axes, keepdims)
+
+
+def logsumexp(x: TensorLike, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """`log(sum(exp(x)))`, without overflow. It is `-inf` over no elements."""
+    node, axes = _arguments("logsumexp", x, axis)
+    wide = _fractional(node)
+    peak = composites.stop_gradient(build.reduce(wide, "maximum", axes))
+    shift = build.where(pointwise.abs_(peak) < np.inf, peak, 0)
+    total = build.reduce(pointwise.exp(wide - shift), "add", axes)
+    return _finish(pointwise.log(total) + shift, float_dtype(node.dtype), axes, keepdims)
 
 
 def _variance(op: str, x: Node, axes: Sequence[int], correction: float) -> Node:

@@ -7,6 +7,7 @@ import numpy as np
 from brograph.ir import build, dtypes
 from brograph.ir.node import Node, elementwise, full
 from brograph.ir.primitives import elementwise as pointwise, leaves, reductions, running, updates, views
+from brograph.ir.primitives.complex import parts
 from brograph.ir.requirements import require_at_most
 from brograph.ops.array.elementwise import comparison_dtype
 from brograph.ops.support.arguments import as_axis, require_choice
@@ -91,10 +92,13 @@ def _unique(op: str, x: TensorLike) -> UniqueAll:
         indices, *others = (asarray(each, dtype=dtypes.int64) for each in arrays)
         return UniqueAll(Tensor(select(build.reshape(node, [node.size]), indices._node, 0)), indices, *others)
     flat, length = build.reshape(node, [node.size]), node.size
-    order = _order(flat, 0, descending=False)
-    ranked = build.widen(select(flat, order, 0))
-    before = build.narrow(build.pad(ranked, 0, 1, 0), 0, 0, length)
-    is_first = ~elementwise("equal", ranked, before) | (build.positions((length,), 0) < 1)
+    # Complex numbers are in the order of their real parts, and then of the others.
+    last, *keys = parts(flat)[::-1] if flat.dtype == dtypes.complex64 else [build.widen(flat)]
+    order, is_first = _order(last, 0, descending=False), build.positions((length,), 0) < 1
+    for key in keys:
+        order = select(order, _order(select(key, order, 0), 0, descending=False), 0)
+    for ranked in (select(key, order, 0) for key in (last, *keys)):
+        is_first = ~elementwise("equal", ranked, build.narrow(build.pad(ranked, 0, 1, 0), 0, 0, length)) | is_first
     starts = true_positions(is_first)
     ends = build.narrow(build.concat([starts, full(length, (1,), dtypes.int64)], 0), 0, 1, starts.size)
     numbers = running.running_sum(build.convert(is_first, dtypes.int64), axis=0, reverse=False) - 1

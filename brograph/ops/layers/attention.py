@@ -14,9 +14,10 @@ from brograph.ir.dtypes import DType
 from brograph.ir.lengths import Length, Shape
 from brograph.ir.node import Node, elementwise, full
 from brograph.ir.primitives import composites, products, views
-from brograph.ir.primitives.attention import attention, listed_pages
+from brograph.ir.primitives.attention import Attention, attention, attention_from_primitives, listed_pages
 from brograph.ir.primitives.elementwise import sqrt, tanh
 from brograph.ir.requirements import require_at_most, require_equal
+from brograph.ops.layers.dropout import as_probability, dropped
 from brograph.ops.support.arguments import as_float, as_int, as_sequence
 from brograph.ops.support.broadcasting import aligned_to, common_length, common_shape, expand, shaped_as
 from brograph.ops.support.operands import TensorLike, as_node, float_node, parameter, require_rank, rounded
@@ -201,6 +202,7 @@ def scaled_dot_product_attention(
     v: TensorLike,
     attn_mask: TensorLike = None,
     *,
+    dropout_p: float = 0.0,
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
@@ -230,6 +232,8 @@ def scaled_dot_product_attention(
 
     With a `page_table`, `(..., n)`, `k` and `v` are pools of pages, `(pages, Hkv, P, D)`, which sequences may share. A
     sequence's `n * P` keys are those of the pages that it lists, and are read where they lie.
+
+    `dropout_p` drops weights as `nn.Dropout` does in training, so pass 0 to evaluate. The scores are then stored.
     """
     op = "scaled_dot_product_attention"
     options = is_causal, scale, enable_gqa, (kv_len, q_offset), window_size, softcap, (cu_seqlens_q, cu_seqlens_k)
@@ -249,8 +253,12 @@ def scaled_dot_product_attention(
     if page_table is not None:
         (grouped[1], listed), (grouped[2], _) = (by_head(pool, table, grouped[0].shape[:-2]) for pool in pools)
         grouped.append(listed)
-    kinds = {"capped": softcap is not None, "paged": page_table is not None}
-    result = attention(*grouped[:6], problem.scale, problem.softcap, *grouped[6:], **kinds)
+    kind = Attention(capped=softcap is not None, paged=page_table is not None)
+    operands = (*grouped[:6], problem.scale, problem.softcap, *grouped[6:])
+    if chance := as_probability(op, "dropout_p", dropout_p):
+        result = attention_from_primitives(kind, *operands, drop=lambda weights: dropped(weights, chance))
+    else:
+        result = attention.make(operands, kind)
     return rounded(build.reshape(result, (*rows, result.shape[-1])), problem.dtype)
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from brograph.ir import build, dtypes
 from brograph.ir.dtypes import DType
 from brograph.ir.lengths import product
-from brograph.ir.node import Node, full
+from brograph.ir.node import Node, Operand, full
 from brograph.ir.primitives import elementwise as pointwise, leaves
 from brograph.ops.support.arguments import ShapeLike, as_float, as_int, as_scalar, as_sequence, as_shape
 from brograph.ops.support.broadcasting import shaped_as
@@ -43,7 +43,7 @@ def _operands(op: str, **tensors: TensorLike) -> tuple[list[Node], list[DType]]:
     return [build.convert(node, wide) for node in nodes], [node.dtype for node in nodes]
 
 
-def with_decay(grad: Node, param: Node, weight_decay: float) -> Node:
+def with_decay(grad: Node, param: Node, weight_decay: Operand) -> Node:
     return grad + param * weight_decay if weight_decay else grad
 
 
@@ -74,23 +74,39 @@ class AdamScales(NamedTuple):
     of_deviation: Node
 
 
-def adam_scales(lr: Node, step: Node, betas: tuple[float, float]) -> AdamScales:
-    def correction(beta: float) -> Node:
+class Beta(NamedTuple):
+    """A moment's rate of decay, and what follows from it. All were computed in `float64`."""
+
+    kept: Operand
+    added: Operand
+    logarithm: Operand
+
+    @classmethod
+    def of_number(cls, beta: float) -> "Beta":
+        return cls(beta, 1 - beta, math.log(beta) if beta else -math.inf)
+
+    @classmethod
+    def of_node(cls, beta: Node, dtype: DType) -> "Beta":
+        return cls(*(build.convert(each, dtype) for each in (beta, 1 - beta, pointwise.log(beta))))
+
+
+def adam_scales(lr: Node, step: Node, betas: Sequence[Beta]) -> AdamScales:
+    def correction(beta: Beta) -> Node:
         # As written, `1 - beta**step` would lose half of float32's digits to cancellation in the first steps.
-        return -pointwise.expm1(build.convert(step, lr.dtype) * (math.log(beta) if beta else -math.inf))
+        return -pointwise.expm1(build.convert(step, lr.dtype) * beta.logarithm)
 
     return AdamScales(lr / correction(betas[0]), 1 / pointwise.sqrt(correction(betas[1])))
 
 
-def adam_moments(grad: Node, m: Node, v: Node, betas: tuple[float, float]) -> tuple[Node, Node]:
-    return m * betas[0] + grad * (1 - betas[0]), v * betas[1] + grad * grad * (1 - betas[1])
+def adam_moments(grad: Node, m: Node, v: Node, betas: Sequence[Beta]) -> tuple[Node, Node]:
+    return m * betas[0].kept + grad * betas[0].added, v * betas[1].kept + grad * grad * betas[1].added
 
 
-def adam_change(m: Node, v: Node, scales: AdamScales, eps: float) -> Node:
+def adam_change(m: Node, v: Node, scales: AdamScales, eps: Operand) -> Node:
     return scales.of_step * m / (pointwise.sqrt(v) * scales.of_deviation + eps)
 
 
-def adam_decay(param: Node, grad: Node, lr: Node, weight_decay: float, decoupled: bool) -> tuple[Node, Node]:
+def adam_decay(param: Node, grad: Node, lr: Node, weight_decay: Operand, decoupled: bool) -> tuple[Node, Node]:
     """The parameter and the gradient, of which weight decay changes one."""
     if decoupled and weight_decay:
         return param * (1 - lr * weight_decay), grad
@@ -122,11 +138,12 @@ def adam_step(
         raise ValueError(f"{op}: step must be at least 1, but got {step}")
     else:
         number = parameter(op, "step", step, value.dtype)
-    rate, betas, eps = learning_rate(op, lr, value.dtype), as_betas(op, betas), as_non_negative(op, "eps", eps)
+    rate, eps = learning_rate(op, lr, value.dtype), as_non_negative(op, "eps", eps)
+    decays = list(map(Beta.of_number, as_betas(op, betas)))
     weight_decay = as_non_negative(op, "weight_decay", weight_decay)
     value, slope = adam_decay(value, slope, rate, weight_decay, decoupled_weight_decay)
-    first, second = adam_moments(slope, first, second, betas)
-    value = value - adam_change(first, second, adam_scales(rate, number, betas), eps)
+    first, second = adam_moments(slope, first, second, decays)
+    value = value - adam_change(first, second, adam_scales(rate, number, decays), eps)
     return rounded(value, kept[0]), rounded(first, kept[2]), rounded(second, kept[3])
 
 

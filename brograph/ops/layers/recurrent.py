@@ -1,5 +1,7 @@
 """Recurrent layers, as scans. Each returns its outputs and then its last state, which the next call can start from."""
 
+from collections.abc import Sequence
+
 from brograph.ir import build, dtypes
 from brograph.ir.dtypes import DType
 from brograph.ir.lengths import Length, Shape
@@ -46,14 +48,10 @@ def lstm_layer(
     projection: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """As `lstm`, in either direction, and with a matrix that narrows `h` at each step."""
-    node, recurrent = float_node(op, "x", x), float_node(op, "weight_hh", weight_hh)
-    if node.ndim not in (2, 3):
-        raise ValueError(f"{op}: x must be 2-d or 3-d, but got shape {node.shape}")
+    (node, time_axis), recurrent = _time_first(op, x, batch_first), float_node(op, "weight_hh", weight_hh)
     if recurrent.ndim != 2:
         raise ValueError(f"{op}: weight_hh must be (4 * H, H), but got shape {recurrent.shape}")
-    time_axis, dtype = int(bool(batch_first) and node.ndim == 3), node.dtype
-    node = build.move_axis(node, time_axis, 0)
-    width = recurrent.shape[1]
+    dtype, width = node.dtype, recurrent.shape[1]
     hidden = width if projection is None else projection._node.shape[1]
 
     def checked(name: str, value: TensorLike, *shape: Length) -> Node:
@@ -80,6 +78,44 @@ def lstm_layer(
     first = _first_state(op, "h0", h0, (*batch, width), dtype), _first_state(op, "c0", c0, (*batch, hidden), dtype)
     (h, c), y = scan(step, first, shares, reverse=reverse)
     return Tensor(build.move_axis(y._node, 0, time_axis)), rounded(h._node, dtype), rounded(c._node, dtype)
+
+
+def gru_layer(
+    op: str,
+    x: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor | None],
+    h0: TensorLike,
+    batch_first: bool,
+    reverse: bool,
+) -> tuple[Tensor, Tensor]:
+    """`(y, h)` of one layer and one direction of PyTorch's GRU. The weights and biases are those of `x` and of `h`."""
+    node, time_axis = _time_first(op, x, batch_first)
+    dtype, hidden = node.dtype, weights[1]._node.shape[1]
+    _fitted(op, "weight_ih", weights[0], (3 * hidden, node.shape[-1]), dtype)
+    shares = linear(Tensor(build.widen(node)), weights[0], biases[0])
+
+    def thirds(gates: Tensor) -> list[Tensor]:
+        return [Tensor(build.narrow(gates._node, -1, n * hidden, hidden)) for n in range(3)]
+
+    def step(h: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
+        given, remembered = thirds(share), thirds(linear(h, weights[1], biases[1]))
+        reset, keep = sigmoid(given[0] + remembered[0]), sigmoid(given[1] + remembered[1])
+        candidate = tanh(given[2] + reset * remembered[2])
+        h = candidate + keep * (h - candidate)
+        return h, rounded(h._node, dtype)
+
+    h, y = scan(step, _first_state(op, "h0", h0, (*node.shape[1:-1], hidden), dtype), shares, reverse=reverse)
+    return Tensor(build.move_axis(y._node, 0, time_axis)), rounded(h._node, dtype)
+
+
+def _time_first(op: str, x: TensorLike, batch_first: bool) -> tuple[Node, int]:
+    """`x` with the steps along its first axis, and the axis that they were along."""
+    node = float_node(op, "x", x)
+    if node.ndim not in (2, 3):
+        raise ValueError(f"{op}: x must be 2-d or 3-d, but got shape {node.shape}")
+    axis = int(bool(batch_first) and node.ndim == 3)
+    return build.move_axis(node, axis, 0), axis
 
 
 def gated_delta_rule(

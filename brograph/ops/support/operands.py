@@ -19,7 +19,7 @@ from brograph.tensor.tensor import Tensor, asarray
 # A tensor, a scalar, a Dim, or anything else that `asarray` takes.
 TensorLike: TypeAlias = Any
 
-# Every other op refuses a complex operand.
+# Every other op, but for those of `linalg`, refuses a complex operand.
 TAKES_COMPLEX = frozenset(
     {
         *complex_arithmetic.RULES,
@@ -28,7 +28,10 @@ TAKES_COMPLEX = frozenset(
         *("reshape", "flatten", "expand_dims", "squeeze", "permute_dims", "matrix_transpose", "moveaxis"),
         *("broadcast_to", "broadcast_arrays", "meshgrid", "tile", "repeat", "flip", "roll"),
         *("concat", "stack", "split", "unstack", "pixel_shuffle", "pixel_unshuffle"),
-        *("take", "take_along_axis", "embedding", "index_copy", "slice_scatter"),
+        *("take", "take_along_axis", "embedding", "index_copy", "slice_scatter", "at", "linspace"),
+        *("prod", "cumulative_sum", "cumulative_prod", "diff", "any", "all", "count_nonzero", "nonzero"),
+        *("unique_all", "unique_counts", "unique_inverse", "unique_values", "matmul", "tensordot", "vecdot", "einsum"),
+        *("fft.fftn", "fft.ifftn", "fft.irfftn", "fft.fftshift", "fft.ifftshift", "random.permutation"),
     }
 )
 
@@ -36,7 +39,8 @@ TAKES_COMPLEX = frozenset(
 def as_operand(op: str, value: TensorLike) -> Operand:
     """A node, or a scalar that has yet to be given a dtype."""
     operand = _as_operand(op, value)
-    if isinstance(operand, Node) and operand.dtype == dtypes.complex64 and op not in TAKES_COMPLEX:
+    is_complex = isinstance(operand, Node) and operand.dtype == dtypes.complex64
+    if is_complex and op not in TAKES_COMPLEX and not op.startswith("linalg."):
         raise TypeError(f"{op}: does not take complex64: use real, imag or abs first")
     return operand
 

@@ -3,18 +3,19 @@
 It is a product whose left side is a view of the padded image, unless its groups are too narrow for one.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from brograph.ir import build, dtypes
+from brograph.ir import batching, build, dtypes
 from brograph.ir.dtypes import DType
 from brograph.ir.lengths import Length, Shape, at_most, estimate, product
-from brograph.ir.node import Backward, Gradients, Kind, Node, Primitive
+from brograph.ir.node import Backward, Batch, Gradients, Kind, Node, Primitive
 from brograph.ir.primitives.convolutions.depthwise import GROUP_WIDTHS, depthwise
 from brograph.ir.primitives.convolutions.phases import by_phases
 from brograph.ir.primitives.convolutions.windows import patches
 from brograph.ir.primitives.products import matmul
-from brograph.ir.primitives.rules import each_operand, expect, expect_dtype
+from brograph.ir.primitives.rules import as_more_rows, each_operand, expect, expect_dtype
 from brograph.ir.requirements import require_at_most, require_equal
 from brograph.ir.sliding import Slide, merge_axes, span
 
@@ -199,6 +200,26 @@ def _weight_sums(x: Node, weight: Node, g: Node, slides: Sequence[Slide], groups
     return _from_groups(matmul(taps, _by_group(g, groups, row_axes)), weight.shape[:-1])
 
 
+def _batch(step: Batch) -> Node:
+    if not step.is_batched[1]:
+        return as_more_rows(1)(step)
+    # Each example has groups of channels of its own.
+    x, weight = (merge_axes(build.move_axis(each, 0, -2), each.ndim - 2) for each in step.all_batched())
+    groups = step.attributes.groups * step.size
+    if not isinstance(groups, int) or not groups:
+        return batching.through(_as_plain_product, step)
+    result = step.node.primitive.make((x, weight), step.attributes._replace(groups=groups))
+    return build.move_axis(build.reshape(result, (*result.shape[:-1], step.size, step.node.shape[-1])), -2, 0)
+
+
+def _as_plain_product(attributes: Convolution | Transposed, x: Node, weight: Node) -> Node:
+    slides = slides_of(attributes, weight)
+    if isinstance(attributes, Transposed):
+        convolved = functools.partial(as_product, multiply=matmul)
+        return by_phases(x, weight, slides, attributes.groups, attributes.lengths, convolved)
+    return as_product(x, weight, slides, attributes.groups, matmul)
+
+
 def _samples(draw: Any) -> list[Node]:
     return [
         convolve(draw((2, 5, 6, 3)), draw((3, 2, 3, 19)), [Slide(3, 2, 1, 1, 0), Slide(2, 1, 2, 0, 1)], 1),
@@ -217,6 +238,7 @@ convolution: Primitive = Primitive(
     _samples,
     _decompose,
     gradient=each_operand(_image_gradient, _weight_gradient),
+    batch=_batch,
 )
 # Of y (N, *counts, outputs) and the same weight, giving (N, *spatial, C).
 transposed_convolution: Primitive = Primitive(
@@ -231,4 +253,5 @@ transposed_convolution: Primitive = Primitive(
     ],
     _decompose_transposed,
     gradient=_transposed_gradient,
+    batch=_batch,
 )

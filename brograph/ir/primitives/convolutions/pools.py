@@ -13,7 +13,7 @@ import numpy as np
 from brograph.ir import build, dtypes, lengths
 from brograph.ir.dtypes import DType
 from brograph.ir.lengths import Shape, product
-from brograph.ir.node import Array, Backward, Kind, Node, Primitive, elementwise, full
+from brograph.ir.node import Array, Backward, Kind, Node, Primitive, elementwise, full, with_leading_axis
 from brograph.ir.primitives.convolutions.windows import Windows, overlap_add, patches
 from brograph.ir.primitives.elementwise import NUMBERS, copy, not_equal
 from brograph.ir.primitives.reductions import identity
@@ -188,4 +188,5 @@ pooling: Primitive = Primitive(
     ],
     _decompose,
     gradient=each_operand(_gradient),
+    batch=with_leading_axis,
 )

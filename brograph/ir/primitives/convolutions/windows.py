@@ -10,7 +10,7 @@ from brograph.ir.dtypes import DType
 from brograph.ir.lengths import Length, Shape
 from brograph.ir.node import Array, Backward, Kind, Node, Primitive, full
 from brograph.ir.primitives.leaves import empty
-from brograph.ir.primitives.rules import each_operand, expect
+from brograph.ir.primitives.rules import along_axis, each_operand, expect
 from brograph.ir.primitives.updates import scatter, update_slice
 from brograph.ir.primitives.views import replace_axis
 from brograph.ir.requirements import require_at_most
@@ -99,6 +99,7 @@ windows: Primitive = Primitive(
     ],
     cost=0,
     gradient=each_operand(_windows_gradient),
+    batch=along_axis,
 )
 
 
