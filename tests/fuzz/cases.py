@@ -14,9 +14,10 @@ from fuzz.gradients import differentiate
 from fuzz.layers import LAYERS
 from fuzz.programs import LONGEST, Program, Unsuitable, Writer
 from fuzz.steps import STEPS, state_changed
+from fuzz.transforms import TRANSFORMS
 
 _MAX_STEPS = 16
-_FAMILIES = [*[ELEMENTWISE] * 10, *[STEPS] * 12, *[LAYERS] * 2, {through_complex: 1}]
+_FAMILIES = [*[ELEMENTWISE] * 10, *[STEPS] * 12, *[LAYERS] * 2, *[TRANSFORMS] * 3, {through_complex: 1}]
 _TARGETS = {
     name: weight
     for name, weight in {"host": 7, "x86-64-v3": 2, "x86-64-v2": 1}.items()

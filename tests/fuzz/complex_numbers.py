@@ -3,6 +3,7 @@
 import contextlib
 
 from brograph.ir import dtypes
+from brograph.ir.primitives.complex_functions import NAMES
 from fuzz.programs import Known, Unsuitable, added, longest, multiplied, need, summed
 from fuzz.steps import gathered, view
 
@@ -36,6 +37,14 @@ def _transformed(w, z):
     )
 
 
+def _function(w, z):
+    """Of the point's direction, halved and moved, which lies far from every pole and cut."""
+    need(z.known.whole and not z.known.error)
+    name = w.one_of(*NAMES)
+    near = f"bg.sign({z}) * 0.25 + (0.5 + 0.5j)"
+    w.let(f"bg.{name}({near}{f', {near}' if name == 'pow' else ''})", Known(8, False, 1e-5))
+
+
 def through_complex(w):
     if w.chance(0.5):
         x = w.pick_float(rank=1)
@@ -45,7 +54,7 @@ def through_complex(w):
         z = _leaf(w, w.new_shape(1))
     for _ in range(w.one_of(1, 2, 3)):
         with contextlib.suppress(Unsuitable):
-            w.one_of(_arithmetic, _arithmetic, view, gathered, _summed, _transformed, _transformed)(w, z)
+            w.one_of(_arithmetic, _arithmetic, view, gathered, _summed, _function, _transformed, _transformed)(w, z)
             z = w.values[-1]
         need(z.dtype == dtypes.complex64)
     if w.chance(0.2):

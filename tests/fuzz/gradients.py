@@ -8,7 +8,7 @@ from fuzz.programs import Known, need
 
 # At these a gradient jumps, so the last bit of an operand could decide it.
 _KINKS = re.compile(r"abs|relu|clip|max|min|topk|sort|hypot")
-_WITHOUT_GRADIENT = re.compile(r"flipped|swapped|rounding_linear|while_loop")
+_WITHOUT_GRADIENT = re.compile(r"flipped|swapped|rounding_linear|while_loop|agreeing")
 
 
 def _is_tame(value):
@@ -38,7 +38,12 @@ def differentiate(w):
     cotangent = w.one_of(w.leaf(result.shape, result.dtype, (-2, 2)), result)
     cotangent = cotangent if cotangent.shape == result.shape else result
     names = ", ".join(map(str, variables))
-    pulled = f"bg.vjp(lambda {names}: [{', '.join(lines)}][-1], {names})[1]({cotangent})"
+    function = f"lambda {names}: [{', '.join(lines)}][-1]"
+    function = f"bg.checkpoint({function})" if w.chance(0.25) else function
+    if w.chance(0.2):
+        w.program.outputs.append(_unbounded(w, f"bg.jvp({function}, [{names}], [{names}])[1]"))
+        return
+    pulled = f"bg.vjp({function}, {names})[1]({cotangent})"
     states = {old: name for name, old in w.states.items()}
     del w.program.outputs[w.one_of(0, 1) :]
     w.program.outputs.append(result)

@@ -237,6 +237,7 @@ def make_graph(folder):
         bg.cond(x[0, 0] < 0, bg.exp, bg.sin, x),
         bg.while_loop(lambda y: bg.sum(y) < 100, lambda y: abs(y) * 2, x),
         bg.vjp(doubled, x)[0],
+        bg.vjp(bg.checkpoint(bg.sin), x)[0],
         bg.scan(lambda total, row: (total + bg.sum(row[row > 0]), total), x[0], x)[0],
         bg.Tensor(leaves.empty(shape=(0, 2), dtype=dtypes.float32)),
     ]

@@ -3,6 +3,7 @@ import pytest
 
 import brograph as bg
 from brograph import nn
+from brograph.ops.layers import dropout
 
 
 class Run:
@@ -27,7 +28,7 @@ class Run:
         return losses
 
     def bits(self):
-        stream = {"key": nn.randomness.key.value, "counter": nn.randomness.counter.value}
+        stream = {"key": dropout.key.value, "counter": dropout.counter.value}
         tensors = self.model.state_dict() | self.optimiser.state_dict() | stream
         return {name: tensor.numpy().tobytes() for name, tensor in tensors.items()}
 

@@ -233,3 +233,40 @@ with bg.options(eager=True):
 def test_refusals(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+def test_a_module_list_is_a_list_that_jit_follows():
+    first, second, third = (nn.Linear(2, 2, bias=False) for _ in range(3))
+    layers = nn.ModuleList([first])
+    count = bg.jit(lambda: sum(layer.weight.value.sum() for layer in layers))
+    count()
+    layers.append(second).insert(0, third)
+    del layers[1]
+    assert list(layers) == [third, second] and layers[-1] is second and len(layers[:1]) == 1
+    assert list(layers.state_dict()) == ["0.weight", "1.weight"]
+    assert count().item() == pytest.approx((third.weight.value + second.weight.value).sum().item())
+    with pytest.raises(TypeError, match="holds modules"):
+        layers.append(bg.relu)
+
+
+def test_a_gru_follows_its_equations():
+    gru, x = nn.GRU(3, 2), np.sin(np.arange(12, dtype=np.float32)).reshape(4, 3)
+    weights, h = {name[:-3]: each.numpy() for name, each in gru.state_dict().items()}, np.zeros(2)
+    for row in x:
+        given = (weights["weight_ih"] @ row + weights["bias_ih"]).reshape(3, 2)
+        kept = (weights["weight_hh"] @ h + weights["bias_hh"]).reshape(3, 2)
+        reset, update = 1 / (1 + np.exp(-given[:2] - kept[:2]))
+        h = (1 - update) * np.tanh(given[2] + reset * kept[2]) + update * h
+    y, last = gru(x)
+    np.testing.assert_allclose([y[-1], last[0]], [h, h], rtol=1e-5)
+
+
+def test_pools_and_transposed_convolutions_of_lines():
+    line = np.float32([[1, 5, 2, 0]])
+    assert [each.tolist() for each in nn.MaxPool1d(2, return_indices=True)(line)] == [[[5, 2]], [[1, 2]]]
+    assert nn.AvgPool1d(2)(line).tolist() == nn.AdaptiveAvgPool1d(2)(line).tolist() == [[3, 1]]
+    spread = nn.ConvTranspose1d(1, 1, 1, 2, bias=False)
+    spread.weight.value = np.ones((1, 1, 1), np.float32)
+    assert spread(line, output_size=[8]).tolist() == [[1, 0, 5, 0, 2, 0, 0, 0]]
+    with pytest.raises(ValueError, match=r"output_size must be \[7\]"):
+        spread(line, output_size=[9])

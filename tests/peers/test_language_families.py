@@ -182,3 +182,32 @@ def test_an_adapter_merges_into_a_folder_and_into_its_gguf_file(name, targets, w
     llm.load(tmp_path / "base").save(tmp_path / "base.gguf")
     for source in ("base", "base.gguf"):
         assert_close(llm.load(tmp_path / source, adapter=lora).logits(IDS), logits_of(torch, theirs))
+
+
+@pytest.mark.parametrize(
+    "name", ["llama 3", "gpt-2", "phi-3, long from the start", "gemma 2", "qwen3 experts in some layers"]
+)
+@pytest.mark.parametrize("source", ["base", "base.gguf"])
+def test_an_adapter_that_was_trained_here_is_pefts(name, source, torch, tmp_path):
+    import peft
+
+    import brograph as bg
+    from brograph import llm
+
+    base = saved(torch, configured(name), tmp_path / "base")
+    if source != "base" and name not in NOT_IN_GGUF:
+        llm.load(tmp_path / "base").save(tmp_path / source)
+    source = tmp_path / (source if name not in NOT_IN_GGUF else "base")
+    ours, ids = llm.LoRA(llm.load(source), rank=4, targets="q_proj" if "experts" in name else None), np.array([IDS])
+    for state in ours.parameters().values():
+        state.value = state.value + 0.05 * bg.random.normal(0, state.shape)
+    ours.save(tmp_path / "lora")
+    theirs = peft.PeftModel.from_pretrained(base, tmp_path / "lora", is_trainable=True).eval()
+    assert_close(llm.load(source, adapter=tmp_path / "lora").logits(IDS), logits_of(torch, theirs))
+
+    loss, grads = bg.jit(bg.nn.value_and_grad(ours, lambda: bg.cross_entropy(ours(ids)[0, :-1], ids[0, 1:])))()
+    with torch.enable_grad():
+        (expected := theirs(torch.tensor(ids), labels=torch.tensor(ids)).loss).backward()
+    assert_close(loss, expected.item())
+    trained = {key.replace(".default", ""): each.grad for key, each in theirs.named_parameters() if each.requires_grad}
+    bg.tree_map(assert_close, grads, trained)

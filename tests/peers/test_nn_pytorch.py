@@ -156,3 +156,65 @@ def test_optimiser(torch, name, options):
         theirs.step()
     for key, state in states.items():
         np.testing.assert_allclose(state.value, tensors[key].detach(), rtol=0, atol=2e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "args", "x"),
+    [
+        ("BatchNorm1d", (3,), draw(5, 3)),
+        ("BatchNorm1d", (3,), draw(5, 3, 4)),
+        ("ConvTranspose1d", (4, 6, 3, 2, 1, 1, 2), draw(2, 4, 5)),
+        ("ConvTranspose2d", (2, 3, (3, 2), (2, 3), (1, 0), 0, 1, False, 2), draw(2, 4, 5)),
+        ("MaxPool1d", (3, 2, 1, 2, True, True), draw(2, 3, 12)),
+        ("MaxPool2d", ((3, 2), None, 1, 1, True), draw(3, 7, 8)),
+        ("AvgPool1d", (3, 2, 1, True, False), draw(3, 12)),
+        ("AvgPool2d", (3, (2, 1), 1), draw(2, 3, 7, 8)),
+        ("AdaptiveAvgPool1d", (3,), draw(2, 3, 7)),
+        ("AdaptiveAvgPool2d", ((None, 3),), draw(2, 3, 7, 8)),
+        ("GRU", (3, 5), draw(4, 3)),
+        ("GRU", (3, 5, 2, True, True, 0, True), draw(2, 4, 3)),
+        ("TransformerEncoderLayer", (8, 2, 16, 0), draw(5, 2, 8)),
+        ("TransformerEncoderLayer", (8, 2, 16, 0, "gelu", 0.01, True, True, False), draw(2, 5, 8)),
+    ],
+)
+def test_a_layer_of_the_kit(torch, name, args, x):
+    compare(torch, *pair(torch, name, *args), x)
+
+
+def test_further_arguments_of_the_kits_layers(torch):
+    compare(torch, *pair(torch, "GRU", 3, 5, 2, False), draw(4, 2, 3), draw(2, 2, 5))
+    compare(torch, *pair(torch, "ConvTranspose2d", 2, 3, 3, 2), draw(1, 2, 4, 5), output_size=[10, 11])
+    masks = {"tgt_mask": ~np.tri(3, dtype=bool), "memory_key_padding_mask": PADDING, "tgt_is_causal": True}
+    compare(torch, *pair(torch, "TransformerDecoderLayer", 8, 2, 16, 0), draw(3, 2, 8), draw(5, 2, 8), **masks)
+
+
+def test_a_state_dict_goes_to_pytorch(torch):
+    def network(nn):
+        encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2, nn.LayerNorm(8))
+        return nn.ModuleList([encoder, nn.BatchNorm1d(5)])
+
+    ours, theirs = network(bg.nn), network(torch.nn)
+    ours[0].layers[1].linear1.bias.value = draw(16)
+    ours[1](x := draw(2, 5, 8))
+    theirs.load_state_dict(ours.state_dict())
+    ours.eval(), theirs.eval()
+    np.testing.assert_allclose(ours[1](ours[0](x)), theirs[1](theirs[0](torch.from_numpy(x))).detach(), atol=1e-5)
+
+
+def test_schedules_in_turn_and_together(torch):
+    def rates(library, params):
+        schedules = library.optim.lr_scheduler
+        optimiser = library.optim.SGD([{"params": params[0]}, {"params": params[1], "lr": 0.5}], lr=2)
+        parts = [schedules.LinearLR(optimiser, 0.1, total_iters=3), schedules.CosineAnnealingLR(optimiser, 5, 0.1)]
+        sequence, seen = schedules.SequentialLR(optimiser, parts, [3]), []
+        other = library.optim.SGD(params[0], lr=1)
+        together = [schedules.StepLR(other, 2, 0.5), schedules.ExponentialLR(other, 0.9)]
+        for _ in range(9):
+            seen.append([*sequence.get_last_lr(), other.param_groups[0]["lr"]])
+            for each in (sequence, *together):
+                each.step()
+        return seen
+
+    with pytest.warns(UserWarning, match="before"):
+        expected = rates(torch, [[torch.zeros(1)], [torch.zeros(1)]])
+    np.testing.assert_allclose(rates(bg, [{"a": bg.State(0.0)}, {"b": bg.State(0.0)}]), expected)
