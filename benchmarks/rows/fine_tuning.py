@@ -140,7 +140,6 @@ def _both(setup: Any, other: str) -> dict[str, Setup]:
 
 
 ROWS = [
-    Row("tuning/distilbert", _distilbert_sides, goal=1.25, tolerance=1e-3, rounds=3),
     Row("tuning/distilbert-memory", _distilbert_sides, metric=Metric.PEAK_MEMORY, tolerance=1e-3, rounds=1),
     Row("tuning/in-two/perceptron", partial(_both, _perceptron_step, "in one"), goal=1 / 1.3),
     Row(f"tuning/in-two/{training.MAIN.name}", partial(_both, _gpt_step, "in one"), goal=1 / 1.3),

@@ -71,8 +71,12 @@ def test_twelve_layers_keep_a_third_of_their_activations():
                 x = around(layer)(x)
             return (x * x).mean()
 
+        def step(x):
+            optimiser.step(nn.value_and_grad(layers, loss)(x)[1])
+
+        optimiser = bg.optim.AdamW(layers.parameters())
         with bg.options(eager=True):
-            graph = bg.compile(nn.value_and_grad(layers, loss), bg.Spec((16, 128, 64), "float32")).graph
+            graph = bg.compile(step, bg.Spec((16, 128, 64), "float32")).graph
         return sum(make_plan(graph, parse_target("x86-64-v3")).plan.slots)
 
     assert arena_bytes(bg.checkpoint) < arena_bytes(plain) / 3

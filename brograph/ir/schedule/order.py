@@ -1,7 +1,7 @@
 """Puts the groups in order, so that states are updated in place and only after every check that can come first."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 import networkx as nx
@@ -20,6 +20,8 @@ from brograph.ir.schedule.groups import SAME, Group
 _CHEAP_COPY_BYTES = 2**20
 _MAX_JOINED = 4
 _SMALL_ELEMENTS = 2**15
+_FEW_ELEMENTS = 2**12
+_SHRINKING = 16
 # With fewer, running small ones side by side does not repay compiling the function that joins them.
 _MANY_GROUPS = 24
 _REARRANGING = ("map", "to_tiles")
@@ -90,6 +92,7 @@ def _ranks(dependencies: nx.DiGraph) -> dict[Group, float]:
     # A merged group has the rank of its first part. While it waited for the others, all that is ready would run.
     for group in reversed(list(nx.topological_sort(dependencies))):
         ranks[group] = min(ranks[each] for each in (group, *dependencies.successors(group)))
+    ranks |= dict.fromkeys(_best_done_at_once(ranks), -1)
     ranks = _with_products_together(nx.lexicographical_topological_sort(dependencies, key=ranks.__getitem__))
     _finish_branches_early(ranks, dependencies)
     # What only rearranges inputs, such as trained filters, frees no memory, and so waits until it is needed.
@@ -101,6 +104,22 @@ def _ranks(dependencies: nx.DiGraph) -> dict[Group, float]:
         needed = min((ranks[each] for each in dependencies.successors(group)), default=ranks[group])
         ranks[group] = math.ceil(needed) - 0.5
     return ranks
+
+
+def _best_done_at_once(groups: Iterable[Group]) -> Iterator[Group]:
+    """Those that make little out of much, as a bias's gradient does, or out of inputs, as an optimiser's factors do.
+
+    Their results cost nothing to keep, while to wait for them may keep a layer's activations to the end.
+    """
+    from_inputs: set[Node] = set()
+    for group in groups:
+        computed = [node for node in group.reads if node.name != "input" and node not in from_inputs]
+        read, written = (sum(estimate(node.size) for node in nodes) for nodes in (computed, group.writes))
+        if group.kind in ("map", "rows") and not computed and estimate(group.size) <= _FEW_ELEMENTS:
+            from_inputs.update(group.writes)
+            yield group
+        elif group.kind == "rows" and read > max(_SMALL_ELEMENTS, _SHRINKING * written):
+            yield group
 
 
 def _finish_branches_early(ranks: dict[Group, float], dependencies: nx.DiGraph) -> None:
