@@ -2,10 +2,10 @@
 
 from brograph.nn.attention import MultiheadAttention
 from brograph.nn.checkpoints import load_checkpoint, save_checkpoint
-from brograph.nn.containers import ModuleList, Sequential
 from brograph.nn.convolution import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d
 from brograph.nn.layers import Dropout, Embedding, Linear
-from brograph.nn.module import Module, value_and_grad
+from brograph.nn.module import Module, Sequential, value_and_grad
+from brograph.nn.module_list import ModuleList
 from brograph.nn.norms import BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm, RMSNorm
 from brograph.nn.pooling import AdaptiveAvgPool1d, AdaptiveAvgPool2d, AvgPool1d, AvgPool2d, MaxPool1d, MaxPool2d
 from brograph.nn.randomness import seed

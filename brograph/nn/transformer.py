@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 from brograph.nn.attention import MultiheadAttention
-from brograph.nn.containers import ModuleList
 from brograph.nn.layers import Dropout, Linear
 from brograph.nn.module import Module
+from brograph.nn.module_list import ModuleList
 from brograph.nn.norms import LayerNorm
 from brograph.nn.parameters import as_size
 from brograph.ops.layers.activations import gelu, relu

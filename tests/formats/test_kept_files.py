@@ -27,8 +27,19 @@ def folder(request):
     return request.param
 
 
+def pickle_in(folder, name):
+    return folder / f"{name.replace(' ', '-')}.pickle.gz"
+
+
 def unpickled(folder, name):
-    return pickle.loads(gzip.decompress((folder / f"{name.replace(' ', '-')}.pickle.gz").read_bytes()))
+    return pickle.loads(gzip.decompress(pickle_in(folder, name).read_bytes()))
+
+
+def where_kept(names):
+    """Runs a test for each name with the newest folder, and with those of the earlier releases that had it."""
+    kept = [(folder, name) for folder in FOLDERS[:-1] for name in names if pickle_in(folder, name).exists()]
+    kept += [(FOLDERS[-1], name) for name in names]
+    return pytest.mark.parametrize(("folder", "name"), kept, ids=lambda each: getattr(each, "name", each))
 
 
 def stored(folder, name):
@@ -80,7 +91,7 @@ def test_quantized_tensors(folder):
         assert_as_stored(folder, "quantized", map(bg.dequantize, tensors), 0)
 
 
-@pytest.mark.parametrize("name", make.ARGUMENTS)
+@where_kept(make.ARGUMENTS)
 def test_modules(folder, name):
     with bg.options(eager=True):
         assert_as_stored(folder, name, make.use_module(name, unpickled(folder, name)))
@@ -88,7 +99,7 @@ def test_modules(folder, name):
 
 def test_every_layer_is_among_the_modules():
     layers = {name for name in nn.__all__ if isinstance(getattr(nn, name), type)}
-    assert layers - make.ARGUMENTS.keys() == {"Module"}
+    assert layers - make.ARGUMENTS.keys() == {"Module", "ModuleList"}, "a TransformerEncoder holds a ModuleList"
 
 
 def test_a_jitted_module_follows_its_mode(folder):
@@ -105,6 +116,12 @@ def test_an_optimiser_goes_on_training_its_module(folder, name):
     nn.seed(2)
     with bg.options(eager=True):
         assert_as_stored(folder, name, make.train(*pair))
+
+
+@where_kept(["kit"])
+def test_groups_schedules_and_an_accumulator_go_on(folder, name):
+    with bg.options(eager=True):
+        assert_as_stored(folder, name, make.use_training_kit(unpickled(folder, name)))
 
 
 def test_a_checkpoint_resumes(folder):
@@ -167,7 +184,9 @@ def test_new_pickles_name_only_public_paths(folder):
     names = [file.name.removesuffix(".pickle.gz") for file in folder.glob("*.pickle.gz")]
     objects = [unpickled(folder, name) for name in names if name != "onnx"]
     objects += [make.public_names(), make.results(), make.modules(), *map(make.trainer, make.OPTIMISERS)]
+    objects.append(make.training_kit())
     Noting(io.BytesIO(pickle.dumps(objects))).load()
     own = {(module, name) for module, name in named if module.startswith("brograph")}
-    assert {module for module, _ in own} == {f"brograph{part}" for part in ("", ".fft", ".random", ".nn", ".optim")}
+    public = ("", ".fft", ".random", ".nn", ".optim", ".optim.lr_scheduler")
+    assert {module for module, _ in own} == {f"brograph{part}" for part in public}
     assert not [name for _, name in own if name.startswith("_")]

@@ -46,7 +46,7 @@ def differentiate(w):
     pulled = f"bg.vjp({function}, {names})[1]({cotangent})"
     states = {old: name for name, old in w.states.items()}
     del w.program.outputs[w.one_of(0, 1) :]
-    w.program.outputs.append(result)
+    w.program.outputs.append(w.let(f"bg.vjp({function}, {names})[0]", result.known) if w.chance(0.5) else result)
     for number, variable in enumerate(variables[:5]):
         gradient = _unbounded(w, f"{pulled}[{number}]")
         if variable not in states:

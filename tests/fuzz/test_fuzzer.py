@@ -77,7 +77,9 @@ class TestPlantedFaults:
 
     def test_one_in_a_pass_is_found_and_shrunk(self):
         def swap_operands(node):
-            return node.with_operands(node.operands[::-1]) if node.name == "subtract" else node
+            # With the fault in a loop's counter, the loop would never end.
+            is_faulty = node.name == "subtract" and node.shape != ()
+            return node.with_operands(node.operands[::-1]) if is_faulty else node
 
         def size(seed, shrink):
             (failure,) = search(100, seed=seed, shrink=shrink).failures

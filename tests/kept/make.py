@@ -40,6 +40,12 @@ ARGUMENTS = {
     "Sequential": [ROWS],
     "evaluating": [IMAGES],
     "frozen": [ROWS],
+    **{name: [SEQUENCE] for name in ("BatchNorm1d", "ConvTranspose1d", "GRU", "TransformerEncoderLayer")},
+    **{f"{kind}Pool1d": [SEQUENCE] for kind in ("Max", "Avg", "AdaptiveAvg")},
+    **{f"{kind}Pool2d": [IMAGES] for kind in ("Max", "Avg", "AdaptiveAvg")},
+    "ConvTranspose2d": [IMAGES],
+    "TransformerDecoderLayer": [SEQUENCE] * 2,
+    "TransformerEncoder": [SEQUENCE],
 }
 
 
@@ -67,6 +73,19 @@ def modules():
         "Sequential": perceptron(),
         "evaluating": evaluating.eval(),
         "frozen": frozen,
+        "BatchNorm1d": nn.BatchNorm1d(3, eps=0.4, momentum=0.3),
+        "ConvTranspose1d": nn.ConvTranspose1d(3, 2, 3, stride=2, padding=1, output_padding=1),
+        "ConvTranspose2d": nn.ConvTranspose2d(4, 2, (3, 2), stride=2, groups=2),
+        "GRU": nn.GRU(4, 3, num_layers=2, batch_first=True, dropout=0.2, bidirectional=True),
+        "MaxPool1d": nn.MaxPool1d(3, 2, ceil_mode=True),
+        "MaxPool2d": nn.MaxPool2d(2, padding=1, dilation=2),
+        "AvgPool1d": nn.AvgPool1d(3, 1, 1, count_include_pad=False),
+        "AvgPool2d": nn.AvgPool2d((2, 3), ceil_mode=True),
+        "AdaptiveAvgPool1d": nn.AdaptiveAvgPool1d(3),
+        "AdaptiveAvgPool2d": nn.AdaptiveAvgPool2d((2, 3)),
+        "TransformerEncoderLayer": nn.TransformerEncoderLayer(4, 2, 6, activation="gelu", norm_first=True),
+        "TransformerDecoderLayer": nn.TransformerDecoderLayer(4, 2, 6, batch_first=True),
+        "TransformerEncoder": nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 6), 2, nn.LayerNorm(4)),
     }
 
 
@@ -94,6 +113,37 @@ def train(model, optimiser):
 def trainer(name):
     model = perceptron()
     return model, OPTIMISERS[name](model.parameters())
+
+
+def training_kit():
+    """Groups, a chain of schedules, and an accumulator that holds a batch."""
+    model, schedules = perceptron(), optim.lr_scheduler
+    first, last = ({key: p for key, p in model.parameters().items() if key[0] == digit} for digit in "03")
+    optimiser = optim.AdamW([{"params": first, "lr": 0.05}, {"params": last, "weight_decay": 0.2}], 0.02)
+    chained = [
+        schedules.StepLR(optimiser, 2, 0.5),
+        schedules.MultiStepLR(optimiser, [3], 0.7),
+        schedules.ExponentialLR(optimiser, 0.9),
+        schedules.ConstantLR(optimiser, 0.8, 3),
+        schedules.LinearLR(optimiser, 0.5),
+        schedules.CosineAnnealingLR(optimiser, 9),
+    ]
+    kit = model, optimiser, chained, optim.Accumulator(model.parameters())
+    use_training_kit(kit)
+    return kit
+
+
+def use_training_kit(kit):
+    model, optimiser, schedules, accumulator = kit
+    nn.seed(3)
+    for batch in (ROWS, ROWS[:2]):
+        gradients = nn.value_and_grad(model, lambda x: bg.mean(model(x) ** 2))(batch)[1]
+        accumulator.add(gradients)
+        optimiser.step(accumulator.take())
+        accumulator.add(gradients, len(batch))
+        for schedule in schedules:
+            schedule.step()
+    return [np.array([group["lr"] for group in optimiser.param_groups]), *model.state_dict().values()]
 
 
 def program():
@@ -127,6 +177,7 @@ def make_objects(folder):
     keep("state", bg.State(ROWS, name="rows"), lambda state: [state.value])
     keep("spec", bg.Spec(("batch", 4), "float16", "x"), lambda spec: [])
     keep("program", program(), use_program)
+    keep("kit", training_kit(), use_training_kit)
     for name, module in modules().items():
         keep(name, module, lambda module, name=name: use_module(name, module))
     for name in OPTIMISERS:

@@ -11,7 +11,7 @@ from test_ops_decoding import rope, turned
 from test_ops_elementwise import sigmoid
 from test_ops_generative import ddim, dpmpp, upfirdn
 from test_ops_optim import split_mix
-from test_ops_random import normal, uniforms
+from test_ops_random import normal, philox, uniforms
 from test_ops_recurrent import numpy_delta_rule, numpy_lstm
 
 import brograph as bg
@@ -222,6 +222,10 @@ def truncated_normal(x):
     return np.reshape([next(z for z in draws if -1 <= z <= 1) for draws in attempts], x.shape)
 
 
+def words(count):
+    return np.array([low | high << 32 for low, high, *_ in (philox(5, i) for i in range(count))], np.uint64)
+
+
 def drawn(*arguments):
     return lambda op, x: op(5, *arguments, x.shape)
 
@@ -248,6 +252,13 @@ STEPS = [
     case("random.uniform", lambda x: uniforms(5, 0, x.size).reshape(x.shape), X, call=drawn()),
     case("random.normal", lambda x: np.reshape([normal(5, i) for i in range(x.size)], x.shape), X, call=drawn()),
     case("random.bernoulli", lambda x: uniforms(5, 0, x.size).reshape(x.shape) < 0.25, X, call=drawn(0.25)),
+    case(
+        "random.randint",
+        lambda x: (words(x.size) % 7).astype(np.int64).reshape(x.shape) - 2,
+        X,
+        call=lambda op, x: op(5, x.shape, -2, 5),
+    ),
+    case("random.permutation", lambda x: x[np.argsort(words(len(x)))], X, call=lambda op, x: op(5, x)),
     case("random.truncated_normal", truncated_normal, X, call=drawn(-1, 1)),
 ]
 

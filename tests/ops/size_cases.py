@@ -249,6 +249,8 @@ LAYERS = [
     case("batch_norm_train", batch_norm_train, X, ROW, VARIANCES, never_empty="n"),
     case("normalize", lambda x: x / np.linalg.norm(x, axis=1, keepdims=True), X),
     case("softmax", softmax, X),
+    case("logsumexp", lambda x: np.logaddexp.reduce(x, axis=-1), X, axis=-1),
+    case("one_hot", lambda x: np.eye(3, dtype=np.int64)[x], TIES, num_classes=3),
     case("log_softmax", log_softmax, X),
     case("cross_entropy", lambda x, target: -(target * log_softmax(x)).sum(1).mean(), X, CHANCES),
     case("mse_loss", lambda x, target: ((x - target) ** 2).mean(), X, X),

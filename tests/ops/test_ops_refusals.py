@@ -120,7 +120,7 @@ BAD_TYPES = [
     (bg.take, (vector, x), {}, "float32"),
     (bg.index_copy, (x, 0, [0, 1], ints), {}, "int8"),
     (bg.index_add, (ints, 0, [0, 1], ints), {"alpha": 0.5}, "0.5"),
-    (bg.matmul, (ints, x.T), {}, "int8"),
+    (bg.matmul, (flags, flags.T), {}, "bool"),
     (bg.linear, (x, ints), {}, "int8"),
     (bg.layer_norm, (ints, 3), {}, "int8"),
     (bg.softmax, (x,), {"mask": x}, "float32"),

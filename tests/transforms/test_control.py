@@ -209,11 +209,10 @@ def test_a_state_is_read_in_a_body_and_carried_in_place(mode):
     assert state.value.tolist() == [-144, -288]
 
 
-def test_a_body_may_call_what_is_jitted_and_a_custom_op_may_stand_beside_it(mode):
+def test_a_body_may_call_what_is_jitted_and_a_custom_op(mode):
     double, negate = bg.jit(lambda x: x * 2), bg.custom_op(np.negative, lambda x: x)
     assert negate(bg.scan(lambda c, _: (double(c), None), negate(bg.ones(2)), length=3)[0]).tolist() == [8, 8]
-    with pytest.raises(TypeError, match=r"custom_op negative .* cannot run inside"):
-        bg.scan(lambda c, _: (negate(c), None), bg.ones(2), length=3)
+    assert bg.scan(lambda c, _: (negate(double(c)), None), bg.ones(2), length=3)[0].tolist() == [-8, -8]
 
 
 @pytest.mark.parametrize("wrap", [lambda function: function, bg.jit])

@@ -127,12 +127,10 @@ def test_a_custom_gradient_takes_complex_values():
         (lambda: bg.complex(Z, X), "complex: does not take complex64"),
         (lambda: bg.polar(X, 1j), "polar: does not take complex64"),
         (lambda: bg.asarray(Z) < 1, "less: does not take complex64"),
-        (lambda: bg.asarray(Z) @ X.T, "matmul: does not take complex64"),
         (lambda: bg.astype(Z, "float32"), "does not convert to float32"),
         (lambda: bg.asarray(Z, dtype="float32"), "do not convert to float32"),
         (lambda: bg.pad(X, (1, 1), value=1j), "does not convert to float32"),
         (lambda: bg.asarray(Z.astype(np.complex128)), "unsupported dtype"),
-        (lambda: bg.prod(X, dtype="complex64"), "prod: dtype must be"),
         (lambda: bg.grad(lambda z: z.sum())(Z), "must return a float scalar"),
     ],
 )

@@ -1,48 +1,9 @@
-"""Modules that only hold others."""
+"""A module that is a list of others."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 from brograph.nn.module import Module
-from brograph.transforms.scope import unfollowed
-
-
-class Sequential(Module):
-    """Applies layers in turn. A layer is a module or a function such as `bg.relu`, and its key is its position.
-
-    Given one dict, it takes the layers and their keys from that.
-    """
-
-    def __init__(self, *layers: Any) -> None:
-        named = layers[0] if len(layers) == 1 and isinstance(layers[0], Mapping) else dict(enumerate(layers))
-        self._names = tuple(str(name) for name in named)
-        for name, layer in zip(self._names, named.values(), strict=True):
-            if not callable(layer):
-                raise TypeError(f"Sequential: layer {name} must be a module or a function, but got {layer!r}")
-            setattr(self, name, layer)
-
-    @unfollowed
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
-        # As in PyTorch, a module under a new name is one more layer. A subclass may have other uses for one.
-        if type(self) is Sequential and isinstance(value, Module) and name not in self._names:
-            self._names = (*self._names, name)
-
-    def forward(self, x: Any) -> Any:
-        for layer in self:
-            x = layer(x)
-        return x
-
-    def __iter__(self) -> Iterator[Any]:
-        return (getattr(self, name) for name in self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
-
-    def __getitem__(self, index: int | slice) -> Any:
-        if isinstance(index, slice):
-            return Sequential({name: getattr(self, name) for name in self._names[index]})
-        return getattr(self, self._names[index])
 
 
 class ModuleList(Module):
