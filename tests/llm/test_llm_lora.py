@@ -19,7 +19,12 @@ def base(tmp_path):
 
 @pytest.mark.parametrize(("quantize", "checkpoint"), [(None, True), ("q8_0", False)])
 def test_a_trained_adapter_is_what_load_reads(base, tmp_path, quantize, checkpoint):
-    model = llm.load(base, quantize=quantize, int8_activations=False)
+    bg.nn.seed(0)
+    if quantize:
+        # `quantize=` at the second load would round the weights again, with the adapter merged into them.
+        llm.load(base, quantize=quantize).save(tmp_path / "small.gguf")
+        base = tmp_path / "small.gguf"
+    model = llm.load(base, int8_activations=False)
     adapter = llm.LoRA(model, rank=2, dropout=0.1, checkpoint=checkpoint)
     optimiser = bg.optim.Adam(adapter.parameters(), 0.01)
 
@@ -34,8 +39,8 @@ def test_a_trained_adapter_is_what_load_reads(base, tmp_path, quantize, checkpoi
     losses = [step().item() for _ in range(30)]
     assert losses[-1] < losses[0] / 2
     adapter.eval().save(tmp_path / "new" / "adapter")
-    adapted = llm.load(base, quantize=quantize, int8_activations=False, adapter=tmp_path / "new" / "adapter")
-    np.testing.assert_allclose(adapted.logits(IDS[0]), logits(IDS)[0], atol=0.3 if quantize else 1e-3)
+    adapted = llm.load(base, int8_activations=False, adapter=tmp_path / "new" / "adapter")
+    np.testing.assert_allclose(adapted.logits(IDS[0]), logits(IDS)[0], atol=1e-3)
 
 
 def test_an_adapter_lies_beside_the_weights_of_a_quantised_file(base, tmp_path):
