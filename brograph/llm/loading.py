@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -139,6 +140,13 @@ def _download(repository: str, file: str, ignore: Collection[str]) -> Path:
     """A GGUF file, or the folder that holds any other."""
     with uninterrupted():
         from huggingface_hub import errors, hf_hub_download, snapshot_download
+        from huggingface_hub.utils.tqdm import tqdm
+
+    class LateBar(tqdm):
+        """Shows nothing if the files are in the cache."""
+
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs | {"delay": 1})
 
     try:
         path = Path(hf_hub_download(repository, file))
@@ -151,7 +159,8 @@ def _download(repository: str, file: str, ignore: Collection[str]) -> Path:
                 # Gigabytes of weights are not fetched for an architecture that would then be refused.
                 read_config(path.parent, ignore)
         # The folder is named after its commit. The other files are to be of the one that was checked.
-        return Path(snapshot_download(repository, revision=path.parent.name, allow_patterns=_HUB_FILES))
+        commit = path.parent.name
+        return Path(snapshot_download(repository, revision=commit, allow_patterns=_HUB_FILES, tqdm_class=LateBar))
     except errors.GatedRepoError as error:
         raise OSError(
             f"{repository}: is a gated repository. Ask for access on its page on the hub, and then log in with "

@@ -36,6 +36,11 @@ def test_in_looks_at_every_element():
     assert 4 in bg.asarray(X) and 4.5 not in bg.asarray(X)
 
 
+def test_assigning_an_element_points_to_at():
+    with pytest.raises(TypeError, match=r"immutable: write `x = x\.at\[key\]\.set"):
+        bg.asarray(X)[0] = 1
+
+
 def test_a_state_in_the_place_of_a_tensor_points_to_its_value():
     with pytest.raises(TypeError, match=r"linear.*name='weight'\) is not a tensor: use its \.value"):
         bg.linear(X, bg.State(bg.asarray(X), name="weight"))

@@ -103,6 +103,10 @@ def _squeeze(self: Tensor, axis: int | Sequence[int] | None = None) -> Tensor:
     return shapes.squeeze(self, axis)
 
 
+def _refuse_assignment(self: Tensor, key: Any, value: Any) -> None:
+    raise TypeError("a tensor is immutable: write `x = x.at[key].set(value)` for `x[key] = value`")
+
+
 def _in_float32(primitive: str, *operands: Sym | float) -> Tensor:
     return Tensor(node.elementwise(primitive, *(node.full(operand, (), dtypes.float32) for operand in operands)))
 
@@ -118,6 +122,7 @@ def attach() -> None:
         "__abs__": elementwise.abs,
         "__invert__": elementwise.bitwise_invert,
         "__getitem__": indexing.getitem,
+        "__setitem__": _refuse_assignment,
         "__iter__": _iterate,
         "__contains__": _contains,
         "at": property(at.Indexer, doc=f"`x.at[key].set(values)` and its kin. {at.Elements.__doc__}"),
