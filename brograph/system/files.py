@@ -136,7 +136,7 @@ def _workshop(parent: Path) -> Iterator[Path]:
                     yield folder
                     return
         finally:
-            _remove(folder)
+            _remove_own(folder)
 
 
 def _clear_abandoned(parent: Path) -> None:
@@ -151,6 +151,18 @@ def _clear_abandoned(parent: Path) -> None:
                         # It could not go while we had it open, and still cannot if its owner has it open by now.
                         (folder / "lock").unlink()
                         folder.rmdir()
+
+
+def _remove_own(workshop: Path) -> None:
+    _remove(workshop)
+    # Windows keeps a lock that another writer has open for a moment, to see whether it is abandoned.
+    with contextlib.suppress(FileNotFoundError):
+        for pause in _PAUSES if sys.platform == "win32" else ():
+            with contextlib.suppress(PermissionError):
+                if set(os.listdir(workshop)) - {"lock"}:
+                    return
+            time.sleep(pause)
+            _remove(workshop)
 
 
 def _remove(workshop: Path) -> None:

@@ -135,6 +135,14 @@ def test_a_file_that_another_program_has_open_is_left_as_it_is(old):
     assert old.read_bytes() == b"old" and os.listdir(old.parent) == [old.name]
 
 
+@pytest.mark.skipif(not WINDOWS, reason="only Windows keeps a file that is open")
+def test_a_writer_outwaits_another_that_is_looking_at_its_lock(old, monkeypatch):
+    with replacing(old) as draft:
+        looking = os.open(draft.with_name("lock"), os.O_RDONLY)
+        monkeypatch.setattr("time.sleep", lambda _: os.close(looking))
+    assert os.listdir(old.parent) == [old.name]
+
+
 def test_a_live_writers_draft_is_left_alone(old):
     with replacing(old) as draft:
         draft.write_bytes(b"slow")
