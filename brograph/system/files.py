@@ -156,13 +156,12 @@ def _clear_abandoned(parent: Path) -> None:
 def _remove_own(workshop: Path) -> None:
     _remove(workshop)
     # Windows keeps a lock that another writer has open for a moment, to see whether it is abandoned.
-    with contextlib.suppress(FileNotFoundError):
-        for pause in _PAUSES if sys.platform == "win32" else ():
-            with contextlib.suppress(PermissionError):
-                if set(os.listdir(workshop)) - {"lock"}:
-                    return
-            time.sleep(pause)
-            _remove(workshop)
+    for pause in _PAUSES if sys.platform == "win32" else ():
+        # An old file that is still mapped has to wait for a later writer.
+        if not os.path.exists(workshop) or os.path.exists(workshop / "old"):
+            return
+        time.sleep(pause)
+        _remove(workshop)
 
 
 def _remove(workshop: Path) -> None:
