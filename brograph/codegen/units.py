@@ -25,6 +25,7 @@ class Op(NamedTuple):
     - `word`: the kernel argument called `detail`
     - `constant`: `detail` itself
     - `coarse` (index): its quotient by `detail`. Vectors of it start at multiples of their lanes
+    - `precedes` (position, length): `less`, of numbers that are far from overflowing
     - `at_least`, `at_most` (value, bound): `maximum` and `minimum`, of a bound that is neither zero nor NaN
     - `multiplier` (length): what stands in for a division by it
     - `quotient` (position, length, its multiplier) and `modulo` (position, length, their quotient)
@@ -108,7 +109,10 @@ class Kernel(Unit):
 
 
 class Pointer(NamedTuple):
-    """Element `offset` of the buffer of a stored node or an input, which for a weight may be packed."""
+    """Element `offset` of the buffer of a stored node or an input.
+
+    With a layout it is a packed copy, of a weight or of a view of what a loop's body only reads.
+    """
 
     node: Node
     offset: Length = 0

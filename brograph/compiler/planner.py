@@ -13,13 +13,14 @@ from brograph.codegen.lower import SteadySizes, kernel_for, lower
 from brograph.codegen.target import Target
 from brograph.codegen.units import Pointer, Unit
 from brograph.compiler.sizing import Cells, Sizer
-from brograph.ir import lengths
+from brograph.ir import build, lengths
 from brograph.ir.bodies import is_sized_apart, resized_positions
+from brograph.ir.buffer import Panels
 from brograph.ir.graph import Graph, defined_by
-from brograph.ir.indexing import without_reshapes
+from brograph.ir.indexing import strided_view, without_reshapes
 from brograph.ir.lengths import Length
 from brograph.ir.node import Node
-from brograph.ir.passes.fold import Folded, composed
+from brograph.ir.passes.fold import Folded, composed, extracted
 from brograph.ir.primitives.control import lengths_in
 from brograph.ir.schedule.groups import Group
 from brograph.ir.schedule.scheduler import Schedule, schedule
@@ -95,6 +96,16 @@ def make_plan(graph: Graph, target: Target, steady: SteadySizes | None = None) -
     return Planned(plan, {symbol: unit for unit, symbol in planner.symbols.items()}, decided, scope.place_at)
 
 
+def _in_panels(matrix: Node, width: int) -> Node:
+    *outer, columns = matrix.shape
+    count, rest = divmod(lengths.estimate(columns), width)
+    parts = [build.narrow(matrix, -1, 0, count * width)] if count else []
+    if rest:
+        parts.append(build.pad(build.narrow(matrix, -1, count * width, rest), -1, 0, width - rest))
+    panels = [build.reshape(part, (*outer, part.shape[-1] // width, width)) for part in parts]
+    return build.concat([build.move_axis(each, -2, -3) for each in panels], matrix.ndim - 2)
+
+
 class _Planner:
     """What the outermost graph and the bodies of its loops share. `given` counts the weights that are not folded."""
 
@@ -137,6 +148,11 @@ class _Scope:
         self._unknown = {name for node in self.order.graph.nodes for name in defined_by(node)}
         self._slots = [self._new_slot(number) for number in range(len(decided.arena.slots))]
         self._step = 0
+        self._copies: dict[tuple[Node, Panels], Place] = {}
+        self.preparations: list[_Step] = []
+
+    def all_steps(self) -> list[_Step]:
+        return [step for number in range(len(self.order.steps)) for step in self.steps_for(number)]
 
     def steps_for(self, number: int) -> list[_Step]:
         groups, arena, self._step = self.order.steps[number], self.schedule.arena, number
@@ -170,6 +186,8 @@ class _Scope:
         return self.place_at(pointer, self._step)
 
     def place_at(self, pointer: Pointer, step: int) -> Place:
+        if pointer.layout and pointer.node not in self.sources:
+            return self._packed(pointer.node, pointer.layout)
         owner = self.order.owner(pointer.node, step)
         if owner in self.sources:
             weight, weights = Weight(self.sources[owner], pointer.layout), self.planner.weights
@@ -177,6 +195,19 @@ class _Scope:
         else:
             start = self.outside.get(owner) or self._in_arena(owner)
         return self.planner.sizer.moved(start, pointer.offset * pointer.node.dtype.itemsize)
+
+    def _packed(self, view: Node, layout: Panels) -> Place:
+        """A slot that is filled with a view of one of this body's inputs before the first step."""
+        if (view, layout) not in self._copies:
+            base, _ = strided_view(view)
+            packing = extracted(_in_panels(view, layout.width), {base: 0}).graph
+            self.schedule.preparations.append(decided := schedule(packing))
+            (source,), (result,) = decided.order.graph.inputs, decided.order.outputs
+            self.planner.slots.append(lengths.estimate(result.size) * result.dtype.itemsize)
+            slot = self._copies[view, layout] = Place("slot", len(self.planner.slots) - 1)
+            scope = _Scope(self.planner, decided, {source: self.outside[base], decided.order.owner(result): slot}, {})
+            self.preparations += scope.all_steps()
+        return self._copies[view, layout]
 
     def _in_arena(self, owner: Node) -> Place:
         arena = self.schedule.arena
@@ -203,14 +234,15 @@ class _Scope:
         # Otherwise the body is sized once, with what is around it.
         steps: list[_Step] = [planner.new_sizer()] if is_sized_apart(loop) else []
         scope.check_requirements()
-        steps += (step for number in range(len(body.order.steps)) for step in scope.steps_for(number))
+        steps += scope.all_steps()
         if defined_by(loop):
             steps.append(sizer := planner.new_sizer())
             sizer.assign(lengths_in(loop.attributes, (node.shape for node in graph.outputs)))
             for position in resized_positions(loop):
                 sizer.swap(outside[graph.inputs[position]], scope.place(Pointer(body.order.outputs[position])))
         flag = outside[graph.inputs[len(loop.attributes.results) - 1]]
-        return [Jump(flag, False, len(steps) + 2), *steps, Jump(flag, True, -len(steps))]
+        inside = [*scope.preparations, *steps, Jump(flag, True, -len(steps))]
+        return [Jump(flag, False, len(inside) + 1), *inside]
 
     def _kernel(self, groups: list[Group]) -> KernelStep:
         launches = [lower(group, self.planner.target) for group in groups]

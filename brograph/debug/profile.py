@@ -139,7 +139,8 @@ def launches_of(decided: Schedule) -> Iterator[tuple[int, list[Group]]]:
     """The kernels and eager steps in the plan's order, at any depth, each with the number of its outermost step."""
     for number, groups in enumerate(decided.order.steps):
         if groups[0].kind == "loop":
-            yield from ((number, inner) for _, inner in launches_of(decided.bodies[groups[0].roots[0]]))
+            body = decided.bodies[groups[0].roots[0]]
+            yield from ((number, inner) for part in (*body.preparations, body) for _, inner in launches_of(part))
         elif groups[0].kind != "measure":
             yield number, groups
 

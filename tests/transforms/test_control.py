@@ -385,15 +385,3 @@ def test_a_recurrent_weights_gradient_is_one_product_after_the_scan(mode):
     assert bg.dump(bg.grad(scanned)(weight, xs), "kernels").count("matmul kernel") == 3
     assert_close(bg.grad(scanned)(weight, xs), bg.grad(unrolled)(weight, xs))
     assert_array_equal(bg.grad(scanned)(weight, xs[:0]), np.zeros((12, 12)))
-
-
-@pytest.mark.parametrize("rows", [1, 7, 40])
-def test_a_matrix_that_changes_between_calls_is_transposed_before_the_loop(rows):
-    def fn(h, xs, w):
-        return bg.scan(lambda h, x: (h := bg.tanh(bg.linear(h, w) + x), h * 2), h, xs)
-
-    h, xs, w = draw(rows, 128), draw(3, rows, 128), draw(128, 128) / 8
-    assert_close(bg.jit(fn)(h, xs, w), numpy_recurrent(h, xs, w.T))
-    before, loop = bg.dump(bg.compile(fn, h, xs, w), stage="decompose").split("loop(")
-    assert "permute" in before
-    assert "permute" not in loop

@@ -221,8 +221,9 @@ class KernelBody:
         for number, piece in enumerate(node.operands):
             length = piece.shape[axis]
             inside = self._both(guard, reached)
+            is_early = self.add("precedes", bool_, compared, self._size((start + length) // grain))
             if number + 1 < len(node.operands):
-                inside = self._both(inside, self.add("less", bool_, compared, self._size((start + length) // grain)))
+                inside = self._both(inside, is_early)
             within = along - start
             if start % _ALIGNED != 0 or length % _ALIGNED != 0:
                 # An index of its own is known to stay inside the piece, so the divisions of a view cancel.
@@ -230,7 +231,7 @@ class KernelBody:
             value = self.value(piece, lengths.recombine((before * length + within) * unit + after), inside)
             result = value if reached is None else self.add("where", node.dtype, reached, value, result)
             start = start + length
-            reached = self.add("less_equal", bool_, self._size(start // grain), compared)
+            reached = self.add("bitwise_not", bool_, is_early)
         return result
 
     def _grain(self, along: Length, pieces: Sequence[Length]) -> int:

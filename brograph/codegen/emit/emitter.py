@@ -274,6 +274,8 @@ class Scope:
             return self._looked_up(str(self.emitter.word[op.detail]), operands[0], name)
         if op.name == "coarse":
             return self._coarse(name, operands[0], op.detail)
+        if op.name == "precedes":
+            return self._precedes(name, *operands)
         if op.name in ("add", "multiply") and sum(operand.form for operand in operands) == Lanes.CONSECUTIVE:
             return self._spaced(op.name, name, *sorted(operands, key=lambda operand: operand.form))
         given = [self.emitter.ops[operand].dtype for operand in op.operands]
@@ -303,6 +305,13 @@ class Scope:
                 self.write(macros("ll").at(f"{name}.row", Type(load.dtype), pointer, shared.text))
                 return f"%{name}.row", own
         return pointer, position
+
+    def _precedes(self, name: str, position: Register, limit: Register) -> Register:
+        """`less` for positions, which cannot overflow. Neighbouring ones then need no vector of 64-bit lanes."""
+        if not position.is_dense:
+            return self.apply("less", dtypes.bool_, position, limit, given=[dtypes.int64] * 2)
+        self.write(_access().lanes_before(name, self._type(dtypes.bool_, position.form), position.text, limit.text))
+        return Register(f"%{name}", Lanes.VARYING)
 
     def _coarse(self, name: str, index: Register, divisor: int) -> Register:
         is_uniform = not index.form or divisor % self.emitter.lanes == 0

@@ -71,14 +71,25 @@ def wanted_rows(batch: Scope, row: str, next_row: str, column: str) -> tuple[str
             scope.hoist(op.operands[:1])
         pointer = str(batch.emitter.word[op.detail if op.name == "load" else op.detail[0]])
         first, second = (scope.values[op.operands[0]].text for scope in scopes)
-        found[pointer] = Type(op.dtype), pointer, first, second
+        found[pointer, first] = Type(op.dtype), pointer, first, second
     return "\n".join(scope.take() for scope in scopes), list(found.values())
 
 
 def foreseeable(ops: Sequence[Op], index: str) -> Iterator[Op]:
-    """The loads and stores that move with `index` and another, and whose positions take only arithmetic to find."""
+    """The loads and stores that move with `index` and another, and whose positions are known before the loops run.
+
+    Those take only arithmetic to find, and loads that do not move, such as that of a scan's counter.
+    """
+
+    def behind(op: Op) -> list[Op]:
+        return [ops[each] for each in needed_for(ops, op.operands[:1], set())]
+
+    def is_found_late(op: Op) -> bool:
+        inputs = (ops[each] for each in needed_for(ops, op.operands, set()))
+        return op.name == "given" or (op.name == "load" and any(each.name in ("index", "given") for each in inputs))
+
     for op in ops:
-        behind = [ops[each] for each in needed_for(ops, op.operands[:1], set())] if op.name in ("load", "store") else []
-        indices = {each.detail for each in behind if each.name == "index"}
-        if index in indices and len(indices) > 1 and all(each.name not in ("load", "given") for each in behind):
+        steps = behind(op) if op.name in ("load", "store") else []
+        indices = {each.detail for each in steps if each.name == "index"}
+        if index in indices and len(indices) > 1 and not any(map(is_found_late, steps)):
             yield op

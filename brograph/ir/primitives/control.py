@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from brograph.ir import build, control_batching, control_gradients, control_tangents, dtypes, interpret, scopes
 from brograph.ir.bodies import Body, Type, enclose, mentioned, replay, substituted, types_of
 from brograph.ir.dtypes import DType
-from brograph.ir.graph import Graph, defined_by
+from brograph.ir.graph import defined_by
 from brograph.ir.lengths import Length, Shape, Sym, as_atom, symbol, symbols_of
 from brograph.ir.node import Array, Backward, Gradients, Kind, Node, Primitive, WeightUse, full, stretch
 from brograph.ir.primitives import leaves, updates, views
@@ -240,8 +240,6 @@ def _scan_as_loop(attributes: Scan, *operands: Node) -> Node:
     body, carries, scanned, length, reverse, results = attributes
     stacks, captured = operands[carries:][:scanned], operands[carries + scanned :]
     count = full(length, (), dtypes.int64)
-    is_plain = length == 1 or bool(body.graph.definers)
-    graph, fixed = (body.graph, captured) if is_plain else _with_transposes_given(body.graph, captured)
 
     def step(given: list[Node]) -> list[Node]:
         *values, number, _ = given
@@ -250,40 +248,17 @@ def _scan_as_loop(attributes: Scan, *operands: Node) -> Node:
             return stretch(number, (1, *stack.shape[1:]))
 
         rows = [build.reshape(views.gather(stack, places(stack), axis=0), stack.shape[1:]) for stack in stacks]
-        outputs = replay(graph, [*values[:carries], *rows, *fixed])
+        outputs = replay(body.graph, [*values[:carries], *rows, *captured])
         filled = [
             updates.scatter(stack, places(stack), build.reshape(row, (1, *row.shape)), axis=0, combine="set")
             for stack, row in zip(values[carries:], outputs[carries:] + values[:carries], strict=True)
         ]
         following = number - 1 if reverse else number + 1
-        return [*outputs[:carries], *filled, following, following >= 0 if reverse else following < length]
+        goes_on = following >= 0 if reverse else following < length
+        return [*outputs[:carries], *filled, following, full(False, *FLAG) if length == 1 else goes_on]
 
     first = full(length - 1 if reverse else 0, (), dtypes.int64)
     return _loop_node(step, [*operands[:carries], *_unwritten(results[carries:]), first, count > 0])
-
-
-def _with_transposes_given(graph: Graph, captured: Sequence[Node]) -> tuple[Graph, list[Node]]:
-    """A body and its captured values, with a further one for each transposed matrix that a product has on its right.
-
-    The product would otherwise transpose it at every step. Weights are left out, since they are packed beforehand.
-    """
-    pairs = zip(graph.inputs[len(graph.inputs) - len(captured) :], captured, strict=True)
-    fixed = {inner: outer for inner, outer in pairs if not (outer.name == "input" and outer.attributes.weight)}
-    inputs: list[Node] = []
-    values = list(captured)
-
-    def rule(node: Node, new: Mapping[Node, Node]) -> Node:
-        if node.name in ("reshape", "permute") and node.operands[0] in fixed:
-            fixed[node] = node.with_operands((fixed[node.operands[0]],))
-        operands = [new[operand] for operand in node.operands]
-        if node.name == "matmul" and (right := node.operands[1]).name == "permute" and right in fixed:
-            values.append(fixed[right])
-            inputs.append(leaves.input_(name=f"transposed{len(inputs)}", shape=right.shape, dtype=right.dtype))
-            operands[1] = inputs[-1]
-        return node.with_operands(tuple(operands))
-
-    graph = graph.rebuilt(rule)
-    return replace(graph, inputs=(*graph.inputs, *inputs)), values
 
 
 def _cond_as_loops(attributes: Cond, condition: Node, *captured: Node) -> Node:

@@ -42,6 +42,8 @@ class Group:
     writes: list[Node] = field(default_factory=list)
     # Whether it computes again what a product's kernel did, and so must round as that does.
     repeats_product: bool = False
+    # In a loop that repeats, the body's inputs that are the same at every step.
+    lasting: frozenset[Node] = frozenset()
 
     @property
     def products(self) -> list[Node]:

@@ -205,6 +205,9 @@ class _Inliner:
         root = uses[0].root
         if any(use.root is not root for use in uses):
             return "several kernels use it"
+        if len(uses) == 1 and _pads_a_slice(node) and self.graph.users[node][0].name == "concat":
+            # With the padding around it, it is one guarded load.
+            return None
         if self.operations[root] + len(uses) > MAX_OPERATIONS:
             return "the kernel that uses it is full"
         if node in self.after_product and any(path.steps for path in paths):
@@ -282,6 +285,10 @@ def _picks_one_row(node: Node) -> bool:
         return False
     indices = node.operands[1]
     return indices.name == "broadcast" and indices.operands[0].size == 1
+
+
+def _pads_a_slice(node: Node) -> bool:
+    return node.name == "concat" and [each.name for each in node.operands if each.name != "full"] == ["slice"]
 
 
 def _encodes_bytes(node: Node) -> bool:

@@ -1,10 +1,11 @@
 """Takes a graph through the passes, fusion, ordering and memory planning."""
 
+import itertools
 from collections import deque
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from brograph.ir.bodies import mentioned, resized_positions, with_inputs
-from brograph.ir.graph import Graph, defined_by
+from brograph.ir.graph import Graph, defined_by, in_order
 from brograph.ir.lengths import typically
 from brograph.ir.node import Node
 from brograph.ir.passes.fold import Folded
@@ -25,6 +26,8 @@ class Schedule:
     arena: Arena
     # That of each loop's body.
     bodies: dict[Node, "Schedule"]
+    # For a body, what the planner has found worth doing once before the first step.
+    preparations: list["Schedule"] = field(default_factory=list)
 
 
 def schedule(graph: Graph, is_body: bool = False) -> Schedule:
@@ -34,9 +37,18 @@ def schedule(graph: Graph, is_body: bool = False) -> Schedule:
         fusion = fuse(graph)
         order = put_in_order(fusion)
         recompute_across_peak(order)
+        # The flag of a branch, or of a scan of one step, is a constant.
+        if is_body and not _is_constant(graph.outputs[-1]):
+            lasting = frozenset(graph.inputs[len(graph.outputs) :])
+            for group in itertools.chain(*order.steps):
+                group.lasting = lasting
         loops = {node: _body_graph(node, graph) for node in graph.nodes if node.name == "loop"}
         bodies = {node: schedule(body, is_body=True) for node, body in loops.items()}
         return Schedule(folded, fusion, order, plan_memory(order, _held(order, is_body)), bodies)
+
+
+def _is_constant(node: Node) -> bool:
+    return all(each.name != "input" for each in in_order([node]))
 
 
 def _held(order: Order, is_body: bool) -> list[Node]:

@@ -79,11 +79,14 @@ def _tables(transform: Fourier, passes: list[Pass]) -> dict[str, Array]:
         # A second transform in the same direction is the inverse one, read backwards.
         tables["spectrum_places"], tables["convolved_places"] = places, places[-np.arange(points)]
         places = np.arange(points)
-    if transform.real:
-        turns = roots_of_unity(np.arange(points // 2 + 1), transform.length, inverse)
-        tables["mirror"] = turns * (0.5j if inverse else -0.5j)
     # A real transform has one more bin, which is kept after the others.
-    tables["places"] = np.append(places, points)
+    tables["places"] = places = np.append(places, points)
+    if transform.real:
+        places = np.arange(points + 1) if inverse else places
+        # In the order of memory: neighbouring bins lie whole pages apart, where loads wait for each other's stores.
+        bins = np.argsort(places[: points // 2 + 1])
+        tables["low_places"], tables["high_places"] = places[bins], places[points - bins]
+        tables["mirror"] = roots_of_unity(bins, transform.length, inverse) * (0.5j if inverse else -0.5j)
     return {name: table.astype("<c8" if table.dtype.kind == "c" else "<i4") for name, table in tables.items()}
 
 

@@ -22,10 +22,11 @@ from brograph.codegen.units import Pointer
 from brograph.ir import dtypes, lengths
 from brograph.ir.buffer import Panels
 from brograph.ir.dtypes import DType
+from brograph.ir.graph import in_order
 from brograph.ir.indexing import Strided, without_reshapes
-from brograph.ir.lengths import Length, ceil_div, maximum, minimum, product, round_up
+from brograph.ir.lengths import Length, ceil_div, estimate, maximum, minimum, product, round_up
 from brograph.ir.node import Node, WeightUse
-from brograph.ir.passes.fold import packable
+from brograph.ir.passes.fold import can_run_early, packable
 from brograph.ir.primitives.indexed import entries
 from brograph.ir.primitives.shorts import PART
 from brograph.ir.quantized.storage import CHUNK, PANEL
@@ -40,6 +41,8 @@ _PANEL_BLOCK_BYTES = 2**15
 MAX_DEPTH_BLOCK = 512
 # A right side of this size is soon all in the cache.
 _CACHED_ELEMENTS = 2**14
+# A larger matrix comes from memory at each step of a loop, however it lies.
+_MOST_PACKED_FOR_A_LOOP = 2**22
 # Decoded weights may be used only once, and then should go no further than the L1 cache.
 _DECODED_DEPTH_BLOCK = 96
 
@@ -158,8 +161,7 @@ def _right_side(
         right = Right("copied", matrix.dtype, _encoded_start(body, node), Decode(tile, node.attributes.format))
         return right, Pointer(without_reshapes(matrix)), 0, _row_bytes(matrix)
     *batch, depth, columns = matrix.shape
-    weight = packable(matrix)
-    if weight is not None and weight[0] is body.group.strided[node, 1][0]:
+    if weight := _packed_beforehand(body.group, node):
         start = body.integer(lengths.index(entry, product(batch)) * depth * round_up(columns, tile.width))
         pointer = Pointer(weight[0], 0, Panels(tile.width, transposed=weight[1]))
         return Right("packed", matrix.dtype, start), pointer, tile.width, depth
@@ -175,6 +177,19 @@ def _right_side(
     is_foreseen &= not lengths.at_most(depth * columns, _CACHED_ELEMENTS)
     right = Right("copied", matrix.dtype, start, pack, stream=stream, is_foreseen=is_foreseen)
     return right, pointer, depth_stride, column_stride
+
+
+def _packed_beforehand(group: Group, node: Node) -> tuple[Node, bool] | None:
+    """What a right side that need not be packed at each launch is made from, and whether that is transposed."""
+    matrix, (base, layout) = node.operands[1], group.strided[node, 1]
+    if (weight := packable(matrix)) and weight[0] is base:
+        return weight
+    if base not in group.lasting or base.attributes.weight or not all(map(can_run_early, in_order([matrix]))):
+        return None
+    # The copy costs memory, so a matrix that is broadcast gets none.
+    is_small = 0 < estimate(matrix.size) <= min(estimate(base.size), _MOST_PACKED_FOR_A_LOOP)
+    is_streamed = lengths.at_most(node.shape[-2], STREAMED_ROWS) and layout.columns.strides == (1,)
+    return (matrix, False) if node.name == "matmul" and is_small and not is_streamed else None
 
 
 def _encoded_start(body: KernelBody, node: Node) -> int:

@@ -19,7 +19,7 @@ from brograph.ir.primitives.bytes import PAIRED_COLUMNS, PAIRINGS
 # Each row of a tile takes a general register for its address.
 MAX_ROWS = 8
 CACHE_LINE = 64
-_FEW_PANELS = 8
+_FEW_PANELS = 16
 # The rows of a plain matrix that are read side by side.
 _STREAMS = 8
 # The most quads that a multiplication by pairings takes at once.
