@@ -3,13 +3,13 @@
 A converter is a function whose parameters before `*` take a node's inputs and whose other parameters take its
 attributes, by name. An attribute that a later opset turned into an input therefore needs no second converter. An input
 arrives as a tensor, unless its parameter is annotated as one of the kinds below. A parameter named `call` gets the
-`Call`. Several outputs are returned as a tuple.
+`Call`. An input may be left out if its parameter has a default or admits None. Several outputs are returned as a tuple.
 """
 
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Annotated, Any, Protocol, TypeAlias, TypeVar
+from typing import Annotated, Any, Protocol, TypeAlias, TypeVar, get_args
 
 from brograph.onnx.graph import Graph, Node
 from brograph.onnx.values import Array, OnnxValue
@@ -92,7 +92,8 @@ class Converter:
         except TypeError as error:
             return str(error).replace("keyword argument", "attribute").replace("positional arguments", "inputs")
         for is_given, parameter in zip(are_given, self._inputs, strict=False):
-            if not is_given and parameter.default is parameter.empty and parameter.kind is not parameter.VAR_POSITIONAL:
+            is_optional = parameter.default is not parameter.empty or type(None) in get_args(parameter.annotation)
+            if not (is_given or is_optional or parameter.kind is parameter.VAR_POSITIONAL):
                 return f"missing a required argument: {parameter.name!r}"
         return None
 

@@ -290,3 +290,12 @@ def test_a_caller_that_flushes_subnormals_still_does_afterwards():
     finally:
         libm.fesetenv(before)
     assert after[7] & flush_to_zero == flush_to_zero
+
+
+@pytest.mark.parametrize("rows", [1, 2, 5])
+def test_single_rows_of_an_indexed_product_stay_inside_the_scratch_memory(target, rows):
+    stack, x, indices = whole(4, 19, 256), whole(256, rows), np.arange(rows) % 4
+    specs = bg.Spec((256, "rows"), "float32"), bg.Spec(("rows",), "int64")
+    weight = bg.asarray(stack)
+    program = bg.compile(lambda x, indices: bg.indexed_linear(x.mT, weight, indices), *specs)
+    assert_gives(program, [x, indices], np.einsum("ir,roi->ro", x, stack[indices]))

@@ -4,10 +4,12 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from graphs import Draw
 from guards import guarded, guarded_runtime
 
 import brograph as bg
 from brograph.ir.passes import planes
+from brograph.ir.primitives.convolutions.planar import planar
 
 
 def whole(*shape):
@@ -98,3 +100,15 @@ def test_few_channels_come_first_and_many_last():
 
     assert forms(head, 1, 24, 120, 160) == ["planar"] * 2
     assert forms(body, 1, 256, 14, 14) == ["convolution"] * 2
+
+
+def test_the_reference_of_tiles_takes_a_dilation_far_longer_than_the_line():
+    tiled = planar.samples(Draw())[-1]
+    x, weight = (whole(*each.shape) for each in tiled.operands)
+
+    def result(dilation):
+        slides = (tiled.attributes.slides[0]._replace(dilation=dilation),)
+        return planar.reference(tiled.attributes._replace(slides=slides), x, weight)
+
+    assert result(40).any()
+    np.testing.assert_array_equal(result(2**40), result(40), strict=True)

@@ -5,6 +5,8 @@ import pytest
 from test_kernels import assert_gives, target, whole  # noqa: F401
 
 import brograph as bg
+from brograph.compiler.listing import stage_text
+from brograph.ir.text import parse_graph
 
 
 def windows(x, size, stride, pads, fill):
@@ -64,3 +66,19 @@ def test_nan_and_subnormals_survive():
 def test_bools_are_refused():
     with pytest.raises(TypeError, match=r"^max_pool2d: "):
         bg.max_pool2d(np.ones((1, 4, 4), bool), 2)
+
+
+WIDE_POOL = """\
+%x = input() : float32[2, 40]
+%0 = pooling(%x, combine="maximum", down=(2, 1, {dilation}, 0, 0), across=(33, 4, 1, 2, {after}))
+return %0
+"""
+
+
+def test_a_wide_pool_may_have_no_window():
+    assert "float32[0, 3]" in stage_text(parse_graph(WIDE_POOL.format(dilation=2, after=0)), "kernels")
+
+
+def test_negative_padding_is_refused():
+    with pytest.raises(ValueError, match="negative padding"):
+        parse_graph(WIDE_POOL.format(dilation=1, after=-1))

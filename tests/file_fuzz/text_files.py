@@ -86,7 +86,9 @@ def _without_inferred_types(text):
 
 
 def is_cheap(graph, symbols):
-    """A graph may rightly ask for any amount of memory, and a loop may rightly never end."""
+    """A graph may rightly ask for any amount of memory, also by a length from data, and a loop may never end."""
+    if graph.definers:
+        return False
     shapes = [bind_lengths(node.shape, symbols) for node in graph.nodes]
     is_small = all(math.prod(max(length, 1) for length in shape) <= SMALL for shape in shapes)
     return is_small and not any(node.name in ("loop", "scan", "cond", "custom") for node in graph.nodes)
@@ -95,7 +97,7 @@ def is_cheap(graph, symbols):
 def assert_computes_its_types(graph):
     """Kernels go by the nodes' shapes, so one that NumPy disagrees with stands for an access outside a buffer."""
     symbols = {name: 3 for node in graph.inputs for length in node.shape for name in lengths.symbols_of(length)}
-    if any(
+    if graph.definers or any(
         lengths.evaluate(small, symbols) > lengths.evaluate(large, symbols) for small, large, _ in graph.requirements
     ):
         return

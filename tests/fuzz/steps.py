@@ -255,6 +255,17 @@ def scanned(w):
     w.let(f"bg.scan(lambda c, x: {body}, {start}, {xs}, reverse={w.chance(0.3)})[{w.below(2)}]", known)
 
 
+def recurred(w):
+    """Products in a loop, whose matrix is the same at every step."""
+    x = w.pick_float(rank=2)
+    depth = x.shape[-1]
+    right = w.operand((depth, depth), x.dtype, tame=True)
+    need(x.dtype in dtypes.WIDE_FLOATS)
+    matrix = w.one_of(f"{right}", f"{right}.mT", f"{right}[::-1]")
+    known = summed(multiplied(x.known, right.known), longest(depth))
+    w.let(f"bg.scan(lambda c, _: (-c, c @ {matrix}), {x}, length={w.one_of(1, 2, 3)})[1][-1]", known)
+
+
 def branched(w):
     x, flag = w.pick_any(), w.leaf((), "bool")
     y = w.operand(x.shape, x.dtype)
@@ -305,5 +316,5 @@ def _shifted(w, x):
 STEPS = {
     **{view: 12, reduced: 9, concatenated: 4, gathered: 4, scattered: 3, slice_scattered: 2, fresh: 1, generated: 2},
     **{normalised: 3, ranked: 2, product: 5, attended: 2, spoiled: 3, multiplied_along: 1},
-    **{scanned: 2, branched: 1, looped: 1, measured: 2, custom: 1, state_changed: 4},
+    **{scanned: 2, recurred: 2, branched: 1, looped: 1, measured: 2, custom: 1, state_changed: 4},
 }

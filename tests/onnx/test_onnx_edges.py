@@ -400,3 +400,18 @@ def test_a_node_with_no_meaning_is_refused(op, inputs, attributes, cause):
     proto, x = one_node(op, inputs, **attributes)
     with pytest.raises((ValueError, IndexError), match=cause):
         load(proto)(x)[0].numpy()
+
+
+@pytest.mark.parametrize(
+    ("op", "given", "attributes", "missing"),
+    [
+        ("QLinearAdd", "xx  x x", {}, "b"),
+        ("QLinearSigmoid", "xxx x", {}, "scale"),
+        ("EmbedLayerNormalization", "x  x xx", {}, "words"),
+        ("GroupQueryAttention", "x     x", {"num_heads": 1, "kv_num_heads": 1}, "last_keys"),
+    ],
+)
+def test_a_required_input_after_an_optional_one_is_asked_for_by_name(op, given, attributes, missing):
+    model, x = one_node(f"com.microsoft.{op}", [floats(1) if each == "x" else None for each in given], **attributes)
+    with pytest.raises((ValueError, NotImplementedError), match=f"missing a required argument: '{missing}'"):
+        load(model)(x)

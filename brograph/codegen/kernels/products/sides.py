@@ -236,7 +236,8 @@ def staging_of(
     depth, size = node.operands[0].shape[-1], node.dtype.itemsize
     if not left.shorten:
         stride = in_odd_lines(depth)
-        return stride, {"staged": block_rows * stride * size}
+        # Even one row of an indexed product is copied as a whole tile.
+        return stride, {"staged": round_up(block_rows, tile.rows) * stride * size}
     pairs, wide_rows = ceil_div(depth, 2), round_up(block_rows, tile.width)
     stride, lines = (
         (in_odd_lines(wide_rows), pairs) if left.order == "transposed" else (in_odd_lines(pairs), block_rows)

@@ -118,15 +118,17 @@ def _in_tiles(attributes: Any, x: Array, weight: Array) -> Array:
     (*others, slide), (*leading, length) = attributes.slides, attributes.shape
     side, run, chunks = attributes.side, slide.dilation, attributes.taps[-1]
     tiles = -(-length // (side * run))
-    starts = (np.arange(tiles + chunks - 1)[:, None] * side * run + np.arange(run)).ravel() - slide.before
+    # A run may be far longer than the line.
+    used = min(run, max(length, 1))
+    starts = (np.arange(tiles + chunks - 1)[:, None] * side * run + np.arange(used)).ravel() - slide.before
     read = starts + np.arange(attributes.points)[:, None] * run
     padded = np.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, 1)])
     values = evaluate @ padded[..., np.where((read >= 0) & (read < x.shape[-1]), read, -1)]
-    plain = Planar((*others, Slide(chunks, 1, run)), False, (*leading, tiles * run))
+    plain = Planar((*others, Slide(chunks, 1, used)), False, (*leading, tiles * used))
     pairs = zip(np.moveaxis(values, -2, 0), np.split(weight, attributes.points, axis=2), strict=True)
     results = interpolate @ np.stack([_planar(plain, *pair) for pair in pairs], axis=-2)
-    results = results.reshape(len(x), *leading, side, tiles, run).swapaxes(-3, -2)
-    return results.reshape(len(x), *leading, tiles * side * run)[..., :length]
+    results = results.reshape(len(x), *leading, side, tiles, used).swapaxes(-3, -2)
+    return results.reshape(len(x), *leading, tiles * side * used)[..., :length]
 
 
 def is_stencil(slides: Sequence[Slide], transposed: bool, inputs: int, outputs: int) -> bool:

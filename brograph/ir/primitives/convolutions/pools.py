@@ -19,6 +19,7 @@ from brograph.ir.primitives.elementwise import NUMBERS, copy, not_equal
 from brograph.ir.primitives.reductions import identity
 from brograph.ir.primitives.rules import each_operand, expect, expect_dtype
 from brograph.ir.primitives.updates import scatter
+from brograph.ir.requirements import require_at_most
 from brograph.ir.sliding import Slide, merge_axes, padded
 
 # The kernel is unrolled over each side of the window, which may be this long.
@@ -62,6 +63,7 @@ def _pooled_type(attributes: Pool, x: Node) -> tuple[Shape, DType]:
     expect(fits and combine in _COMBINE and 0 <= axis < x.ndim - 1, "pool", f"cannot take {attributes}", x)
     shape = list(x.shape)
     for each, slide in enumerate(slides, axis):
+        require_at_most(0, slide.after, f"pool: {slide} has a negative padding")
         # There may be no window at all.
         slide._replace(after=slide.after + slide.stride).require_fits("pool", shape[each])
         shape[each] = slide.windows(shape[each])
@@ -101,6 +103,9 @@ def _reduced(combine: str, cells: Node) -> Node:
 
 def _decompose(attributes: Pooling, x: Node) -> Node:
     combine, down, across = attributes
+    shape, _ = _pooling_type(attributes, x)
+    if 0 in shape:
+        return full(0, shape, x.dtype)
     if max(down.size, across.size) > _MAX_SIDE:
         return _reduced(combine, patches(x, x.ndim - 2, (down, across), identity(combine, x.dtype)))
     if down.size * across.size <= _MAPPED_CELLS and all(each == 0 for each in (*down[3:], *across[3:])):

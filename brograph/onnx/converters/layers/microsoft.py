@@ -46,18 +46,20 @@ def skip_rms_norm(
 @converts("com.microsoft.EmbedLayerNormalization")
 def embed_layer_norm(
     ids: Tensor,
-    segment_ids: Any = None,
-    words: Any = None,
-    positions: Any = None,
-    segments: Any = None,
-    gamma: Any = None,
-    beta: Any = None,
-    mask: Any = None,
-    position_ids: Any = None,
+    segment_ids: Tensor | None,
+    words: Tensor,
+    positions: Tensor,
+    segments: Tensor | None,
+    gamma: Tensor,
+    beta: Tensor,
+    mask: Tensor | None = None,
+    position_ids: Tensor | None = None,
     *,
     epsilon: float = 1e-12,
     mask_index_type: int = 1,
 ) -> tuple[Tensor, ...]:
+    if segment_ids is not None and segments is None:
+        raise ValueError("segment_ids must come with a table of their embeddings")
     placed = positions[: ids.shape[1]] if position_ids is None else bg.embedding(position_ids, positions)
     total = _plus(
         bg.embedding(ids, words) + placed, None if segment_ids is None else bg.embedding(segment_ids, segments)

@@ -178,12 +178,12 @@ def _appended(past: Tensor | None, new: Tensor, start: Tensor, total: Any) -> Te
 @converts("com.microsoft.GroupQueryAttention")
 def group_query_attention(
     query: Tensor,
-    key: Any = None,
-    value: Any = None,
-    past_key: Tensor | None = None,
-    past_value: Tensor | None = None,
-    last_keys: Any = None,
-    total_length: Count = None,
+    key: Tensor | None,
+    value: Tensor | None,
+    past_key: Tensor | None,
+    past_value: Tensor | None,
+    last_keys: Tensor,
+    total_length: Count,
     cos: Any = None,
     sin: Any = None,
     positions: Tensor | None = None,
@@ -201,7 +201,9 @@ def group_query_attention(
 ) -> tuple[Tensor, Tensor, Tensor]:
     if local_window_size == 0:
         raise ValueError("local_window_size must be positive, or -1 for no window")
-    if key is None:
+    if (key is None) != (value is None) or (do_rotary and (cos is None or sin is None)):
+        raise ValueError("key and value must come together, and do_rotary needs both cos_cache and sin_cache")
+    if key is None or value is None:
         q, k, v = bg.split(
             split_heads(query, num_heads + 2 * kv_num_heads), [num_heads, kv_num_heads, kv_num_heads], axis=1
         )

@@ -29,12 +29,12 @@ def _encoded(y: Tensor, scale: Tensor, zero: Tensor | None, like: Tensor) -> Ten
 def arithmetic(
     a: Tensor,
     a_scale: Tensor,
-    a_zero: Any = None,
-    b: Any = None,
-    b_scale: Any = None,
-    b_zero: Any = None,
-    scale: Any = None,
-    zero: Any = None,
+    a_zero: Tensor | None,
+    b: Tensor,
+    b_scale: Tensor,
+    b_zero: Tensor | None,
+    scale: Tensor,
+    zero: Tensor | None = None,
     *,
     call: Call,
 ) -> Tensor:
@@ -43,20 +43,27 @@ def arithmetic(
 
 
 @converts("com.microsoft.QLinearSigmoid")
-def sigmoid(x: Tensor, x_scale: Tensor, x_zero: Any = None, scale: Any = None, zero: Any = None) -> Tensor:
+def sigmoid(x: Tensor, x_scale: Tensor, x_zero: Tensor | None, scale: Tensor, zero: Tensor | None = None) -> Tensor:
     return _encoded(bg.sigmoid(dequantize(x, x_scale, x_zero)), scale, zero, x)
 
 
 @converts("com.microsoft.QLinearLeakyRelu")
 def leaky_relu(
-    x: Tensor, x_scale: Tensor, x_zero: Any = None, scale: Any = None, zero: Any = None, *, alpha: float = 0.01
+    x: Tensor, x_scale: Tensor, x_zero: Tensor | None, scale: Tensor, zero: Tensor | None = None, *, alpha: float = 0.01
 ) -> Tensor:
     return _encoded(bg.leaky_relu(dequantize(x, x_scale, x_zero), negative_slope=alpha), scale, zero, x)
 
 
 @converts("com.microsoft.QLinearSoftmax")
 def softmax(
-    x: Tensor, x_scale: Tensor, x_zero: Any = None, scale: Any = None, zero: Any = None, *, opset: int, axis: int = -1
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero: Tensor | None,
+    scale: Tensor,
+    zero: Tensor | None = None,
+    *,
+    opset: int,
+    axis: int = -1,
 ) -> Tensor:
     """`opset` is that of the `Softmax` that it stands for, which before 13 took all the axes from `axis` on as one."""
     axis, scores = checked_axis(axis, x.ndim), dequantize(x, x_scale, x_zero)
@@ -100,9 +107,9 @@ def global_average(
 def average(
     x: Tensor,
     x_scale: Tensor,
-    x_zero: Any = None,
-    scale: Any = None,
-    zero: Any = None,
+    x_zero: Tensor | None,
+    scale: Tensor,
+    zero: Tensor | None = None,
     *,
     kernel_shape: list[int],
     auto_pad: str = "NOTSET",
@@ -151,20 +158,18 @@ def dynamic_lstm(
     x: Tensor,
     w: Tensor,
     r: Tensor,
-    b: Any = None,
-    lengths: Any = None,
-    hidden: Any = None,
-    memory: Any = None,
-    peepholes: Any = None,
-    w_scale: Any = None,
-    w_zero: Any = None,
-    r_scale: Any = None,
-    r_zero: Any = None,
+    b: Tensor | None,
+    lengths: Tensor | None,
+    hidden: Tensor | None,
+    memory: Tensor | None,
+    peepholes: Tensor | None,
+    w_scale: Tensor,
+    w_zero: Tensor,
+    r_scale: Tensor,
+    r_zero: Tensor,
     **attributes: Any,
 ) -> tuple[Tensor, ...]:
     """The weights are those of `LSTM`, transposed. The input is rounded to 8 bits as a whole, and so is each state."""
-    if any(each is None for each in (w_scale, w_zero, r_scale, r_zero)):
-        raise ValueError("each weight must come with a scale and a zero point")
 
     def from_input(number: int, rows: Tensor, bias: Tensor | None) -> Tensor:
         return dynamic_quantize_matmul(rows, w[number], w_scale[number], w_zero[number], bias)
