@@ -103,11 +103,11 @@ def test_few_channels_come_first_and_many_last():
 
 
 def test_the_reference_of_tiles_takes_a_dilation_far_longer_than_the_line():
-    tiled = planar.samples(Draw())[-1]
+    tiled = next(each for each in planar.samples(Draw()) if each.attributes.matrices)
     x, weight = (whole(*each.shape) for each in tiled.operands)
 
     def result(dilation):
-        slides = (tiled.attributes.slides[0]._replace(dilation=dilation),)
+        slides = (tiled.attributes.slides[0]._replace(dilation=dilation, before=dilation),)
         return planar.reference(tiled.attributes._replace(slides=slides), x, weight)
 
     assert result(40).any()
