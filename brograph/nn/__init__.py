@@ -48,3 +48,21 @@ __all__ = [
     "value_and_grad",
 ]
 _publish(__name__, [*map(globals().get, __all__), Unmatched])
+
+# PyTorch's layers that have no state, and the ops that do their work.
+_FUNCTIONS = {
+    "CrossEntropyLoss": "cross_entropy",
+    "Flatten": "flatten",
+    "GELU": "gelu",
+    "LeakyReLU": "leaky_relu",
+    "ReLU": "relu",
+    "SiLU": "silu",
+    "Sigmoid": "sigmoid",
+    "Softmax": "softmax",
+    "Tanh": "tanh",
+}
+
+
+def __getattr__(name: str) -> object:
+    advice = f". A layer with no state is a function: use bg.{_FUNCTIONS[name]}" if name in _FUNCTIONS else ""
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}{advice}")

@@ -270,3 +270,10 @@ def test_pools_and_transposed_convolutions_of_lines():
     assert spread(line, output_size=[8]).tolist() == [[1, 0, 5, 0, 2, 0, 0, 0]]
     with pytest.raises(ValueError, match=r"output_size must be \[7\]"):
         spread(line, output_size=[9])
+
+
+def test_a_layer_of_pytorch_that_has_no_state_points_to_its_function():
+    for layer, function in bg.nn._FUNCTIONS.items():
+        assert callable(getattr(bg, function))
+        with pytest.raises(AttributeError, match=f"use bg.{function}$"):
+            getattr(bg.nn, layer)
