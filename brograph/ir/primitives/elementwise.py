@@ -250,7 +250,11 @@ def _convert(attributes: ToDType, x: Array) -> Array:
     if attributes.dtype != dtypes.bfloat16 or x.dtype.itemsize < 4 or x.dtype == dtypes.float32:
         return (x.astype(np.float32) if x.dtype in dtypes.HALVES else x).astype(attributes.dtype)
     # ml_dtypes rounds twice, through float32. Rounding that first step to odd makes the two act as one.
-    exact = x.astype(np.longdouble)
+    if x.dtype.kind != "f" and x.dtype.itemsize == 8:
+        # So does the step to float64, which cannot hold the last 11 bits of a large integer.
+        lost = x & 2047
+        x = np.where(np.abs(x.astype(np.float64)) < 2**52, x, (x - lost) | ((lost != 0).astype(x.dtype) << 11))
+    exact = x.astype(np.float64)
     near = exact.astype(np.float32)
     toward_zero = np.where(np.abs(near) > np.abs(exact), np.nextafter(near, np.float32(0)), near)
     return (toward_zero.view(np.uint32) | (toward_zero != exact)).view(np.float32).astype(dtypes.bfloat16)
