@@ -56,8 +56,8 @@ def convolved(w):
     if bias:
         known = Known(known.bound + bias.known.bound, known.whole and bias.known.whole, known.error + bias.known.error)
         known = summed(known, 1)
-    if sizes[-1] > 1 and strides[-1] == 1:
-        # Winograd's form is not exact even for whole numbers.
+    if sizes[-1] > 1 and (strides[-1] == 1 or is_transposed):
+        # Winograd's form, which the phases of a strided transpose also take, is not exact even for whole numbers.
         known = Known(known.bound, False, known.error + 2e-6 * known.bound)
     options = f"stride={strides}, padding={pads}, dilation={dilations}, groups={groups}"
     if is_transposed:
