@@ -31,10 +31,11 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=3, metavar="N", help="how many of the limiting steps to name")
     parser.add_argument("--runs", type=int, default=9, metavar="N", help="a task's time is the median of so many")
     args = parser.parse_args()
-    real_bandwidth = measure_limits(REAL_THREADS).bytes_per_second
     for name, make in WORKLOADS.items():
         if any(pattern in name for pattern in args.patterns or [""]):
             by_cores, real = measure(*make(), REAL_THREADS, [1, *args.cores], args.runs)
+            # On a shared machine it changes from one minute to the next.
+            real_bandwidth = measure_limits(REAL_THREADS).bytes_per_second
             launches, work = by_cores[REAL_THREADS], sum(sum(launch.task_seconds) for launch in by_cores[1])
             predicted = sum(seconds_on(launch, REAL_THREADS, real_bandwidth) for launch in launches)
             print(f"{name}: {len(launches)} steps, {sum(len(each.task_seconds) for each in launches)} tasks")
