@@ -1,7 +1,6 @@
 """The machine's limits: its float32 multiply-add peak, and how fast it reads memory."""
 
 import ctypes
-import math
 import threading
 import time
 from collections.abc import Callable
@@ -35,45 +34,55 @@ class Limits:
         return max(work.flops / self.flops_per_second, work.weight_bytes / self.bytes_per_second)
 
 
-def measure_limits(threads: int) -> Limits:
-    target = parse_target("host")
-    lanes, chains = target.lanes(float32), target.registers * 3 // 4
-    template = jinja2.Template(Path(__file__).with_name("limits.ll.j2").read_text())
-    source = template.render(lanes=lanes, chains=chains, streams=STREAMS, line_bytes=LINE_BYTES)
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    jit = llvm.create_lljit_compiler()
-    builder = llvm.JITLibraryBuilder().add_object_img(object_code(source, target))
-    library = builder.export_symbol("multiply_add").export_symbol("read_streams").link(jit, "limits")
-    kernel = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
+class Probes:
+    """Each method is one trial of a bare kernel on so many threads."""
 
-    vectors = np.ones((threads, chains + 2, lanes), np.float32)
-    flops = 2 * threads * chains * lanes * MULTIPLY_ADD_STEPS
-    flop_seconds = _best_seconds(kernel(library["multiply_add"]), vectors, MULTIPLY_ADD_STEPS)
+    def __init__(self, threads: int) -> None:
+        target = parse_target("host")
+        lanes, chains = target.lanes(float32), target.registers * 3 // 4
+        template = jinja2.Template(Path(__file__).with_name("limits.ll.j2").read_text())
+        source = template.render(lanes=lanes, chains=chains, streams=STREAMS, line_bytes=LINE_BYTES)
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        self._jit = llvm.create_lljit_compiler()
+        builder = llvm.JITLibraryBuilder().add_object_img(object_code(source, target))
+        self._library = builder.export_symbol("multiply_add").export_symbol("read_streams").link(self._jit, "limits")
+        self._vectors = np.ones((threads, chains + 2, lanes), np.float32)
+        self._flops = 2 * threads * chains * lanes * MULTIPLY_ADD_STEPS
+        # An odd number of lines keeps the streams in different cache sets. Ones, as untouched pages are all one page.
+        self._stream_bytes = (READ_BYTES // (threads * STREAMS * LINE_BYTES) | 1) * LINE_BYTES
+        self._memory = np.ones((threads, STREAMS * self._stream_bytes), np.uint8)
+        self._pool = ThreadPoolExecutor(threads)
 
-    # An odd number of lines keeps the streams in different cache sets. Ones, since untouched pages are all one page.
-    stream_bytes = (READ_BYTES // (threads * STREAMS * LINE_BYTES) | 1) * LINE_BYTES
-    memory = np.ones((threads, STREAMS * stream_bytes), np.uint8)
-    read_seconds = _best_seconds(kernel(library["read_streams"]), memory, stream_bytes)
-    return Limits(flops / flop_seconds, memory.nbytes / read_seconds)
+    def flops_per_second(self) -> float:
+        return self._flops / self._seconds("multiply_add", self._vectors, MULTIPLY_ADD_STEPS)
 
+    def bytes_per_second(self) -> float:
+        return self._memory.nbytes / self._seconds("read_streams", self._memory, self._stream_bytes)
 
-def _best_seconds(kernel: Callable[[int, int], None], parts: np.ndarray, count: int) -> float:
-    """The shortest time in which a thread for each part ran the kernel on it. Noise can only lengthen a trial."""
-    barrier = threading.Barrier(len(parts))
+    def _seconds(self, name: str, parts: np.ndarray, count: int) -> float:
+        """In which a thread for each part ran the kernel on it."""
+        kernel = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(self._library[name])
+        barrier = threading.Barrier(len(parts))
 
-    def run(part: np.ndarray) -> tuple[float, float]:
-        barrier.wait()
-        start = time.perf_counter()
-        kernel(part.ctypes.data, count)  # ctypes lets go of the GIL.
-        return start, time.perf_counter()
+        def run(part: np.ndarray) -> tuple[float, float]:
+            barrier.wait()
+            start = time.perf_counter()
+            kernel(part.ctypes.data, count)  # ctypes lets go of the GIL.
+            return start, time.perf_counter()
 
-    def trial() -> float:
-        starts, ends = zip(*pool.map(run, parts), strict=True)
+        starts, ends = zip(*self._pool.map(run, parts), strict=True)
         return max(ends) - min(starts)
 
-    best, deadline = math.inf, time.perf_counter() + SECONDS_OF_TRIALS
-    with ThreadPoolExecutor(len(parts)) as pool:
-        while time.perf_counter() < deadline:
-            best = min(best, trial())
+
+def measure_limits(threads: int) -> Limits:
+    probes = Probes(threads)
+    return Limits(_best_of(probes.flops_per_second), _best_of(probes.bytes_per_second))
+
+
+def _best_of(trial: Callable[[], float]) -> float:
+    """Noise can only slow a trial."""
+    best, deadline = 0.0, time.perf_counter() + SECONDS_OF_TRIALS
+    while time.perf_counter() < deadline:
+        best = max(best, trial())
     return best

@@ -4,7 +4,6 @@ import argparse
 import math
 from collections import defaultdict
 
-from benchmarks.limits import measure_limits
 from benchmarks.simulate.model import Launch, seconds_on
 from benchmarks.simulate.tasks import measure
 from benchmarks.simulate.workloads import WORKLOADS
@@ -33,9 +32,7 @@ def main() -> None:
     args = parser.parse_args()
     for name, make in WORKLOADS.items():
         if any(pattern in name for pattern in args.patterns or [""]):
-            by_cores, real = measure(*make(), REAL_THREADS, [1, *args.cores], args.runs)
-            # On a shared machine it changes from one minute to the next.
-            real_bandwidth = measure_limits(REAL_THREADS).bytes_per_second
+            by_cores, real, real_bandwidth = measure(*make(), REAL_THREADS, [1, *args.cores], args.runs)
             launches, work = by_cores[REAL_THREADS], sum(sum(launch.task_seconds) for launch in by_cores[1])
             predicted = sum(seconds_on(launch, REAL_THREADS, real_bandwidth) for launch in launches)
             print(f"{name}: {len(launches)} steps, {sum(len(each.task_seconds) for each in launches)} tasks")

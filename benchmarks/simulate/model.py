@@ -15,12 +15,12 @@ STEP_SECONDS = 2e-6
 
 class Launch(NamedTuple):
     name: str
-    weight_bytes: int
+    memory_bytes: int
     task_seconds: Sequence[float]
 
 
 def seconds_on(launch: Launch, cores: int, bytes_per_second: float = math.inf) -> float:
-    return STEP_SECONDS + max(_last_task_ends(launch.task_seconds, cores), launch.weight_bytes / bytes_per_second)
+    return STEP_SECONDS + max(_last_task_ends(launch.task_seconds, cores), launch.memory_bytes / bytes_per_second)
 
 
 def _last_task_ends(tasks: Sequence[float], cores: int) -> float:

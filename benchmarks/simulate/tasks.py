@@ -12,6 +12,7 @@ import jinja2
 import numpy as np
 
 import brograph as bg
+from benchmarks.limits import Probes
 from benchmarks.simulate.model import Launch
 from brograph.codegen.llvm import object_code
 from brograph.codegen.target import parse_target
@@ -36,6 +37,8 @@ class Measured(NamedTuple):
     launches: dict[int, list[Launch]]
     # Of a whole call on `threads` real threads, taken in turn with the runs that timed the tasks.
     seconds: float
+    # What those threads could read just before and after. On a shared machine it changes from one second to the next.
+    bytes_per_second: float
 
 
 class _Timers:
@@ -68,6 +71,7 @@ def measure(program: bg.Program, inputs: tuple[Any, ...], threads: int, cores: l
     plain, arrays, seconds = compiled.bind(call.symbols), call.arrays(), []
     logs: dict[int, list[np.ndarray]] = {count: [] for count in (*cores, threads)}
     _, lengths = plain.profile(arrays, threads)
+    probes, bandwidths = Probes(threads), []
     for _ in range(runs):
         for count, own in logs.items():
             log[0] = 0
@@ -75,11 +79,14 @@ def measure(program: bg.Program, inputs: tuple[Any, ...], threads: int, cores: l
             if log[0, 0] > _MOST_TASKS:
                 raise ValueError(f"a program with over {_MOST_TASKS:,} tasks cannot be simulated")
             own.append(log[1 : 1 + log[0, 0]].copy())
+        bandwidths.append(probes.bytes_per_second())
         for _ in range(_WARMING_RUNS):
             plain.profile(arrays, threads)
         seconds.append(sum(step.nanoseconds for step in plain.profile(arrays, threads)[0]) / 1e9)
-    described = list(_described(planned, compiled.arrays, lengths))
-    return Measured({count: _launches(own, described) for count, own in logs.items()}, statistics.median(seconds))
+        bandwidths.append(probes.bytes_per_second())
+    described = list(_described(planned, {"weight": compiled.arrays, "input": arrays}, lengths))
+    launches = {count: _launches(own, described) for count, own in logs.items()}
+    return Measured(launches, statistics.median(seconds), statistics.median(bandwidths))
 
 
 def _launches(logs: list[np.ndarray], described: list[tuple[str, int]]) -> list[Launch]:
@@ -92,12 +99,13 @@ def _launches(logs: list[np.ndarray], described: list[tuple[str, int]]) -> list[
     ]
 
 
-def _described(planned: Any, weights: list[np.ndarray], lengths: dict[str, int]) -> Iterator[tuple[str, int]]:
-    """Each kernel's name, and the bytes of weights that it reads."""
+def _described(planned: Any, kept: dict[str, Any], lengths: dict[str, int]) -> Iterator[tuple[str, int]]:
+    """Each kernel's name, and the bytes that it reads of the arrays in `kept`, which outlive a call."""
     kernels = (step for step in planned.plan.steps if isinstance(step, KernelStep))
     for step, (_, groups) in zip(kernels, launches_of(planned.schedule), strict=True):
         summary, written = summarise(groups), (node for group in groups for node in group.writes)
         types = dict.fromkeys(type_text(bind_lengths(node.shape, lengths), node.dtype) for node in written)
-        numbers = {each.number for each in step.arguments if isinstance(each, Place) and each.kind == "weight"}
+        places = {(each.kind, each.number) for each in step.arguments if isinstance(each, Place) and each.kind in kept}
         moved = sum(cost_of(group, lengths).bytes for group in groups)
-        yield f"{summary.kind} {', '.join(types)}", min(sum(weights[number].nbytes for number in numbers), moved)
+        held = sum(kept[kind][number].nbytes for kind, number in places)
+        yield f"{summary.kind} {', '.join(types)}", min(held, moved)
