@@ -13,6 +13,7 @@ from brograph.ir.passes.equalities import use_equalities
 from brograph.ir.passes.fold import Folded, fold_constants
 from brograph.ir.passes.key_parts import split_keys
 from brograph.ir.passes.layout import choose_layouts
+from brograph.ir.passes.norms import defer_norms
 from brograph.ir.passes.patterns import find_patterns
 from brograph.ir.passes.planes import use_planes
 from brograph.ir.passes.products import shape_products
@@ -31,6 +32,7 @@ PASSES: dict[str, Callable[[Graph], Graph | tuple[Graph, list[Folded]]]] = {
     "patterns": find_patterns,
     # After `patterns`, which knows only plain products, and before those that take convolutions to be of floats.
     "quantized": find_quantized_products,
+    "norms": defer_norms,
     "convolutions": shape_convolutions,
     "planes": use_planes,
     "winograd": use_winograd,

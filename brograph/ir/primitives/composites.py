@@ -171,25 +171,25 @@ class Standardize(NamedTuple):
     centered: bool
 
 
-def _deviation_and_scale(attributes: Standardize, x: Node, eps: Node) -> tuple[Node, Node]:
+def deviation_and_scale(attributes: Standardize, x: Node, eps: Node) -> tuple[Node, Node]:
     if attributes.centered:
         x = x - mean(x, attributes.axes)
     return x, 1 / sqrt(mean(x * x, attributes.axes) + eps)
 
 
 def _standardize(attributes: Standardize, x: Node, eps: Node) -> Node:
-    deviation, scale = _deviation_and_scale(attributes, x, eps)
+    deviation, scale = deviation_and_scale(attributes, x, eps)
     return deviation * scale
 
 
 def _standardize_by_x(step: Backward) -> Node:
     g, y, (axes, centered) = step.cotangent, step.result, step.attributes
-    _, scale = _deviation_and_scale(step.attributes, *step.operands)
+    _, scale = deviation_and_scale(step.attributes, *step.operands)
     return ((g - mean(g, axes) if centered else g) - y * mean(g * y, axes)) * scale
 
 
 def _standardize_by_eps(step: Backward) -> Node:
-    _, scale = _deviation_and_scale(step.attributes, *step.operands)
+    _, scale = deviation_and_scale(step.attributes, *step.operands)
     terms = step.cotangent * step.result * (scale * scale * -0.5)
     return build.reshape(build.reduce(terms, "add", range(terms.ndim)), ())
 

@@ -77,10 +77,10 @@ class Network:
 
     def _write(self, layer: int, k: Tensor, v: Tensor, offsets: Tensor | int, table: Tensor) -> None:
         pool = self._pools[layer]
-        keys = bg.kv_cache_update(_as_keys(pool.value), k.astype(pool.dtype), offsets, page_table=table)
-        pool.value = bg.kv_cache_update(
-            keys.mT.reshape(pool.shape), v.astype(pool.dtype), offsets, page_table=table + 1
-        )
+        # Values come first: they need no RoPE, and so are written in the step that applies it to the keys.
+        whole = bg.kv_cache_update(pool.value, v.astype(pool.dtype), offsets, page_table=table + 1)
+        keys = bg.kv_cache_update(_as_keys(whole), k.astype(pool.dtype), offsets, page_table=table)
+        pool.value = keys.mT.reshape(pool.shape)
 
 
 def _as_keys(pool: Tensor) -> Tensor:
