@@ -175,6 +175,10 @@ def quantized_product(w):
     x = _matrices(w, [2] * w.one_of(0, 0, 1), _sized(w, 1, 1, 2, 3, 5, 13, 70, 140), depth, w.float_dtype())
     rounds, columns = w.chance(0.5), w.one_of(1, 7, 16, 33, 64, 130)
     need(not (rounds and x.known.error))
+    if rounds and x.dtype == dtypes.float32 and w.chance(0.3):
+        # The compiler rounds before it scales, so a value between two codes may get the other.
+        bound = min(x.known.bound, math.sqrt(depth))
+        x = w.let(f"bg.rms_norm({x}, {depth}, eps=1.0)", Known(bound, False, bound / 63))
     for _ in range(w.one_of(1, 1, 2, 3)):
         columns = w.one_of(columns, columns, 48)
         matrix = f"quantized('{format}', {columns}, {depth}, {w.below(3)})"
