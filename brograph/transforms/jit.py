@@ -70,7 +70,8 @@ class _Traces:
         if variants is None:
             structure, arrays, types = _flatten(function, args, kwargs)
             key = structure, types, options
-            variants = self._kept.get(key) or self._kept.put(key, [])
+            if (variants := self._kept.get(key)) is None:
+                variants = self._kept.put(key, [])
         for variant in variants:
             if variant.guards.hold(owner):
                 if variant is not variants[0]:
@@ -99,7 +100,7 @@ class _Traces:
             from brograph.transforms.guards.checks import Guards, is_lasting
             from brograph.transforms.guards.following import following
 
-        remaining = iter(arrays)
+        earlier, remaining = variants.copy(), iter(arrays)
         nodes: list[Node] = []
 
         def stand_in(path: Path, _: Any) -> Tensor:
@@ -109,7 +110,7 @@ class _Traces:
 
         named = [(name, map_arrays(stand_in, value, (name,))) for name, value in _named(function, args, kwargs)]
         values = [value for _, value in named]
-        change = variants[0].guards.first_change(owner) if variants else None
+        change = earlier[0].guards.first_change(owner) if earlier else None
         causes = [f"{change} changes"] if change else self._changed_arguments(dict(named))
         copies, edits = Copies(values), []
         guards: Any = None
@@ -126,10 +127,12 @@ class _Traces:
             return (as_results(returned), copies.new_tensors) if edits else returned
 
         traced, _ = trace(call, nodes)
-        self._warn_if_many(function, [guards.unrepeatable] if guards.unrepeatable else causes)
         variant = _Variant(guards, Runnable.build(traced, specialise=False), edits)
+        # Threads that missed at the same time have made the same trace. It counts once, and one of them is kept.
+        if set(map(id, variants)) <= set(map(id, earlier)):
+            self._warn_if_many(function, [guards.unrepeatable] if guards.unrepeatable else causes)
         if not guards.unrepeatable:
-            variants[:] = [variant, *variants[: _MAX_VARIANTS - 1]]
+            variants[:] = [variant, *earlier[: _MAX_VARIANTS - 1]]
             self._drop_costly(variant, owner)
         return variant
 

@@ -49,6 +49,17 @@ def test_eight_threads_call_one_function(wrap):
     together(*(functools.partial(job, number) for number in range(8)))
 
 
+@pytest.mark.filterwarnings("error")
+def test_threads_that_make_the_same_trace_at_once_are_not_told_that_arguments_change():
+    function = bg.jit(lambda x: x * 3 + 1)
+    inputs = [np.ones(5 + number % 2, np.float32) for number in range(32)]
+
+    results = together(*(functools.partial(function, x) for x in inputs))
+
+    for x, result in zip(inputs, results, strict=True):
+        assert_array_equal(result.numpy(), x * 3 + 1)
+
+
 def test_writers_take_turns_and_readers_see_whole_updates():
     first, second = (bg.State(np.zeros(50_000, np.int32)) for _ in range(2))
 
