@@ -30,12 +30,13 @@ def model_file(kind: str, model: str = SMOLLM2) -> Path:
     if "BENCHMARK_MODELS" not in os.environ or not (model == RANDOM or original.exists()):
         raise FileNotFoundError(f"BENCHMARK_MODELS must name a folder with {original.name}: see {__file__}")
     if not file.exists():
-        draft = file.with_suffix(f".{os.getpid()}.part")  # Both sides of a row may be making it.
-        if model == RANDOM:
-            _write_random(draft, kind)
-        else:
-            _quantize(original, draft, kind)
-        draft.replace(file)
+        from brograph.system.files import replacing
+
+        with replacing(file) as draft:  # Both sides of a row may be making it.
+            if model == RANDOM:
+                _write_random(draft, kind)
+            else:
+                _quantize(original, draft, kind)
     return file
 
 
