@@ -149,3 +149,9 @@ def test_a_key_of_the_wrong_type(key):
 def test_a_scalar_cannot_be_iterated():
     with pytest.raises(TypeError, match="first axis"):
         iter(scalar)
+
+
+@pytest.mark.parametrize("kind", [ValueError, IndexError])
+def test_an_axis_out_of_range_is_both_kinds_of_error(kind):
+    with pytest.raises(kind, match=r"^expand_dims: axis 2 is out of range for 2 axes$"):
+        bg.expand_dims(bg.zeros(3), axis=2)

@@ -80,7 +80,8 @@ def as_shape(op: str, shape: Any) -> Shape:
 def as_axis(op: str, axis: Any, ndim: int) -> int:
     axis = as_int(op, "axis", axis)
     if not -ndim <= axis < ndim:
-        raise ValueError(f"{op}: axis {axis} is out of range for {ndim} axes")
+        # Both a ValueError and the IndexError that the Array API asks for.
+        raise np.exceptions.AxisError(f"{op}: axis {axis} is out of range for {ndim} axes")
     return axis % ndim
 
 
