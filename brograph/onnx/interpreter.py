@@ -70,7 +70,7 @@ def _run_node(graph: Graph, node: Node, values: ChainMap[str, OnnxValue], warned
             limits.require_shape(result.shape, "its result")
     # A converter computes with its node's numbers, so a stride of 0 or a scale of infinity is an arithmetic error.
     except (ValueError, TypeError, IndexError, ArithmeticError) as error:
-        kinds = ValueNeededError, bg.FormatError, IndexError, TypeError
+        kinds = ValueNeededError, bg.FormatError, np.exceptions.AxisError, IndexError, TypeError
         raise next((kind for kind in kinds if isinstance(error, kind)), ValueError)(f"{node}: {error}") from error
     values.update((name, result) for name, result in zip(node.outputs, results, strict=False) if name)
     for name in graph.last_reads[node]:
